@@ -1,0 +1,26 @@
+"""An architecture profiler for PyTorch. Importing it does not import torch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dl_depth.errors import DlDepthError
+
+if TYPE_CHECKING:
+    from dl_depth.api import profile as profile
+    from dl_depth.capture.mac_rules import register_rule as register_rule
+    from dl_depth.report import Report as Report
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "profile": "dl_depth.api",
+    "register_rule": "dl_depth.capture.mac_rules",
+    "Report": "dl_depth.report",
+}
+__all__ = ["DlDepthError", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dl_depth' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

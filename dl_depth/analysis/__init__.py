@@ -1,0 +1,1 @@
+"""Figures as pure functions of a recorded graph. Nothing here imports torch."""

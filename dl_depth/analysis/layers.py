@@ -1,0 +1,188 @@
+"""The layer table: the graph without its views and bookkeeping, one row for each thing a reader would name."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from dl_depth.analysis.depth import PathCount
+from dl_depth.analysis.receptive_field import ReceptiveField, ReceptiveFields
+from dl_depth.analysis.topology import Topology, layer_kind
+from dl_depth.graph import Graph, Kind, Node
+
+WEIGHT_KINDS = ("convolution", "linear", "recurrent", "lookup")
+_GEOMETRY = (Kind.CONVOLUTION, Kind.PRODUCT, Kind.POOL)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One call of a leaf module, one functional operator, or one module's parameters that no layer reads."""
+
+    name: str  # unique
+    module: str
+    type: str
+    kind: str
+    params: int = 0  # those that it is the first to read
+    macs: int = 0
+    output_shape: list[int] | None = None
+    inputs: list[str] = field(default_factory=list)  # the layers, or model inputs, whose paths it receives
+    length: int | None = None  # what it adds to a path: 1, 0 for a projection shortcut, null without weights
+    fused_with: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    depth: int | None = None  # weight layers on the longest path up to and including it
+    receptive_field: ReceptiveField | None = None
+    weight_bytes: int = 0
+    output_bytes: int = 0
+    live_bytes: int = 0
+    source: str | None = None
+
+
+def input_name(number: int) -> str:
+    return f"<input {number}>"
+
+
+class LayerTable:
+    def __init__(self, topology: Topology, projections: set[int], fields: ReceptiveFields, live: list[int]) -> None:
+        self._topology = topology
+        self._graph = graph = topology.graph
+        self._groups: list[list[int]] = []
+        self._taken: Counter[str] = Counter()
+        self.names: list[str] = []
+        # The rows whose paths reach each value. Model inputs are numbered -1, -2, ...
+        self._rows_behind: dict[int, tuple[int, ...]] = {value: (-1 - n,) for n, value in enumerate(graph.inputs)}
+        self._inputs: list[tuple[int, ...]] = []
+        self.row_of: dict[int, int] = {}
+        for index, node in enumerate(graph.nodes):
+            self._place(index, node)
+        self._reader, self.used = self._first_readers()
+        self.outputs = self.names_behind(topology.ends)
+        rows = [self._layer(row, projections, fields, live) for row in range(len(self._groups))]
+        self.paths = PathCount(rows, self.outputs)
+        self.layers = [replace(row, depth=self.paths.longest_to(row.name)) for row in rows] + self._idle_parameters()
+
+    def names_behind(self, values: list[int]) -> list[str]:
+        return self._named(self._behind(values))
+
+    def _behind(self, values: list[int]) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(row for value in values for row in self._rows_behind.get(value, ())))
+
+    def _named(self, rows: tuple[int, ...]) -> list[str]:
+        return [self.names[row] if row >= 0 else input_name(-1 - row) for row in rows]
+
+    def _place(self, index: int, node: Node) -> None:
+        behind = self._behind(self._topology.carriers(node))
+        if self._continues_last_row(index, node, behind):
+            self._groups[-1].append(index)
+        elif self._deserves_a_row(node):
+            self._groups.append([index])
+            self._inputs.append(behind)
+            self.names.append(self._new_name(node))
+        else:
+            self._rows_behind.update((value, behind) for value in node.outputs if self._topology.frontier[value])
+            return
+        self.row_of[index] = len(self._groups) - 1
+        self._rows_behind.update((v, (len(self._groups) - 1,)) for v in node.outputs if self._topology.frontier[v])
+
+    def _deserves_a_row(self, node: Node) -> bool:
+        values = self._graph.values
+        if node.macs or node.kind in (Kind.UNKNOWN, Kind.CONVOLUTION, Kind.PRODUCT):
+            return True
+        if node.op == "embedding":
+            return True
+        return node.kind is not Kind.VIEW and any(values[value].varies for value in node.outputs)
+
+    def _continues_last_row(self, index: int, node: Node, behind: tuple[int, ...]) -> bool:
+        """A leaf module written as several cheap operators, such as an RMS norm, is still one layer."""
+        graph, frontier = self._graph, self._topology.frontier
+        if not self._groups or node.macs or index in self._topology.source_of or not graph.calls[node.call].is_leaf:
+            return False
+        last = graph.nodes[self._groups[-1][-1]]
+        if last.call != node.call or node.kind in (Kind.VIEW, Kind.UNKNOWN) or not graph.calls[node.call].module:
+            return False
+        is_fed_by_it = len(self._groups) - 1 in behind
+        return is_fed_by_it and bool(node.outputs) and frontier[node.outputs[0]] == frontier[last.outputs[0]]
+
+    def _new_name(self, node: Node) -> str:
+        module = self._graph.module_of(node)
+        name = module if self._is_whole_module(node) else f"{module}:{node.op}"
+        self._taken[name] += 1
+        return name if self._taken[name] == 1 else f"{name}#{self._taken[name]}"
+
+    def _is_whole_module(self, node: Node) -> bool:
+        call, module = self._graph.calls[node.call], self._graph.module_of(node)
+        return bool(module) and (call.is_leaf or module != call.module)
+
+    def _first_readers(self) -> tuple[dict[int, list[int]], set[int]]:
+        """Each parameter goes to the first row that reads it, or anything computed from it alone."""
+        graph = self._graph
+        pending = {n: (value.parameter,) for n, value in enumerate(graph.values) if value.parameter is not None}
+        owner: dict[int, int] = {}
+        used: set[int] = set()
+        for index, node in enumerate(graph.nodes):
+            read = tuple(dict.fromkeys(p for value in node.operands for p in pending.get(value, ()) if p not in owner))
+            if node.kind is not Kind.VIEW:
+                used.update(read)
+            if index in self.row_of:
+                owner.update(dict.fromkeys(read, self.row_of[index]))
+            elif read:
+                pending.update(dict.fromkeys(node.outputs, read))
+        used.update(parameter for value in graph.outputs for parameter in pending.get(value, ()))
+        by_row = defaultdict(list)
+        for parameter, row in owner.items():
+            by_row[row].append(parameter)
+        return by_row, used
+
+    def _weights(self, indices: list[int]) -> tuple[int, int]:
+        parameters = [self._graph.parameters[index] for index in indices]
+        return sum(p.elements for p in parameters), round(sum(p.elements * p.element_bytes for p in parameters))
+
+    def _layer(self, row: int, projections: set[int], fields: ReceptiveFields, live: list[int]) -> Layer:
+        graph, topology, group = self._graph, self._topology, self._groups[row]
+        node, last = graph.nodes[group[0]], graph.nodes[group[-1]]
+        source = topology.source_of.get(group[0])
+        leader = None if source is None else topology.leader(source)
+        on_a_path = leader in topology.feed and bool(self._inputs[row])
+        module = graph.module_of(node)
+        params, weight_bytes = self._weights(self._reader.get(row, []))
+        output = graph.values[last.outputs[0]] if last.outputs else None
+        allocation = output.allocation if output else None
+        return Layer(
+            name=self.names[row],
+            module=module,
+            type=graph.module_types[module] if self._is_whole_module(node) else node.op,
+            kind=kind_of(graph, node),
+            params=params,
+            macs=node.macs,
+            output_shape=list(output.shape) if output else None,
+            inputs=self._named(self._inputs[row]),
+            length=int(leader not in projections) if on_a_path else None,
+            fused_with=self.names[self.row_of[topology.node_of[leader]]] if leader and on_a_path and leader != source else None,
+            settings=_plain(node.settings) if node.kind in _GEOMETRY else {},
+            receptive_field=fields.of(last.outputs[0]) if output else None,
+            weight_bytes=weight_bytes,
+            output_bytes=0 if allocation is None else graph.allocations[allocation],
+            live_bytes=max(live[index] for index in group),
+            source=node.source,
+        )
+
+    def _idle_parameters(self) -> list[Layer]:
+        """Rows for the parameters that no row reads, so that the table adds up."""
+        graph = self._graph
+        placed = {parameter for read in self._reader.values() for parameter in read}
+        idle = defaultdict(list)
+        for index, parameter in enumerate(graph.parameters):
+            if index not in placed and parameter.elements:
+                idle[parameter.owner, "parameters" if index in self.used else "unused"].append(index)
+        rows = []
+        for (module, kind), indices in idle.items():
+            params, weight_bytes = self._weights(indices)
+            module_type = graph.module_types.get(module, "")
+            rows.append(Layer(f"{module}:{kind}", module, module_type, kind, params, weight_bytes=weight_bytes))
+        return rows
+
+
+def kind_of(graph: Graph, node: Node) -> str:
+    return layer_kind(graph, node) or ("filter" if node.kind is Kind.CONVOLUTION else node.kind.value)
+
+
+def _plain(settings: Any) -> dict[str, Any]:
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in settings.items()}

@@ -1,0 +1,35 @@
+"""Weight memory, and activation memory from the lifetimes of tensors."""
+
+from dl_depth.graph import Graph
+
+
+def weight_bytes(graph: Graph) -> int:
+    return round(sum(parameter.elements * parameter.element_bytes for parameter in graph.parameters))
+
+
+def live_bytes(graph: Graph) -> list[int]:
+    """For each node, the size of the tensors that exist while it runs. Each dies after its last use."""
+    end = len(graph.nodes)
+    first: dict[int | None, int] = {graph.values[value].allocation: 0 for value in graph.inputs}
+    last = dict(first)
+    for index, node in enumerate(graph.nodes):
+        for value in node.operands + node.outputs:
+            allocation = graph.values[value].allocation
+            first.setdefault(allocation, index)
+            last[allocation] = index
+    last.update((graph.values[value].allocation, end) for value in graph.outputs)
+    change = [0] * (end + 2)
+    for allocation, born in first.items():
+        if allocation is not None:
+            change[born] += graph.allocations[allocation]
+            change[last[allocation] + 1] -= graph.allocations[allocation]
+    live, total = [], 0
+    for step in change[:end]:
+        total += step
+        live.append(total)
+    return live
+
+
+def peak_activation_bytes(graph: Graph) -> int:
+    at_the_start = sum(graph.allocations[index] for index in range(len(graph.inputs)))
+    return max([at_the_start, *live_bytes(graph)])

@@ -1,0 +1,215 @@
+"""Residual sums and concatenations, and the places where shapes do not fit."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from dl_depth.analysis import fixes
+from dl_depth.analysis.bitsets import is_subset, members
+from dl_depth.analysis.fixes import Fix
+from dl_depth.analysis.layers import LayerTable
+from dl_depth.analysis.shortcuts import Ancestry
+from dl_depth.analysis.topology import Topology
+from dl_depth.graph import Kind, Node
+from dl_depth.shapes import Shape, show_shape
+
+_NORM_LAYERS = {"layer_norm": ("LayerNorm", "normalized_shape"), "rms_norm": ("RMSNorm", "normalized_shape")}
+
+
+@dataclass(frozen=True)
+class Merge:
+    """`kind` is identity, projection, parallel (a sum of two branches) or concatenation. The shortcut is first."""
+
+    kind: str
+    module: str
+    shapes: list[list[int]]
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`kind` is mismatch or broadcast. For a layer, `shapes` holds what it got and what it expects."""
+
+    kind: str
+    module: str
+    shapes: list[list[int]]
+    message: str
+    fix: dict[str, Any]
+    source: str | None = None
+    producers: list[str] | None = None
+    layer: str | None = None  # its name in the layer table
+
+
+class MergeFinder:
+    def __init__(self, topology: Topology, ancestry: list[Ancestry], table: LayerTable) -> None:
+        self._topology, self._ancestry, self._table = topology, ancestry, table
+        self._graph = graph = topology.graph
+        self._input_bits = (1 << len(graph.inputs)) - 1
+        self.merges: list[Merge] = []
+        self.problems: list[Problem] = []
+        for index, node in enumerate(graph.nodes):
+            if node.kind is Kind.SUM:
+                self._sum(index, node)
+            elif node.kind is Kind.CONCAT:
+                self._concatenation(index, node)
+            elif node.misfit:
+                self._wrong_width(index, node)
+
+    def _shape(self, value: int) -> Shape:
+        return self._graph.values[value].shape
+
+    def _list(self, kind: str, node: Node, operands: list[int]) -> None:
+        shapes = [list(self._shape(value)) for value in operands]
+        self.merges.append(Merge(kind, self._graph.module_of(node), shapes, node.source))
+
+    def _report(self, kind: str, index: int, operands: list[int], shapes: list[Shape], message: str, fix: Fix) -> None:
+        node, row = self._graph.nodes[index], self._table.row_of.get(index)
+        self.problems.append(
+            Problem(
+                kind=kind,
+                module=self._graph.module_of(node),
+                shapes=[list(shape) for shape in shapes],
+                message=message,
+                fix=fix.to_dict(),
+                source=node.source,
+                producers=[self._producer(value) for value in operands],
+                layer=None if row is None else self._table.names[row],
+            )
+        )
+
+    def _producer(self, value: int) -> str:
+        """The latest weight layer behind this value; failing that, the input or the parameter itself."""
+        graph, latest = self._graph, self._topology.frontier[value].bit_length() - 1
+        if latest in self._topology.node_of:
+            return self._table.names[self._table.row_of[self._topology.node_of[latest]]]
+        if graph.values[value].varies:
+            return "the input"
+        parameter = graph.values[value].parameter
+        return "a constant" if parameter is None else graph.parameters[parameter].name
+
+    def _sum(self, index: int, node: Node) -> None:
+        graph = self._graph
+        terms = fixes.by_depth(graph.values, self._topology.carriers(node))
+        kind = self._residual_kind(*terms) if len(terms) == 2 else None
+        if kind:
+            self._list(kind, node, terms)
+        broadcasts = kind in ("identity", "projection") and not node.misfit and self._is_accidental_broadcast(*terms)
+        if not node.misfit and not broadcasts:
+            return
+        shortcut, branch, fix = fixes.fit_terms(graph.values, graph.nodes, node.inputs[:2])
+        if kind == "projection":
+            fix = self._replacement(shortcut, branch) or fix
+        shapes = [self._shape(shortcut), self._shape(branch)]
+        first, second = map(show_shape, shapes)
+        both = f"The shortcut ({first}) and the branch ({second})" if kind else f"The terms {first} and {second}"
+        message = f"{both} are added only by broadcasting." if broadcasts else f"{both} cannot be added."
+        self._report("broadcast" if broadcasts else "mismatch", index, [shortcut, branch], shapes, message, fix)
+
+    def _residual_kind(self, shortcut: int, branch: int) -> str | None:
+        frontier, behind = self._topology.frontier, self._ancestry[branch].any
+        if frontier[shortcut] == frontier[branch]:
+            return None
+        if is_subset(frontier[shortcut], behind):
+            return "identity"
+        if (self._ancestry[shortcut].any ^ behind) & self._input_bits:
+            return None  # an embedding from another input
+        own = list(members(frontier[shortcut] & ~behind))
+        is_deeper = self._graph.values[branch].products_before > self._graph.values[shortcut].products_before
+        is_one_layer = len(own) == 1 and is_subset(self._topology.feed.get(own[0], 0), behind)
+        return "projection" if is_deeper and is_one_layer else "parallel"
+
+    def _replacement(self, shortcut: int, branch: int) -> Fix | None:
+        """Where the shortcut has a projection already, the fix is to change it."""
+        graph = self._graph
+        layer = self._topology.node_of.get(self._topology.frontier[shortcut].bit_length() - 1)
+        if layer is None or self._shape(graph.nodes[layer].outputs[0]) != self._shape(shortcut):
+            return None
+        source = self._shape(self._topology.carriers(graph.nodes[layer])[0])
+        fix = fixes.fit(source, self._shape(branch), channels_last=graph.nodes[layer].kind is Kind.PRODUCT)
+        if not fix.layer or not fix.advice.startswith("Project"):
+            return None
+        return fix._replace(advice=f"Replace the projection {self._producer(shortcut)}, and size any norm after it.")
+
+    def _is_accidental_broadcast(self, shortcut: int, branch: int) -> bool:
+        if (self._ancestry[shortcut].any ^ self._ancestry[branch].any) & self._input_bits:
+            return False
+        sizes = zip(reversed(self._shape(shortcut)), reversed(self._shape(branch)), strict=False)
+        return any(
+            self._shrank_by_accident(shortcut if first == 1 else branch, axis)
+            for axis, (first, second) in enumerate(sizes, 1)
+            if first != second
+        )
+
+    def _shrank_by_accident(self, value: int, axis: int) -> bool:
+        """Whether a layer, and not pooling, indexing or a reshape, made this axis (counted from the end) 1."""
+        graph = self._graph
+        while (producer := graph.values[value].producer) is not None:
+            node, rank = graph.nodes[producer], len(self._shape(value))
+            carriers = self._topology.carriers(node)
+            if not carriers:
+                return False
+            if "order" in node.settings:
+                axis = rank - node.settings["order"][-axis]
+            value = fixes.by_depth(graph.values, carriers)[-1]
+            if len(self._shape(value)) != rank:
+                return False
+            size = self._shape(value)[-axis]
+            if size != 1:
+                kernel = node.settings.get("kernel_size", ()) if node.kind is Kind.POOL else ()
+                return producer in self._topology.source_of or (axis <= len(kernel) and kernel[-axis] < size)
+        return True
+
+    def _concatenation(self, index: int, node: Node) -> None:
+        graph = self._graph
+        parts = fixes.by_depth(graph.values, self._topology.carriers(node))
+        if len({self._topology.frontier[part] for part in parts}) > 1:
+            self._list("concatenation", node, parts)
+        fitted = fixes.fit_parts(graph.values, node.inputs, node.settings["axis"]) if node.misfit else None
+        if fitted:
+            shortcut, part, fix = fitted
+            shapes = [self._shape(shortcut), self._shape(part)]
+            message = f"{show_shape(shapes[0])} and {show_shape(shapes[1])} cannot be joined along axis {node.settings['axis']}."
+            self._report("mismatch", index, [shortcut, part], shapes, message, fix)
+
+    def _wrong_width(self, index: int, node: Node) -> None:
+        got, weight, result = self._shape(node.inputs[0]), self._shape(node.inputs[1]), self._shape(node.outputs[0])
+        settings = dict(node.settings)
+        if node.kind is Kind.CONVOLUTION:
+            axis, expected, unit = len(got) - len(weight) + 1, settings["in_channels"], "channels"
+            layer = f"Conv{'Transpose' * settings.pop('transposed')}{len(weight) - 2}d"
+            groups = settings["groups"]
+            if got[axis] % groups:
+                groups = got[axis] if groups == expected and settings["out_channels"] % got[axis] == 0 else 1
+            settings |= {"in_channels": got[axis], "groups": groups}
+            weights = got[axis] // groups * settings["out_channels"] * math.prod(settings["kernel_size"])
+            params, macs = weights + settings["out_channels"] * settings["bias"], node.macs // math.prod(weight) * weights
+            defaults = {"dilation": (1,) * (len(weight) - 2), "groups": 1, "bias": True}
+            settings = {name: item for name, item in settings.items() if defaults.get(name) != item}
+        elif node.kind is Kind.PRODUCT:
+            axis, expected, unit, layer = len(got) - 1, weight[-1 if node.op == "linear" else 0], "features", "Linear"
+            params, macs = (got[-1] + settings["bias"]) * result[-1], math.prod(result) * got[-1]
+            settings = {"in_features": got[-1], "out_features": result[-1]} | ({} if settings["bias"] else {"bias": False})
+        else:
+            axis, expected, unit = len(got) - 1 if node.op in _NORM_LAYERS else 1, weight[0], "channels"
+            family = f"{node.op.title().replace('_', '')}{max(len(got) - 2, 1)}d"
+            layer, name = _NORM_LAYERS.get(node.op, (family, "num_features"))
+            settings = {name: got[axis]}
+            if node.op == "group_norm":
+                layer, settings = "GroupNorm", {"num_groups": math.gcd(node.settings["groups"], got[1]), "num_channels": got[1]}
+            params, macs = got[axis] * sum(self._graph.values[value].learned for value in node.inputs[1:]), 0
+        wanted = (*got[:axis], expected, *got[axis + 1 :])
+        producer = self._producer(node.inputs[0])
+        other_way = f"use an input with {expected} {unit}" if producer == "the input" else f"have {expected} {unit} reach it"
+        advice = f"Either {other_way}, or make it take {got[axis]}."
+        message = f"The layer expects {expected} input {unit}, but gets {got[axis]} ({show_shape(got)})."
+        fix = fixes.layer_fix(advice, result, layer, settings, params, macs)
+        self._report("mismatch", index, [node.inputs[0]], [got, wanted], message, fix)
+
+
+def explain(problem: Problem) -> list[str]:
+    """A problem as lines of plain text: where, what, from which layers, and the fix."""
+    place = f"{problem.module or 'the model'}" + (f" ({problem.source})" if problem.source else "")
+    lines = [f"{problem.kind} in {place}", problem.message]
+    if problem.producers:
+        lines.append("From: " + "; ".join(f"{show_shape(shape)} from {name}" for shape, name in zip(problem.shapes, problem.producers, strict=False)))
+    return [*lines, f"Fix: {problem.fix['advice']}"]

@@ -1,0 +1,200 @@
+"""Which nodes are weight layers, which of them are fused, and which feed which (rules 1 to 5 of docs/depth.md).
+
+A *source* is an input or a weight layer, and has one bit: inputs first, then layers in the order they ran.
+The *frontier* of a value is the set of sources that reach it without crossing another weight layer.
+"""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from dl_depth.analysis.bitsets import is_subset, members, union
+from dl_depth.graph import Graph, Kind, Node
+
+_PRODUCTS = (Kind.MULTIPLY, Kind.PRODUCT, Kind.ATTENTION)
+
+
+def layer_kind(graph: Graph, node: Node) -> str | None:
+    """What sort of weight layer this node is, if it is one."""
+    kind = node.kind
+    if kind is Kind.CONVOLUTION:
+        kernel = graph.values[node.inputs[1]]
+        return "convolution" if kernel.learned or kernel.varies else None
+    if kind is Kind.RECURRENT:
+        return "recurrent"
+    if kind not in (Kind.PRODUCT, Kind.GATHER) or not any(graph.values[value].is_weight for value in node.inputs):
+        return None
+    if kind is Kind.PRODUCT:
+        return "linear"
+    return "lookup" if any(graph.values[value].carries for value in node.selectors) else None
+
+
+class _Routed(NamedTuple):
+    """Marks the data inside one expert of a mixture."""
+
+    routers: int
+    expert: int | None  # the value that its first layers read, once one has
+
+
+class Topology:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        layers = [index for index, node in enumerate(graph.nodes) if layer_kind(graph, node)]
+        self.source_of = {node: source for source, node in enumerate(layers, len(graph.inputs))}
+        self.node_of = dict(enumerate(layers, len(graph.inputs)))
+        self.frontier: list[int] = []
+        self.feed: dict[int, int] = {}  # for each fused layer on a path from an input, the frontier that it reads
+        self._fused_into: dict[int, int] = {}
+        self._routers: set[int] = set()
+        self.starters = self._inputs_that_start_paths()
+        while self._sweep():  # a fusion can show that later layers are fed alike
+            pass
+        self.ends = self._outputs_that_end_paths()
+
+    def leader(self, source: int) -> int:
+        """The layer that stands for this one and for all that are fused with it."""
+        while source in self._fused_into:
+            source = self._fused_into[source]
+        return source
+
+    def is_router(self, source: int) -> bool:
+        return source in self._routers
+
+    def carriers(self, node: Node) -> list[int]:
+        """The operands whose paths go on through this node."""
+        frontier = self.frontier
+        return [value for value in node.inputs if frontier[value]] or [
+            value for value in node.selectors if frontier[value]
+        ]
+
+    def _inputs_that_start_paths(self) -> int:
+        """Rule 3: those that a layer reads before they have mixed with a layer's output."""
+        graph = self.graph
+        mixed = 1 << len(graph.inputs)
+        self.frontier = frontier = [0] * len(graph.values)
+        for source, value in enumerate(graph.inputs):
+            frontier[value] = 1 << source
+        starters = 0
+        for index, node in enumerate(graph.nodes):
+            read = [frontier[value] for value in self.carriers(node)]
+            if index in self.source_of and read:
+                starters |= union(bits for bits in read if bits < mixed)
+                read = [mixed]
+            for value in node.outputs:
+                frontier[value] = union(read) if graph.values[value].carries else 0
+        return starters
+
+    def _sweep(self) -> bool:
+        """Work out every frontier with the fusions known so far. Returns whether it found more."""
+        graph = self.graph
+        known = len(self._fused_into) + len(self._routers)
+        self.frontier = frontier = [0] * len(graph.values)
+        self.feed = {}
+        for source in members(self.starters):
+            frontier[graph.inputs[source]] = 1 << source
+        siblings: defaultdict[int, int] = defaultdict(int)
+        experts = _Experts(self)
+        for index, node in enumerate(graph.nodes):
+            carriers = self.carriers(node)
+            result = union(frontier[value] for value in carriers)
+            source = self.source_of.get(index)
+            experts.follow(node, carriers, source, result)
+            if source is not None and result:
+                leader = self.leader(source)
+                self.feed.setdefault(leader, result)
+                siblings[result] |= 1 << leader
+                result = 0 if source in self._routers else 1 << leader
+            elif node.kind in _PRODUCTS and len(carriers) > 1:
+                result = frontier[carriers[0]]
+                for value in carriers[1:]:
+                    result = self._multiply(result, frontier[value], siblings)
+            for value in node.outputs:
+                frontier[value] = result if graph.values[value].carries else 0
+        return len(self._fused_into) + len(self._routers) > known
+
+    def _multiply(self, left: int, right: int, siblings: dict[int, int]) -> int:
+        """Rule 2: layers fed alike, one in each factor, fuse. Those in both factors met earlier, in a sum."""
+        few, many = sorted((left & ~right, right & ~left), key=int.bit_count)
+        result = left | right
+        for source in members(few):
+            partners = siblings.get(self.feed.get(source, 0), 0) & many
+            if partners:
+                partner = next(members(partners))
+                many ^= 1 << partner
+                self.fuse(source, partner)
+                result ^= 1 << max(source, partner)
+        return result
+
+    def fuse(self, first: int, second: int) -> None:
+        earlier, later = sorted((self.leader(first), self.leader(second)))
+        if earlier != later:
+            self._fused_into[later] = earlier
+
+    def absorb_router(self, router: int, expert: int) -> None:
+        self._routers.add(router)
+        self.fuse(router, expert)
+
+    def _outputs_that_end_paths(self) -> list[int]:
+        """Rule 5: not those whose paths all go on, through further layers, to another output."""
+        outputs = [value for value in self.graph.outputs if self.frontier[value]]
+        reaching = union(self.frontier[value] for value in outputs)
+        continuing = 0
+        for source in sorted(self.feed, reverse=True):
+            if reaching >> source & 1:
+                reaching |= self.feed[source]
+                continuing |= self.feed[source]
+        return [value for value in outputs if not is_subset(self.frontier[value], continuing)]
+
+
+class _Experts:
+    """Finds routed experts: layers that read rows, or use weights, picked by indices that a layer computed."""
+
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._steered_by: dict[int, int] = {}  # values without paths, and the layers that decided them
+        self._routed: dict[int, _Routed] = {}
+        self._first: dict[tuple[int, int, int], int] = {}
+        self._seen: Counter[tuple[int, int | None, int]] = Counter()
+
+    def follow(self, node: Node, carriers: list[int], source: int | None, feed: int) -> None:
+        values = self._topology.graph.values
+        steered = self._steered_by
+        if source is not None and self._topology.is_router(source):
+            steered.update(dict.fromkeys(node.outputs, 1 << source))
+            return
+        decided_by = union(steered.get(value, 0) for value in node.operands) if steered else 0
+        for value in node.outputs:
+            if not values[value].carries or not feed:
+                layers = (decided_by | feed) >> len(self._topology.graph.inputs) << len(self._topology.graph.inputs)
+                if layers and values[value].varies:
+                    steered[value] = layers
+        mark = self._mark(node, carriers)
+        if mark and source is not None and feed:
+            mark = self._join(source, feed, mark, carriers[0])
+        if mark:
+            self._routed.update(dict.fromkeys(node.outputs, mark))
+
+    def _mark(self, node: Node, carriers: list[int]) -> _Routed | None:
+        if node.kind is Kind.GATHER:
+            routers = union(self._steered_by.get(value, 0) for value in node.selectors)
+            if routers:
+                return _Routed(routers, None)
+        if not self._routed:
+            return None
+        marks = {self._routed.get(value) for value in carriers or node.inputs[:1]}
+        if marks == {None} and node.kind is Kind.PRODUCT:
+            values = self._topology.graph.values
+            marks = {self._routed.get(value) for value in node.inputs if values[value].is_weight}
+        return marks.pop() if len(marks) == 1 else None
+
+    def _join(self, source: int, feed: int, mark: _Routed, read: int) -> _Routed:
+        """Fuses this layer with its counterpart in the first expert, and with a router that is fed alike."""
+        topology = self._topology
+        if mark.expert is None:
+            mark = _Routed(mark.routers, read)
+            for router in members(mark.routers):
+                if topology.feed.get(topology.leader(router)) == feed:
+                    topology.absorb_router(router, source)
+        self._seen[mark.routers, mark.expert, feed] += 1
+        position = self._seen[mark.routers, mark.expert, feed]
+        topology.fuse(self._first.setdefault((mark.routers, feed, position), source), source)
+        return mark

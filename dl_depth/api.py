@@ -1,0 +1,70 @@
+"""What the commands do, for Python callers. The torch side is imported only when a model has to run."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from dl_depth.errors import DlDepthError
+from dl_depth.files import read_json
+from dl_depth.report import BrokenModel, Report, build_report
+from dl_depth.stored import parse_stored
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from dl_depth.models.inputs import Inputs
+
+Model: TypeAlias = "str | Path | nn.Module | Report"
+Args: TypeAlias = Mapping[str, Any] | None
+
+
+def profile(
+    model: Model,
+    inputs: "Inputs" = None,
+    args: Args = None,
+    device: str | None = None,
+    *,
+    inputs_from: str | None = None,
+    latency: bool = False,
+    verify: bool = False,
+) -> Report:
+    """Parameters, MACs, depth, receptive field and memory of one forward pass in eval mode.
+
+    A module that is passed in comes back as it was. Raises DlDepthError if the model cannot be evaluated.
+    """
+    report = _examine(model, inputs, args, device, inputs_from, latency=latency, verify=verify)
+    if report.mismatches:
+        raise BrokenModel(report)
+    return report
+
+
+def is_saved(model: Model) -> bool:
+    return isinstance(model, Report) or (isinstance(model, str | Path) and str(model).lower().endswith(".json") and not str(model).lower().startswith("hf:"))
+
+
+def _examine(
+    model: Model,
+    inputs: "Inputs",
+    args: Args,
+    device: str | None,
+    inputs_from: str | None,
+    *,
+    latency: bool = False,
+    verify: bool = False,
+) -> Report:
+    """A report even of a model whose shapes do not fit."""
+    if isinstance(model, Report) or is_saved(model):
+        if inputs or args or device or inputs_from or latency or verify:
+            raise DlDepthError("A saved report cannot be run again. Leave out the options that build or run a model.")
+        path = Path(str(model))
+        return model if isinstance(model, Report) else parse_stored(Report, read_json(path), path, "a dldepth report")
+
+    from dl_depth.capture.devices import parse_device
+    from dl_depth.capture.forward import capture
+    from dl_depth.models.loading import open_model
+
+    target = None if device is None else parse_device(device)
+    with open_model(model, inputs, dict(args or {}), inputs_from) as subject:
+        report = build_report(capture(subject, target), subject.name, dict(args or {}))
+    return report

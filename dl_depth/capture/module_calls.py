@@ -1,0 +1,78 @@
+"""Which module is running."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from dl_depth.capture import torch_private
+from dl_depth.capture.operators import tensors_in
+from dl_depth.errors import DlDepthError
+from dl_depth.graph import Call
+
+
+class ModuleCalls:
+    """Follows calls through torch's global hooks, so nothing is attached to the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._paths = {id(module): torch_private.public_path(path) for path, module in model.named_modules()}
+        self.types = {self._paths[id(module)]: _type_name(module) for module in model.modules()}
+        self.calls = [Call("", _is_leaf(model), None)]
+        self.stack = [0]
+        self._thread = threading.get_ident()
+        self._failure: tuple[BaseException, str] | None = None
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        with register_module_forward_pre_hook(self._enter), register_module_forward_hook(self._leave, always_call=True):
+            yield
+
+    def raiser_of(self, error: BaseException) -> str:
+        return self._failure[1] if self._failure and self._failure[0] is error else ""
+
+    def _enter(self, module: nn.Module, _: Any) -> None:
+        path = self._paths.get(id(module))
+        if path is None:
+            return
+        if threading.get_ident() != self._thread:
+            raise DlDepthError(
+                f"The module {path!r} runs in another thread, where its operators cannot be seen. "
+                "Call it from the thread that runs forward()."
+            )
+        self.stack.append(len(self.calls))
+        self.calls.append(Call(path, _is_leaf(module), None))
+
+    def _leave(self, module: nn.Module, _: Any, output: Any) -> None:
+        index = self.stack[-1]
+        if not index or self.calls[index].module != self._paths.get(id(module)):
+            return
+        self.stack.pop()
+        error = sys.exc_info()[1]
+        if error is not None and not (self._failure and self._failure[0] is error):
+            self._failure = (error, self.calls[index].module)
+        results = tensors_in(output.values() if isinstance(output, dict) else [output])
+        if results:
+            with torch_private.unobserved():
+                self.calls[index] = self.calls[index]._replace(output_shape=shape_of(results[0]))
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    if tensor.is_nested:
+        parts = [part.shape for part in tensor.unbind()]
+        return (len(parts), *map(max, zip(*parts, strict=True)))
+    return tuple(tensor.shape)
+
+
+def _type_name(module: nn.Module) -> str:
+    if isinstance(module, torch.jit.ScriptModule):
+        return str(module.original_name)
+    return type(module).__name__.removeprefix("Parametrized")
+
+
+def _is_leaf(module: nn.Module) -> bool:
+    return all(name == "parametrizations" or name.startswith("_") for name, _ in module.named_children())

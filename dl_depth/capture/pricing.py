@@ -1,0 +1,34 @@
+"""fvcore's counting functions, fed with shapes instead of TorchScript values."""
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # fvcore calls the deprecated torch.jit.script as it loads
+    from fvcore.nn import jit_handles
+
+
+class _Shaped(NamedTuple):
+    """As much of `torch._C.Value` as fvcore asks for."""
+
+    shape: Sequence[int]
+
+    def isCompleteTensor(self) -> bool:
+        return True
+
+    def type(self) -> "_Shaped":
+        return self
+
+    def sizes(self) -> list[int]:
+        return list(self.shape)
+
+
+def convolution(source: Sequence[int], kernel: Sequence[int], result: Sequence[int], transposed: bool) -> int:
+    batch = [1] * (len(kernel) - len(source))
+    return jit_handles.conv_flop_count([*batch, *source], list(kernel), [*batch, *result], transposed)
+
+
+def product(rows: int, inner: int, columns: int) -> int:
+    """Callers fold every batch axis into `rows`, since fvcore overlooks those that broadcasting adds."""
+    return jit_handles.matmul_flop_jit([_Shaped((rows, inner)), _Shaped((inner, columns))], [])

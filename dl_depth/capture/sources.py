@@ -1,0 +1,51 @@
+"""Which line of the user's code is running."""
+
+import os
+import sys
+import traceback
+from pathlib import Path
+from types import CodeType, FrameType
+
+_NOT_THE_USERS = ("torch", "dl_depth", "contextlib", "importlib", "runpy")
+
+
+class SourceFinder:
+    """Names files so that a report is the same on every machine: never by an absolute path of its own making."""
+
+    def __init__(self, model_file: Path | None = None) -> None:
+        self._folder = (model_file or Path("model.py")).parent
+        self._names: dict[CodeType, str | None] = {}
+        self.outermost: FrameType | None = None
+
+    def current(self) -> str | None:
+        frame: FrameType | None = sys._getframe(2)
+        while frame is not None and frame is not self.outermost:
+            code = frame.f_code
+            name = self._names[code] if code in self._names else self._name(frame)
+            if name:
+                return f"{name}:{frame.f_lineno}"
+            frame = frame.f_back
+        return None
+
+    def of_error(self, error: BaseException) -> str | None:
+        for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+            if name := self._name(frame):
+                return f"{name}:{line}"
+        return None
+
+    def _name(self, frame: FrameType) -> str | None:
+        file = Path(frame.f_code.co_filename)
+        module = str(frame.f_globals.get("__name__"))
+        package = module.partition(".")[0]
+        installed = next((part for part in ("site-packages", "dist-packages") if part in file.parts), None)
+        if package in _NOT_THE_USERS or file.name.startswith("<") or file.is_relative_to(Path(os.__file__).parent) and not installed:
+            name = None
+        elif installed:
+            name = "/".join(file.parts[file.parts.index(installed) + 1 :])
+        elif file.absolute().anchor != self._folder.absolute().anchor:
+            name = file.name
+        else:
+            relative = self._folder / os.path.relpath(file, self._folder.resolve())
+            name = Path(os.path.normpath(relative)).as_posix()
+        self._names[frame.f_code] = name
+        return name

@@ -1,0 +1,76 @@
+"""A model to run, with its inputs."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from dl_depth.capture import containers, torch_private
+from dl_depth.capture.sources import SourceFinder
+from dl_depth.errors import DlDepthError
+
+
+class Arguments(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def to(self, device: torch.device) -> "Arguments":
+        """A copy that the model is free to change."""
+
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            moved = tensor.detach() if tensor.is_meta else tensor.detach().to(device, copy=True)
+            return moved.requires_grad_(tensor.requires_grad)
+
+        return containers.with_tensors(self, move)
+
+    def named_tensors(self) -> list[tuple[torch.Tensor, str | None]]:
+        names = {id(tensor): name for name, item in self.kwargs.items() for tensor in containers.find_tensors(item)}
+        return [(tensor, names.get(id(tensor))) for tensor in containers.find_tensors(self)]
+
+
+@dataclass
+class Subject:
+    name: str
+    build: Callable[[], nn.Module]
+    make_inputs: Callable[[nn.Module], Arguments]
+    borrowed: bool = False  # `build` gives a module that belongs to someone else
+    file: Path | None = None
+    sources: SourceFinder = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.sources = SourceFinder(self.file)
+
+    def module(self) -> nn.Module:
+        try:
+            built = self.build()
+        except (DlDepthError, MemoryError):
+            raise
+        except (Exception, SystemExit) as error:
+            raise DlDepthError(f"Building {self.name} failed{self.explain(error)}") from error
+        if not isinstance(built, nn.Module):
+            raise DlDepthError(f"{self.name} gave a {type(built).__name__}, not a torch.nn.Module. Return the model alone.")
+        return torch_private.unwrap(built)
+
+    def private_module(self) -> nn.Module:
+        """A module that may be moved, initialised or trained."""
+        return self.copy_of(self.module()) if self.borrowed else self.module()
+
+    def copy_of(self, model: nn.Module) -> nn.Module:
+        computed = [item for module in model.modules() for item in vars(module).values() if torch.is_tensor(item)]
+        try:
+            return copy.deepcopy(model, {id(tensor): tensor.detach() for tensor in computed if not tensor.is_leaf})
+        except Exception as error:
+            raise DlDepthError(f"This needs a copy of {self.name}, and copying it failed{self.explain(error)}") from error
+
+    def explain(self, error: BaseException, module: str = "") -> str:
+        """The end of a sentence: where the error was raised, and what it says."""
+        place = (f" in {module}" if module else "") + (f" at {line}" if (line := self.sources.of_error(error)) else "")
+        if isinstance(error, SystemExit):
+            return f"{place}: it exits the program, or parses the command line."
+        lines = [line for line in str(error).strip().splitlines() if line.strip()]
+        text = lines[-1] if "TorchScript" in str(error) else " ".join(lines[:4])
+        return f"{place}: {type(error).__name__}: {text[:600]}"

@@ -1,0 +1,1 @@
+"""One short file per command: options in, exit code out."""

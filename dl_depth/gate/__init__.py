@@ -1,0 +1,1 @@
+"""Diffs, limits, baselines and dldepth.yaml."""

@@ -1,0 +1,129 @@
+"""One recorded forward pass, as plain immutable values. Every figure is a function of this."""
+
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any, NamedTuple
+
+from dl_depth.shapes import Input, Shape
+
+
+class Kind(Enum):
+    """What an operator does, as far as any figure cares."""
+
+    CONVOLUTION = "convolution"
+    PRODUCT = "matmul"
+    ATTENTION = "attention"
+    RECURRENT = "recurrent"
+    GATHER = "gather"
+    SUM = "sum"
+    MULTIPLY = "multiply"
+    CONCAT = "concatenation"
+    ACTIVATION = "activation"
+    NORM = "norm"
+    POOL = "pool"
+    RESIZE = "resize"
+    REDUCE = "reduce"
+    VIEW = "view"  # the same numbers, rearranged, cut, copied or cast
+    OTHER = "other"
+    UNKNOWN = "unknown"  # may hold MACs that nobody counted
+
+
+class Value(NamedTuple):
+    """One tensor at one moment: a write in place makes a new value in the same allocation."""
+
+    shape: Shape
+    dtype: str
+    producer: int | None = None  # the node that made it
+    allocation: int | None = None  # None for weights and constants that outlive the pass
+    parameter: int | None = None
+    carries: bool = False  # data flows here from an input, and not only through an index or comparison
+    learned: bool = False  # the same, from a parameter
+    varies: bool = False  # depends on an input in any way
+    products_before: int = 0  # the most convolutions and products that data crosses on its way here
+
+    @property
+    def is_weight(self) -> bool:
+        return self.learned and not self.carries
+
+
+class Node(NamedTuple):
+    """One operator call. For convolutions and products, `inputs` are the factors."""
+
+    op: str
+    kind: Kind
+    inputs: tuple[int, ...]
+    selectors: tuple[int, ...]  # indices and conditions: they carry paths only when no input does
+    extras: tuple[int, ...]  # biases and attention masks: read, but never carrying a path
+    outputs: tuple[int, ...]
+    macs: int
+    settings: Mapping[str, Any]
+    call: int  # the module call that was running
+    source: str | None  # the user's file and line
+    step: int  # the dispatched operator that it belongs to; stacked recurrent layers share one
+    misfit: bool = False  # its operands did not fit, and the pass carried on as if they had
+
+    @property
+    def operands(self) -> tuple[int, ...]:
+        return self.inputs + self.selectors + self.extras
+
+
+class Parameter(NamedTuple):
+    name: str
+    elements: int  # those not shared with an earlier parameter
+    element_bytes: float
+    trainable: bool
+
+    @property
+    def owner(self) -> str:
+        return self.name.rpartition(".")[0]
+
+
+class Call(NamedTuple):
+    """One call of a module. The root's path is empty."""
+
+    module: str
+    is_leaf: bool
+    output_shape: Shape | None
+
+
+class Graph(NamedTuple):
+    """Nodes stand in the order they ran. Integers in nodes, `inputs` and `outputs` index `values`."""
+
+    values: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    inputs: tuple[int, ...]
+    input_specs: tuple[Input, ...]
+    outputs: tuple[int, ...]
+    allocations: tuple[int, ...]  # bytes
+    parameters: tuple[Parameter, ...]
+    buffer_bytes: int
+    calls: tuple[Call, ...]
+    module_types: Mapping[str, str]
+    value_reads: tuple[str, ...]  # places where a value computed from the input steered the pass
+    failure: str | None = None  # why the pass stopped early, after a misfit
+
+    def module_of(self, node: Node) -> str:
+        """The running module, or the descendant that owns the weight when that one was never called itself."""
+        module = self.calls[node.call].module
+        if node.kind in (Kind.CONVOLUTION, Kind.PRODUCT, Kind.NORM):
+            for operand in node.inputs:
+                index = self.values[operand].parameter
+                if index is not None:
+                    owner = self.parameters[index].owner
+                    is_container = self.module_types.get(owner, "Parameter").startswith("Parameter")
+                    return owner if is_within(owner, module) and not is_container else module
+        return module
+
+
+def is_within(path: str, ancestor: str) -> bool:
+    return not ancestor or path == ancestor or path.startswith(ancestor + ".")
+
+
+def common_module(paths: list[str]) -> str:
+    """The smallest module that holds all of these."""
+    shared = []
+    for names in zip(*(path.split(".") for path in paths), strict=False):
+        if len(set(names)) > 1:
+            break
+        shared.append(names[0])
+    return ".".join(shared)

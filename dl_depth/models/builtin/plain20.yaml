@@ -1,0 +1,11 @@
+description: ResNet-20 for CIFAR without shortcuts
+input: 1x3x32x32
+num_classes: 10
+shortcut: false
+stem:
+  - {block: conv, channels: 16}
+stages:
+  - {block: basic, channels: 16, repeat: 3}
+  - {block: basic, channels: 32, repeat: 3, stride: 2}
+  - {block: basic, channels: 64, repeat: 3, stride: 2}
+head: [global_pool, classifier]

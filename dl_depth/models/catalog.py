@@ -1,0 +1,30 @@
+"""The built-in specs. Listing and printing them needs no torch."""
+
+import re
+from pathlib import Path
+
+from dl_depth.errors import DlDepthError, did_you_mean
+
+_FOLDER = Path(__file__).with_name("builtin")
+
+
+def builtin_files() -> dict[str, Path]:
+    def numbers_in_order(file: Path) -> list[str]:
+        return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", file.stem)]
+
+    return {file.stem: file for file in sorted(_FOLDER.glob("*.yaml"), key=numbers_in_order)}
+
+
+def bare_name(name: str) -> str:
+    return re.sub(r"[-_\s]", "", name.lower())
+
+
+def find_builtin(name: str) -> Path:
+    files = builtin_files()
+    for stem, file in files.items():
+        if bare_name(stem) == bare_name(name):
+            return file
+    raise DlDepthError(
+        f"There is no built-in model named {name!r}.{did_you_mean(name, files)} `dldepth models` lists them. Other "
+        "models are given as net.yaml, net.py:Net, package.module:build, torchvision:NAME, timm:NAME or hf:REPO."
+    )

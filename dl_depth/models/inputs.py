@@ -1,0 +1,91 @@
+"""From what the user said about inputs to the tensors themselves."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from dl_depth.capture.subject import Arguments
+from dl_depth.errors import DlDepthError
+from dl_depth.shapes import Input, parse_input
+
+Inputs = Sequence[Any] | Mapping[str, Any] | str | torch.Tensor | None
+_SAME_ROLE = {"inputs_embeds": "input_ids", "decoder_inputs_embeds": "decoder_input_ids"}
+
+
+def read_inputs(inputs: Inputs) -> Arguments:
+    """Strings become `Input`s, still to be made. Everything else is passed to the model as it is."""
+    if isinstance(inputs, Mapping):
+        return Arguments((), {name: _keyword(name, item) for name, item in inputs.items()})
+    args, kwargs = [], {}
+    for item in [inputs] if isinstance(inputs, str | torch.Tensor) else inputs or ():
+        item = parse_input(item) if isinstance(item, str) else item
+        if not isinstance(item, Input) or item.name is None:
+            args.append(item)
+        elif item.name in kwargs:
+            raise DlDepthError(f"The input {item.name!r} is given twice. Keep one.")
+        else:
+            kwargs[item.name] = item
+    return Arguments(tuple(args), kwargs)
+
+
+def _keyword(name: str, item: Any) -> Any:
+    is_shape = isinstance(item, str) and item.strip("([ ")[:1].isdigit()
+    return replace(parse_input(item), name=name) if is_shape else item
+
+
+def with_defaults(given: Arguments, defaults: list[Input]) -> Arguments:
+    """Fills in the inputs, batch axes and dtypes that the user left out."""
+    args: list[Any] = []
+    kwargs = dict(given.kwargs)
+    for item, default in zip(given.args, [*defaults, *[None] * len(given.args)], strict=False):
+        if default is not None and default.name:
+            kwargs.setdefault(default.name, item)
+        else:
+            args.append(_completed(item, default))
+    if not all(isinstance(item, Input) for item in (*given.args, *given.kwargs.values())):
+        defaults = defaults[: len(given.args)]
+    named = {default.name: default for default in defaults}
+    kwargs = {name: _completed(item, named.get(name)) for name, item in kwargs.items()}
+    batch = next((item.shape[0] for item in (*args, *kwargs.values()) if isinstance(item, Input) and item.shape), 1)
+    covered = {*kwargs, *(_SAME_ROLE.get(name) for name in kwargs)}
+    for default in defaults[len(given.args) :]:
+        default = replace(default, shape=(batch, *default.shape[1:]))
+        if default.name is None and not given.kwargs:
+            args.append(default)
+        elif default.name is not None and default.name not in covered:
+            kwargs[default.name] = default
+    return Arguments(tuple(args), kwargs)
+
+
+def _completed(item: Any, default: Input | None) -> Any:
+    if default is None or not isinstance(item, Input):
+        return item
+    shape = (1, *item.shape) if len(item.shape) == len(default.shape) - 1 else item.shape
+    return Input(shape, item.dtype or default.dtype, default.name)
+
+
+def make_tensors(arguments: Arguments, model: nn.Module) -> Arguments:
+    floating = next((tensor.dtype for tensor in model.parameters() if tensor.is_floating_point()), torch.float32)
+    floating = floating if floating.itemsize > 1 else torch.float32
+
+    def make(item: Any) -> Any:
+        if not isinstance(item, Input):
+            return item
+        dtype = getattr(torch, item.dtype) if item.dtype else floating
+        if dtype.is_floating_point or dtype.is_complex:
+            return torch.randn(item.shape, dtype=dtype, device="cpu")
+        if dtype == torch.uint8:
+            return torch.randint(256, item.shape, dtype=dtype, device="cpu")
+        return torch.ones(item.shape, dtype=dtype, device="cpu")  # valid as a token, a mask and a length
+
+    return Arguments(tuple(map(make, arguments.args)), {name: make(item) for name, item in arguments.kwargs.items()})
+
+
+def as_arguments(returned: Any) -> Arguments:
+    """What an --inputs-from function returned: a tuple of arguments, a dict of keywords, or the one argument."""
+    if isinstance(returned, Mapping):
+        return Arguments((), dict(returned))
+    return Arguments(returned if type(returned) is tuple else (returned,), {})

@@ -1,0 +1,1 @@
+"""Gradient measurements and the training protocol."""
