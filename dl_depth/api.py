@@ -40,7 +40,11 @@ def profile(
 
 
 def is_saved(model: Model) -> bool:
-    return isinstance(model, Report) or (isinstance(model, str | Path) and str(model).lower().endswith(".json") and not str(model).lower().startswith("hf:"))
+    return isinstance(model, Report) or (
+        isinstance(model, str | Path)
+        and str(model).lower().endswith(".json")
+        and not str(model).lower().startswith("hf:")
+    )
 
 
 def _examine(
@@ -66,5 +70,14 @@ def _examine(
 
     target = None if device is None else parse_device(device)
     with open_model(model, inputs, dict(args or {}), inputs_from) as subject:
-        report = build_report(capture(subject, target), subject.name, dict(args or {}))
+        graph = capture(subject, target)
+        report = build_report(graph, subject.name, dict(args or {}))
+        if latency and not report.mismatches:
+            from dl_depth.capture.latency import measure_latency
+
+            report = replace(report, latency=measure_latency(subject, graph, target))
+        if verify and not report.mismatches:
+            from dl_depth.capture.second_opinions import reconcile
+
+            report = replace(report, verification=reconcile(subject, graph, target))
     return report

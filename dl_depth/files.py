@@ -76,7 +76,9 @@ def read_yaml(path: Path) -> YamlFile:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        raise DlDepthError(f"{path}:{mark.line + 1 if mark else 1}: not valid YAML: {error.problem}.{advice}") from error
+        raise DlDepthError(
+            f"{path}:{mark.line + 1 if mark else 1}: not valid YAML: {error.problem}.{advice}"
+        ) from error
     except yaml.reader.ReaderError as error:
         raise DlDepthError(f"{path} is not text in UTF-8 ({error.reason}). Save it as UTF-8.") from error
     except ValueError as error:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from dl_depth.shapes import Input, Shape
 
+UNREGISTERED = "(unregistered)"  # the owner of parameters that no module has registered
+
 
 class Kind(Enum):
     """What an operator does, as far as any figure cares."""
@@ -60,6 +62,7 @@ class Node(NamedTuple):
     call: int  # the module call that was running
     source: str | None  # the user's file and line
     step: int  # the dispatched operator that it belongs to; stacked recurrent layers share one
+    called_as: str = ""  # the operator and overload that the model called, which may have been split into several
     misfit: bool = False  # its operands did not fit, and the pass carried on as if they had
 
     @property

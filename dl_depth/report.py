@@ -1,6 +1,5 @@
 """The versioned result of a profile."""
 
-import json
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,33 +12,9 @@ from dl_depth.analysis.receptive_field import ReceptiveField, ReceptiveFields
 from dl_depth.analysis.shortcuts import find_projections, trace_ancestry
 from dl_depth.analysis.topology import Topology
 from dl_depth.errors import DlDepthError
-from dl_depth.graph import Graph, Kind
+from dl_depth.graph import UNREGISTERED, Graph, Kind
+from dl_depth.result import Result
 from dl_depth.shapes import Input
-
-SCHEMA_VERSION = 1
-
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class Result:
-    """What a command returns. `to_dict()` is what it prints with --json."""
-
-    schema_version: int = SCHEMA_VERSION
-
-    def to_json(self) -> str:
-        return json.dumps(self, default=vars, indent=2, allow_nan=False) + "\n"
-
-    def to_dict(self) -> dict[str, Any]:
-        return dict(json.loads(json.dumps(self, default=vars)))
-
-    def __repr__(self) -> str:
-        from dl_depth.render.output import render
-
-        return render(self, "table")
-
-    def _repr_html_(self) -> str:
-        from dl_depth.render.output import for_notebook
-
-        return for_notebook(self)
 
 
 @dataclass(frozen=True)
@@ -48,6 +23,7 @@ class Params:
     trainable: int
     unused: int
     unused_names: list[str]
+    unregistered: int  # read by the pass, but missing from model.parameters()
 
 
 @dataclass(frozen=True)
@@ -169,6 +145,7 @@ def build_report(graph: Graph, model: str, args: dict[str, Any]) -> Report:
             trainable=sum(parameter.elements for parameter in graph.parameters if parameter.trainable),
             unused=sum(parameter.elements for parameter in unused),
             unused_names=[parameter.name for parameter in unused if parameter.elements],
+            unregistered=sum(parameter.elements for parameter in graph.parameters if parameter.owner == UNREGISTERED),
         ),
         macs=Macs(by_kind.total(), not uncounted, uncounted, dict((+by_kind).most_common()), list(graph.value_reads)),
         depth=table.paths.depth(),

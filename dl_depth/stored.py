@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dl_depth.errors import DlDepthError
-from dl_depth.report import SCHEMA_VERSION
+from dl_depth.result import SCHEMA_VERSION
 
 T = TypeVar("T")
 

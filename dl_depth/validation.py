@@ -28,7 +28,9 @@ class Section(BaseModel):
 
 class _Unknown:
     def __init__(self, key: str, section: type[Section]) -> None:
-        self.advice = did_you_mean(key, section.model_fields, 2) or f" Known keys: {listed(section.model_fields, most=20)}."
+        self.advice = (
+            did_you_mean(key, section.model_fields, 2) or f" Known keys: {listed(section.model_fields, most=20)}."
+        )
 
 
 Model = TypeVar("Model", bound=Section)
@@ -55,6 +57,8 @@ def _wording(fault: Mapping[str, Any]) -> str:
     message = fault["msg"].removeprefix("Value error, ").removesuffix(".")
     if fault["type"] == "model_type":
         message = "expected a mapping of keys to values"
-    found = "" if fault["type"] == "value_error" or isinstance(fault["input"], dict) else f", not {fault['input']!r:.60}"
+    found = (
+        "" if fault["type"] == "value_error" or isinstance(fault["input"], dict) else f", not {fault['input']!r:.60}"
+    )
     ending = "" if message.endswith("?") else "."
     return f"{key}: " * bool(key) + message.replace("Input should", "should") + found + ending

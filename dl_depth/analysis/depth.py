@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from dl_depth.analysis.bitsets import members
 
 _NEGLIGIBLE_SHARE = 1e-18
-_SMALLEST_SHARE_SHOWN = 1e-12
+_WIDEST_WHOLE_HISTOGRAM = 1024
 
 
 class Wired(Protocol):
@@ -133,7 +133,9 @@ class PathCount:
         if not self._end:
             return Depth()
         total = self._tallies[self._end.tally]
-        lengths = {name: self._tallies[tally].length or 0 for name, tally in zip(self._names, self._of_source, strict=True)}
+        lengths = {
+            name: self._tallies[tally].length or 0 for name, tally in zip(self._names, self._of_source, strict=True)
+        }
         shared = sum(lengths[name] for name in self.unavoidable())
         return Depth(
             nominal=total.longest,
@@ -159,11 +161,8 @@ class PathCount:
             shares = np.zeros(max(start + len(part) for start, part, _ in parts) - first)
             for start, part, weight in parts:
                 shares[start - first : start - first + len(part)] += part * weight
-            kept = np.flatnonzero(shares > _NEGLIGIBLE_SHARE)  # without the far tails, width grows as a square root
+            # Without the far tails, the width grows only as the square root of the depth.
+            kept = np.flatnonzero(shares > (_NEGLIGIBLE_SHARE if len(shares) > _WIDEST_WHOLE_HISTOGRAM else 0))
             spreads.append((first + int(kept[0]), shares[kept[0] : kept[-1] + 1]))
         first, shares = spreads[end]
-        return {
-            str(length): float(f"{share:.12g}")
-            for length, share in enumerate(shares.tolist(), first)
-            if share >= _SMALLEST_SHARE_SHOWN
-        }
+        return {str(length): float(f"{share:.12g}") for length, share in enumerate(shares.tolist(), first) if share}

@@ -18,7 +18,9 @@ class Fix(NamedTuple):
     code: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        listed = {name: list(item) if isinstance(item, tuple) else item for name, item in (self.arguments or {}).items()}
+        listed = {
+            name: list(item) if isinstance(item, tuple) else item for name, item in (self.arguments or {}).items()
+        }
         cost = {"params": self.params, "macs": self.macs}
         return {"advice": self.advice, "code": self.code, "layer": self.layer, **listed, **cost}
 
@@ -50,18 +52,36 @@ def fit(shortcut: Shape, branch: Shape, *, channels_last: bool) -> Fix:
             f"The shortcut has {len(shortcut)} axes and the branch {len(branch)}. Reshape one of them to match.", branch
         )
     if len(branch) > 1 and shortcut[0] != branch[0]:
-        return Fix(f"The batch sizes differ ({shortcut[0]} and {branch[0]}). No layer can change that; check the reshapes.", branch)
+        return Fix(
+            f"The batch sizes differ ({shortcut[0]} and {branch[0]}). No layer can change that; check the reshapes.",
+            branch,
+        )
     axis = len(branch) - 1 if channels_last or len(branch) < 3 else 1
-    before, after = (tuple(size for dim, size in enumerate(shape) if dim not in (0, axis)) for shape in (shortcut, branch))
+    before, after = (
+        tuple(size for dim, size in enumerate(shape) if dim not in (0, axis)) for shape in (shortcut, branch)
+    )
     width, new_width = shortcut[axis], branch[axis]
     positions = math.prod(branch) // max(new_width, 1)
     if before == after and (axis == len(branch) - 1 or len(after) > 3):
         arguments: dict[str, Any] = {"in_features": width, "out_features": new_width, "bias": False}
         where = "" if axis == len(branch) - 1 else ", with its channels moved last"
-        return layer_fix(f"Project the shortcut{where}.", branch, "Linear", arguments, width * new_width, positions * width * new_width)
+        return layer_fix(
+            f"Project the shortcut{where}.",
+            branch,
+            "Linear",
+            arguments,
+            width * new_width,
+            positions * width * new_width,
+        )
     for strides, kernel in ((_strides(before, after, _ceiling), 1), (_strides(before, after, int.__floordiv__), None)):
         if strides and len(after) <= 3:
-            arguments = {"in_channels": width, "out_channels": new_width, "kernel_size": kernel or strides, "stride": strides, "bias": False}
+            arguments = {
+                "in_channels": width,
+                "out_channels": new_width,
+                "kernel_size": kernel or strides,
+                "stride": strides,
+                "bias": False,
+            }
             params = width * new_width * (kernel or math.prod(strides))
             advice = "Project the shortcut." if kernel else (
                 f"No strided 1x1 turns {show_shape(before)} into {show_shape(after)}, since the branch rounds down. "
@@ -113,7 +133,9 @@ def _resizing(shortcut: Shape, branch: Shape, axis: int, before: Shape, after: S
         layer, name = (f"AdaptiveAvgPool{len(after)}d", "output_size") if shrinks else ("Upsample", "size")
         return Fix(cannot + "Resize the shortcut.", branch, layer, {name: after}, code=code)
     projection = fit((*shortcut[:2], *after), branch, channels_last=False)
-    return projection._replace(advice=cannot + "Resize the shortcut, then project it.", code=f"nn.Sequential({code}, {projection.code})")
+    return projection._replace(
+        advice=cannot + "Resize the shortcut, then project it.", code=f"nn.Sequential({code}, {projection.code})"
+    )
 
 
 def _padding(branch: Shape, result: Shape, preface: str = "") -> Fix:
@@ -156,7 +178,11 @@ def fit_terms(values: Sequence[Value], nodes: Sequence[Node], terms: Sequence[in
     if not values[branch].carries:
         shape = values[shortcut].shape
         what = "learned table or bias" if values[branch].learned else "constant"
-        return shortcut, branch, Fix(f"Size the {what} for {show_shape(shape)}, or use the input that it was made for.", shape)
+        return (
+            shortcut,
+            branch,
+            Fix(f"Size the {what} for {show_shape(shape)}, or use the input that it was made for.", shape),
+        )
     channels_last = is_channels_last(values, nodes, branch) if values[branch].shape else True
     return shortcut, branch, fit(values[shortcut].shape, values[branch].shape, channels_last=channels_last)
 
@@ -177,7 +203,9 @@ def fit_parts(values: Sequence[Value], parts: Sequence[int], axis: int) -> tuple
             fix = _padding(shape, target)
             fix = fix._replace(advice=fix.advice + " If it was resampled, an input size that divides evenly also fits.")
         elif axis == 1:
-            fix = Fix("Resize the branch, or check its strides.", target, code=f"F.interpolate(branch, size={target[2:]})")
+            fix = Fix(
+                "Resize the branch, or check its strides.", target, code=f"F.interpolate(branch, size={target[2:]})"
+            )
         else:
             fix = Fix(f"Make the branch {show_shape(target)}: parts may differ only along axis {axis}.", target)
         return shortcut, part, fix._replace(result=result)

@@ -155,7 +155,9 @@ class LayerTable:
             output_shape=list(output.shape) if output else None,
             inputs=self._named(self._inputs[row]),
             length=int(leader not in projections) if on_a_path else None,
-            fused_with=self.names[self.row_of[topology.node_of[leader]]] if leader and on_a_path and leader != source else None,
+            fused_with=self.names[self.row_of[topology.node_of[leader]]]
+            if leader and on_a_path and leader != source
+            else None,
             settings=_plain(node.settings) if node.kind in _GEOMETRY else {},
             receptive_field=fields.of(last.outputs[0]) if output else None,
             weight_bytes=weight_bytes,

@@ -182,24 +182,34 @@ class MergeFinder:
                 groups = got[axis] if groups == expected and settings["out_channels"] % got[axis] == 0 else 1
             settings |= {"in_channels": got[axis], "groups": groups}
             weights = got[axis] // groups * settings["out_channels"] * math.prod(settings["kernel_size"])
-            params, macs = weights + settings["out_channels"] * settings["bias"], node.macs // math.prod(weight) * weights
+            params, macs = (
+                weights + settings["out_channels"] * settings["bias"],
+                node.macs // math.prod(weight) * weights,
+            )
             defaults = {"dilation": (1,) * (len(weight) - 2), "groups": 1, "bias": True}
             settings = {name: item for name, item in settings.items() if defaults.get(name) != item}
         elif node.kind is Kind.PRODUCT:
             axis, expected, unit, layer = len(got) - 1, weight[-1 if node.op == "linear" else 0], "features", "Linear"
             params, macs = (got[-1] + settings["bias"]) * result[-1], math.prod(result) * got[-1]
-            settings = {"in_features": got[-1], "out_features": result[-1]} | ({} if settings["bias"] else {"bias": False})
+            settings = {"in_features": got[-1], "out_features": result[-1]} | (
+                {} if settings["bias"] else {"bias": False}
+            )
         else:
             axis, expected, unit = len(got) - 1 if node.op in _NORM_LAYERS else 1, weight[0], "channels"
             family = f"{node.op.title().replace('_', '')}{max(len(got) - 2, 1)}d"
             layer, name = _NORM_LAYERS.get(node.op, (family, "num_features"))
             settings = {name: got[axis]}
             if node.op == "group_norm":
-                layer, settings = "GroupNorm", {"num_groups": math.gcd(node.settings["groups"], got[1]), "num_channels": got[1]}
+                layer, settings = (
+                    "GroupNorm",
+                    {"num_groups": math.gcd(node.settings["groups"], got[1]), "num_channels": got[1]},
+                )
             params, macs = got[axis] * sum(self._graph.values[value].learned for value in node.inputs[1:]), 0
         wanted = (*got[:axis], expected, *got[axis + 1 :])
         producer = self._producer(node.inputs[0])
-        other_way = f"use an input with {expected} {unit}" if producer == "the input" else f"have {expected} {unit} reach it"
+        other_way = (
+            f"use an input with {expected} {unit}" if producer == "the input" else f"have {expected} {unit} reach it"
+        )
         advice = f"Either {other_way}, or make it take {got[axis]}."
         message = f"The layer expects {expected} input {unit}, but gets {got[axis]} ({show_shape(got)})."
         fix = fixes.layer_fix(advice, result, layer, settings, params, macs)
@@ -208,8 +218,16 @@ class MergeFinder:
 
 def explain(problem: Problem) -> list[str]:
     """A problem as lines of plain text: where, what, from which layers, and the fix."""
-    place = f"{problem.module or 'the model'}" + (f" ({problem.source})" if problem.source else "")
+    place = (f"module {problem.module}" if problem.module else "the model's own forward") + (
+        f" ({problem.source})" if problem.source else ""
+    )
     lines = [f"{problem.kind} in {place}", problem.message]
     if problem.producers:
-        lines.append("From: " + "; ".join(f"{show_shape(shape)} from {name}" for shape, name in zip(problem.shapes, problem.producers, strict=False)))
+        lines.append(
+            "From: "
+            + "; ".join(
+                f"{show_shape(shape)} from {name}"
+                for shape, name in zip(problem.shapes, problem.producers, strict=False)
+            )
+        )
     return [*lines, f"Fix: {problem.fix['advice']}"]

@@ -47,7 +47,9 @@ class ReceptiveFields:
         self._fields: dict[int, _Field] = {}
         for number, value in enumerate(graph.inputs):
             sizes = list(enumerate(graph.values[value].shape))[1:]
-            self._fields[value] = _Field(tuple(_Axis((number, dim), (_Digit(dim, 1, size),), Window()) for dim, size in sizes))
+            self._fields[value] = _Field(
+                tuple(_Axis((number, dim), (_Digit(dim, 1, size),), Window()) for dim, size in sizes)
+            )
         for node in graph.nodes:
             operands = [value for value in node.inputs if value in self._fields]
             for output in node.outputs:
@@ -96,7 +98,9 @@ class ReceptiveFields:
         shapes = [self._graph.values[value].shape for value in operands]
         fields = [self._fields[value] for value in operands]
         is_global = any(field.is_global for field in fields)
-        if node.kind is Kind.ATTENTION or (node.kind is Kind.PRODUCT and len(operands) > 1 and not self._has_weight(node)):
+        if node.kind is Kind.ATTENTION or (
+            node.kind is Kind.PRODUCT and len(operands) > 1 and not self._has_weight(node)
+        ):
             kept = len(shapes[0]) == len(result) and shapes[0][:-1] == result[:-1]
             return _Field(_mixed(fields[0], {len(result) - 1}).axes if kept else (), is_global=True)
         if node.kind is Kind.RECURRENT:
@@ -132,7 +136,11 @@ def _moved(node: Node, field: _Field, shape: Shape, result: Shape) -> _Field:
     if kind is Kind.REDUCE:
         reduced = settings.get("axes", ())
         field = _mixed(field, set(reduced))
-        return field if len(shape) == len(result) else _renumbered(field, [dim for dim in range(len(shape)) if dim not in reduced])
+        return (
+            field
+            if len(shape) == len(result)
+            else _renumbered(field, [dim for dim in range(len(shape)) if dim not in reduced])
+        )
     if "order" in settings:
         return _renumbered(field, settings["order"])
     if "dropped" in settings:
@@ -164,8 +172,13 @@ def _windowed(node: Node, field: _Field, shape: Shape, result: Shape) -> _Field:
     if node.kind is Kind.POOL and math.prod(result[first:]) == 1 < math.prod(shape[first:]):
         return _mixed(field, set(range(first, len(shape))))._replace(is_global=True)
     if node.op == "im2col":
-        sizes = zip(shape[first:], *(settings[name] for name in ("kernel_size", "stride", "padding", "dilation")), strict=True)
-        grid = (*result[:-1], *((size + 2 * pad - (kernel - 1) * gap - 1) // step + 1 for size, kernel, step, pad, gap in sizes))
+        sizes = zip(
+            shape[first:], *(settings[name] for name in ("kernel_size", "stride", "padding", "dilation")), strict=True
+        )
+        grid = (
+            *result[:-1],
+            *((size + 2 * pad - (kernel - 1) * gap - 1) // step + 1 for size, kernel, step, pad, gap in sizes),
+        )
         return _reshaped(_windowed(node._replace(op="", kind=Kind.CONVOLUTION), field, shape, grid), grid, result)
 
     def slide(window: Window, dim: int) -> Window:
@@ -241,7 +254,9 @@ def _reshaped_alike(field: _Field, shape: Shape, result: Shape) -> _Field:
     if shape == result:
         return field
     added = len(result) - len(shape)
-    return _renumbered(field, [dim if dim >= 0 and shape[dim] == size else -1 for dim, size in enumerate(result, -added)])
+    return _renumbered(
+        field, [dim if dim >= 0 and shape[dim] == size else -1 for dim, size in enumerate(result, -added)]
+    )
 
 
 def _reshaped(field: _Field, shape: Shape, result: Shape) -> _Field:

@@ -44,14 +44,20 @@ def sliding(window: Window, kernel: int, stride: int = 1, padding: int = 0, dila
 
 def transposed(window: Window, kernel: int, stride: int, padding: int, dilation: int) -> Window:
     def reads(out: int) -> Span:
-        taps = [(out + padding - tap * dilation) // stride for tap in range(kernel) if (out + padding - tap * dilation) % stride == 0]
+        taps = [
+            (out + padding - tap * dilation) // stride
+            for tap in range(kernel)
+            if (out + padding - tap * dilation) % stride == 0
+        ]
         return (min(taps), max(taps)) if taps else (out // stride, out // stride)
 
     return _through(window, Fraction(1, stride), reads)
 
 
 def adaptive(window: Window, before: int, after: int) -> Window:
-    return _through(window, Fraction(before, after), lambda out: (out * before // after, -(-(out + 1) * before // after) - 1))
+    return _through(
+        window, Fraction(before, after), lambda out: (out * before // after, -(-(out + 1) * before // after) - 1)
+    )
 
 
 @functools.lru_cache(256)

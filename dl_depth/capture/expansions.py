@@ -50,7 +50,14 @@ def _attention_by_products(call: Invocation) -> torch.Tensor:
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -torch.inf)
     return torch_private.attention_by_products(
-        query, key, value, mask, call["dropout_p"], call["is_causal"], scale=call["scale"], enable_gqa=call["enable_gqa"]
+        query,
+        key,
+        value,
+        mask,
+        call["dropout_p"],
+        call["is_causal"],
+        scale=call["scale"],
+        enable_gqa=call["enable_gqa"],
     )
 
 

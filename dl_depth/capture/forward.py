@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from types import GeneratorType
 from typing import Any
 
@@ -36,7 +36,9 @@ def capture(subject: Subject, device: torch.device | None = None) -> Graph:
         try:
             return _Attempts(subject, device).graph()
         except (TooLarge, MemoryError, torch.OutOfMemoryError) as error:
-            raise DlDepthError(f"{subject.name} does not fit in memory with these inputs. Try a smaller input.") from error
+            raise DlDepthError(
+                f"{subject.name} does not fit in memory with these inputs. Try a smaller input."
+            ) from error
 
 
 class _Attempts:
@@ -66,16 +68,14 @@ class _Attempts:
 
     def _with_repair(self, *, real: bool) -> Graph:
         """Repairs only after a failure, because a model may catch its own shape errors."""
-        try:
+        with suppress(ForwardFailed):
             return self._attempt(real=real, repair=False)
-        except ForwardFailed:
-            return self._attempt(real=real, repair=True)
+        return self._attempt(real=real, repair=True)
 
     def _check_room(self, failure: DlDepthError | None, place: str | None) -> None:
         needed = self.built_bytes
         if self.recorder:
-            seen = self.recorder.finish([])
-            needed = _ACTIVATION_HEADROOM * peak_activation_bytes(seen) + (0 if self.subject.borrowed else weight_bytes(seen))
+            needed = _bytes_to_run(self.recorder.finish([]), has_weights=self.subject.borrowed)
         budget = devices.memory_budget(self.device or _CPU)
         if needed <= budget:
             return
@@ -135,6 +135,28 @@ class _Attempts:
         if self.device and is_elsewhere:
             model.to(device)
         return model, RealRunner(device, devices.memory_budget(device))
+
+
+def _bytes_to_run(graph: Graph, *, has_weights: bool = False) -> int:
+    return _ACTIVATION_HEADROOM * peak_activation_bytes(graph) + (0 if has_weights else weight_bytes(graph))
+
+
+def ready_to_run(subject: Subject, graph: Graph, device: torch.device, purpose: str) -> tuple[nn.Module, Arguments]:
+    """A private model with real weights, in eval mode on the device, and its inputs."""
+    needed, budget = _bytes_to_run(graph), devices.memory_budget(device)
+    if needed > budget:
+        raise DlDepthError(
+            f"{purpose} needs a real run, which would take {show_bytes(needed)} of the {show_bytes(budget)} that may "
+            f"be used on {device}. Try a smaller model or input."
+        )
+    isolation.seed_everything(SEED, device)
+    model = subject.private_module()
+    require_weights(subject, model)
+    model.to(device).eval()
+    arguments = subject.make_inputs(model).to(device)
+    if has_lazy_parameters(model):
+        run_forward(subject, model, arguments.to(device))
+    return model, arguments
 
 
 def require_weights(subject: Subject, model: nn.Module) -> None:
@@ -198,7 +220,9 @@ def run_forward(subject: Subject, model: nn.Module, arguments: Arguments, record
             raise
         except (Exception, SystemExit) as error:
             reason = subject.explain(error, recorder.modules.raiser_of(error) if recorder else "")
-            shapes = ", ".join(f"{name}=" * bool(name) + _described(tensor) for tensor, name in arguments.named_tensors())
+            shapes = ", ".join(
+                f"{name}=" * bool(name) + _described(tensor) for tensor, name in arguments.named_tensors()
+            )
             raise ForwardFailed(
                 f"The forward pass of {subject.name} failed{reason}\nIt was given {shapes or 'no tensors'}. "
                 + _input_advice(error)

@@ -26,6 +26,7 @@ class Interceptor(torch_private.OperatorMode):
         self.recorder: Recorder | None = None
         self._repair = repair
         self._tap = tap
+        self._nesting = 0
 
     @contextmanager
     def intercepting(self) -> Iterator[None]:
@@ -33,8 +34,15 @@ class Interceptor(torch_private.OperatorMode):
             yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        with torch_private.unobserved():
-            return self._handle(Invocation(operator_of(func), args, kwargs or {}))
+        operator = operator_of(func)
+        if self.recorder and not self._nesting:
+            self.recorder.called_as = f"{operator.name}.{operator.signature.overload}"
+        self._nesting += 1
+        try:
+            with torch_private.unobserved():
+                return self._handle(Invocation(operator, args, kwargs or {}))
+        finally:
+            self._nesting -= 1
 
     def _handle(self, call: Invocation) -> Any:
         operator, recorder = call.operator, self.recorder

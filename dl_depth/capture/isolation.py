@@ -59,7 +59,9 @@ def attributes_restored(model: nn.Module) -> Iterator[None]:
     collections = [
         (item, item.copy()) for _, _, saved in modules for item in saved.values() if type(item) in _COLLECTIONS
     ]
-    leaves = [(tensor, tensor.data, tensor.grad, tensor.requires_grad) for tensor in own_tensors(model) if tensor.is_leaf]
+    leaves = [
+        (tensor, tensor.data, tensor.grad, tensor.requires_grad) for tensor in own_tensors(model) if tensor.is_leaf
+    ]
     try:
         yield
     finally:

@@ -12,7 +12,7 @@ from dl_depth.capture.module_calls import ModuleCalls, shape_of
 from dl_depth.capture.operators import NO_SETTINGS, Invocation, Work
 from dl_depth.capture.sources import SourceFinder
 from dl_depth.errors import DlDepthError
-from dl_depth.graph import Graph, Kind, Node, Parameter, Value
+from dl_depth.graph import UNREGISTERED, Graph, Kind, Node, Parameter, Value
 from dl_depth.shapes import Input
 
 MAX_OPERATORS = 500_000
@@ -40,6 +40,7 @@ class Recorder:
         self.values: list[Value] = []
         self.nodes: list[Node] = []
         self.step = 0
+        self.called_as = ""
         self._allocations: list[int] = []
         self._parameters: list[Parameter] = []
         self._inputs: dict[int, Input] = {}
@@ -93,7 +94,7 @@ class Recorder:
         if contents is not None:  # written through another view since, or made behind the dispatcher's back
             return self._derive("alias", Kind.VIEW, (contents.latest,), tensor, contents)
         if isinstance(tensor, nn.Parameter):
-            name = f"(unregistered).{len(self._parameters)}"
+            name = f"{UNREGISTERED}.{len(self._parameters)}"
             return self._add_parameter(tensor, parameters.describe(name, tensor, tensor.numel()))
         return self._bind(tensor, self._add_value(tensor, Value((), "")), None)
 
@@ -141,7 +142,21 @@ class Recorder:
         inputs = carried + tuple(map(number, work.inputs))
         selectors, extras = tuple(map(number, work.selectors)), tuple(map(number, work.extras))
         call, source = self.modules.stack[-1], self.sources.current()
-        return Node(op, work.kind, inputs, selectors, extras, (), work.macs, work.settings, call, source, self.step, misfit)
+        return Node(
+            op,
+            work.kind,
+            inputs,
+            selectors,
+            extras,
+            (),
+            work.macs,
+            work.settings,
+            call,
+            source,
+            self.step,
+            self.called_as,
+            misfit,
+        )
 
     def _flags(self, node: Node) -> Value:
         values = self.values
@@ -157,7 +172,9 @@ class Recorder:
             varies = varies or values[number].varies
         return Value((), "", len(self.nodes), None, None, carries, learned, varies, depth + (carries and node.macs > 0))
 
-    def _add_results(self, call: Invocation, node: Node, results: list[torch.Tensor], written: list[torch.Tensor]) -> None:
+    def _add_results(
+        self, call: Invocation, node: Node, results: list[torch.Tensor], written: list[torch.Tensor]
+    ) -> None:
         flags = self._flags(node)
         outputs = []
         for tensor in results:
@@ -186,7 +203,9 @@ class Recorder:
         if is_part and contents.latest != value:
             node = self._plain_node("write", Kind.VIEW, (contents.latest, value))
             whole = self.values[contents.latest]
-            self.values.append(self._flags(node)._replace(shape=whole.shape, dtype=whole.dtype, allocation=whole.allocation))
+            self.values.append(
+                self._flags(node)._replace(shape=whole.shape, dtype=whole.dtype, allocation=whole.allocation)
+            )
             contents.latest = len(self.values) - 1
             self.nodes.append(node._replace(outputs=(contents.latest,)))
         else:
@@ -219,7 +238,9 @@ class Recorder:
     def _plain_node(self, op: str, kind: Kind, inputs: tuple[int, ...]) -> Node:
         return Node(op, kind, inputs, (), (), (), 0, NO_SETTINGS, self.modules.stack[-1], self.sources.current(), -1)
 
-    def _derive(self, op: str, kind: Kind, inputs: tuple[int, ...], tensor: torch.Tensor, contents: _Contents | None) -> int:
+    def _derive(
+        self, op: str, kind: Kind, inputs: tuple[int, ...], tensor: torch.Tensor, contents: _Contents | None
+    ) -> int:
         node = self._plain_node(op, kind, inputs)
         allocation = contents.allocation if contents else self._allocate(tensor)
         value = self._add_value(tensor, self._flags(node)._replace(allocation=allocation))
@@ -238,7 +259,7 @@ class Recorder:
 
     def _number_of_packed(self, packed: Any) -> int:
         if torch_private.packed_identity(packed) not in self._packed:
-            self._add_parameter(packed, parameters.describe_packed(f"(unregistered).{len(self._parameters)}", packed))
+            self._add_parameter(packed, parameters.describe_packed(f"{UNREGISTERED}.{len(self._parameters)}", packed))
         return self._packed[torch_private.packed_identity(packed)]
 
     def _add_value(self, tensor: torch.Tensor, value: Value) -> int:

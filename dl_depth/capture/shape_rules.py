@@ -72,7 +72,9 @@ def _pointwise(call: Invocation) -> Any:
     operands = [tensor for tensor in call.tensors if tensor is not call["out"]]
     shape = _fitting(*(tensor.shape for tensor in operands))
     if call.operator.signature.written == ("self",) and shape != operands[0].shape:
-        raise RuntimeError(f"a result of shape {show_shape(shape)} cannot be written into {show_shape(operands[0].shape)}")
+        raise RuntimeError(
+            f"a result of shape {show_shape(shape)} cannot be written into {show_shape(operands[0].shape)}"
+        )
     model = next((tensor for tensor in operands if tensor.shape == shape), operands[0])
     return _substitute(_run_on(call, _single), lambda result: _like(model, shape, result.dtype))
 
@@ -98,7 +100,9 @@ def _reduction(call: Invocation) -> Any:
     if len(call.tensors) > 1:
         return None
     source, axes = call.tensors[0], free_rules.reduced_axes(call)
-    kept = [1 if axis in axes else size for axis, size in enumerate(source.shape) if call["keepdim"] or axis not in axes]
+    kept = [
+        1 if axis in axes else size for axis, size in enumerate(source.shape) if call["keepdim"] or axis not in axes
+    ]
     result = _run_on(call, lambda tensor: torch.ones([min(size, 2) for size in tensor.shape], dtype=tensor.dtype))
     return _substitute(result, lambda tensor: Outline(tuple(kept), tensor.dtype))
 
@@ -153,7 +157,9 @@ def _grouped_product(call: Invocation) -> Outline:
 def _attention(call: Invocation) -> Outline:
     query, key, value = call.args[:3]
     if query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
-        raise RuntimeError(f"queries, keys and values do not fit: {', '.join(show_shape(t.shape) for t in call.args[:3])}")
+        raise RuntimeError(
+            f"queries, keys and values do not fit: {', '.join(show_shape(t.shape) for t in call.args[:3])}"
+        )
     batch = query.shape[:-2] if call["enable_gqa"] else _fitting(query.shape[:-2], key.shape[:-2], value.shape[:-2])
     if call["attn_mask"] is not None:
         _fitting(call["attn_mask"].shape, (*batch, query.shape[-2], key.shape[-2]))

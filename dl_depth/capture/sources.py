@@ -38,7 +38,12 @@ class SourceFinder:
         module = str(frame.f_globals.get("__name__"))
         package = module.partition(".")[0]
         installed = next((part for part in ("site-packages", "dist-packages") if part in file.parts), None)
-        if package in _NOT_THE_USERS or file.name.startswith("<") or file.is_relative_to(Path(os.__file__).parent) and not installed:
+        if (
+            package in _NOT_THE_USERS
+            or file.name.startswith("<")
+            or file.is_relative_to(Path(os.__file__).parent)
+            and not installed
+        ):
             name = None
         elif installed:
             name = "/".join(file.parts[file.parts.index(installed) + 1 :])

@@ -52,7 +52,9 @@ class Subject:
         except (Exception, SystemExit) as error:
             raise DlDepthError(f"Building {self.name} failed{self.explain(error)}") from error
         if not isinstance(built, nn.Module):
-            raise DlDepthError(f"{self.name} gave a {type(built).__name__}, not a torch.nn.Module. Return the model alone.")
+            raise DlDepthError(
+                f"{self.name} gave a {type(built).__name__}, not a torch.nn.Module. Return the model alone."
+            )
         return torch_private.unwrap(built)
 
     def private_module(self) -> nn.Module:
@@ -64,7 +66,9 @@ class Subject:
         try:
             return copy.deepcopy(model, {id(tensor): tensor.detach() for tensor in computed if not tensor.is_leaf})
         except Exception as error:
-            raise DlDepthError(f"This needs a copy of {self.name}, and copying it failed{self.explain(error)}") from error
+            raise DlDepthError(
+                f"This needs a copy of {self.name}, and copying it failed{self.explain(error)}"
+            ) from error
 
     def explain(self, error: BaseException, module: str = "") -> str:
         """The end of a sentence: where the error was raised, and what it says."""

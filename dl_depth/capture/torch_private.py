@@ -16,6 +16,7 @@ _AUTOGRAD = torch._C.DispatchKeySet(_KEY.AutogradFunctionality).add(_KEY.ADInpla
 
 class Signature(NamedTuple):
     name: str  # namespace::name, without the overload
+    overload: str
     arguments: tuple[str, ...]
     defaults: dict[str, Any]
     written: tuple[str, ...]
@@ -26,11 +27,12 @@ class Signature(NamedTuple):
 
 def signature(func: Any) -> Signature:
     if isinstance(func, torch._ops.HigherOrderOperator):
-        return Signature(f"higher_order::{func.name()}", (), {}, (), False, False, frozenset())
+        return Signature(f"higher_order::{func.name()}", "", (), {}, (), False, False, frozenset())
     arguments = func._schema.arguments
     known = torch._C._dispatch_has_kernel(func.name())
     return Signature(
         name=func._schema.name,
+        overload=func._schema.overload_name,
         arguments=tuple(argument.name for argument in arguments),
         defaults={argument.name: argument.default_value for argument in arguments},
         written=tuple(argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write),

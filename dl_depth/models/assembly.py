@@ -31,7 +31,11 @@ def assemble(spec: Spec, name: str) -> nn.Sequential:
             except ValueError as error:
                 raise DlDepthError(f"{name}: block {position} of {title} ({block.block}): {error}.") from error
         if built:
-            is_single = len(section) == len(built) == 1 and "repeat" not in section[0].model_fields_set and title in ("stem", "head")
+            is_single = (
+                len(section) == len(built) == 1
+                and "repeat" not in section[0].model_fields_set
+                and title in ("stem", "head")
+            )
             model.add_module(title, built[0] if is_single else nn.Sequential(*built))
     return model
 
@@ -109,7 +113,9 @@ class _Builder:
         projection = style.conv(before, after, 1, stride) if (before, stride) != (after, 1) else None
         if not is_preactivated:
             body = chain(style.units(*convs, last_activated=False))
-            return blocks.Residual(body, projection and chain(style.unit(projection, activated=False)), style.make_activation())
+            return blocks.Residual(
+                body, projection and chain(style.unit(projection, activated=False)), style.make_activation()
+            )
         parts = style.preactivated(*convs)
         if projection is None:
             return blocks.Residual(chain(parts), None, None)

@@ -7,7 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-_ACTIVATIONS = {"relu": nn.ReLU, "relu6": nn.ReLU6, "gelu": nn.GELU, "silu": nn.SiLU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
+_ACTIVATIONS = {
+    "relu": nn.ReLU,
+    "relu6": nn.ReLU6,
+    "gelu": nn.GELU,
+    "silu": nn.SiLU,
+    "sigmoid": nn.Sigmoid,
+    "tanh": nn.Tanh,
+}
 _NORM_GROUPS = 32
 
 Parts = dict[str, nn.Module | None]
@@ -39,7 +46,9 @@ class Style(NamedTuple):
         padding: int | None = None, dilation: int = 1, groups: int = 1, bias: bool | None = None,
     ) -> nn.Conv2d:  # fmt: skip
         padding = kernel // 2 * dilation if padding is None else padding
-        layer = nn.Conv2d(before, after, kernel, stride, padding, dilation, groups, self.norm == "none" if bias is None else bias)
+        layer = nn.Conv2d(
+            before, after, kernel, stride, padding, dilation, groups, self.norm == "none" if bias is None else bias
+        )
         nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
         return layer
 

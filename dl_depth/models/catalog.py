@@ -1,9 +1,11 @@
 """The built-in specs. Listing and printing them needs no torch."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from dl_depth.errors import DlDepthError, did_you_mean
+from dl_depth.result import Result
 
 _FOLDER = Path(__file__).with_name("builtin")
 
@@ -28,3 +30,25 @@ def find_builtin(name: str) -> Path:
         f"There is no built-in model named {name!r}.{did_you_mean(name, files)} `dldepth models` lists them. Other "
         "models are given as net.yaml, net.py:Net, package.module:build, torchvision:NAME, timm:NAME or hf:REPO."
     )
+
+
+@dataclass(frozen=True)
+class Builtin:
+    name: str
+    input: str
+    description: str
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Catalog(Result):
+    models: list[Builtin]
+
+
+def list_builtins() -> Catalog:
+    import yaml
+
+    specs = {
+        name: yaml.load(file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        for name, file in builtin_files().items()
+    }
+    return Catalog(models=[Builtin(name, spec["input"], spec["description"]) for name, spec in specs.items()])

@@ -2,10 +2,12 @@
 
 import copy
 import inspect
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -78,14 +80,7 @@ def _without_fetching(settings: dict[str, Any]) -> dict[str, Any]:
 @contextmanager
 def _offline() -> Iterator[None]:
     """Some models fetch a backbone or a kernel as they are built, and a cached kernel loads even offline."""
-    from huggingface_hub import constants
-    from transformers.integrations import hub_kernels
-
-    with ExitStack() as stack:
-        switches = [(constants, "HF_HUB_OFFLINE", True), (hub_kernels, "_kernels_available", False), (hub_kernels, "_kernels_enabled", False)]
-        for owner, name, value in switches:
-            stack.callback(setattr, owner, name, getattr(owner, name, None))
-            setattr(owner, name, value)
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True), mock.patch.dict(os.environ, USE_HUB_KERNELS="0"):
         yield
 
 
@@ -97,7 +92,9 @@ def _configure(config_class: Any, settings: dict[str, Any], args: dict[str, Any]
         plain = config_class.from_dict(copy.deepcopy(settings))
         for name in args.keys() - set(_FETCHING_KEYS):
             if not hasattr(plain, name):
-                raise DlDepthError(f"The config of {reference} has no {name!r}.{did_you_mean(name, plain.to_dict(), 3)}")
+                raise DlDepthError(
+                    f"The config of {reference} has no {name!r}.{did_you_mean(name, plain.to_dict(), 3)}"
+                )
         if not args:
             return plain
         labels = ("id2label", "label2id") if "num_labels" in args else ()
@@ -127,7 +124,10 @@ def _model_class(transformers: Any, config: Any) -> Any:
 
 def _setting(config: Any, *names: str, default: Any = None) -> Any:
     """The first of these settings in the config or in the part of it that describes the first tower."""
-    parts = [config, *(getattr(config, part, None) for part in ("vision_config", "encoder", "audio_config", "backbone_config"))]
+    parts = [
+        config,
+        *(getattr(config, part, None) for part in ("vision_config", "encoder", "audio_config", "backbone_config")),
+    ]
     found = (getattr(part, name, None) for part in parts for name in names)
     return next((value for value in found if value), default)
 

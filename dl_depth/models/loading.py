@@ -80,8 +80,14 @@ def _source(model: "str | Path | nn.Module", args: dict[str, Any], stack: ExitSt
         found = user_code.attribute(module, attribute or _only(candidates, target), target, candidates)
         return _from_object(found, reference, args, Path(target).expanduser() if suffix == ".py" else None)
     if "/" in reference or suffix:
-        hub = f" For a Hugging Face model, pass hf:{reference}." if "/" in reference and not Path(reference).is_file() else ""
-        raise DlDepthError(f"{reference} is not a spec (.yaml), Python code (net.py:Net, package.module:build) or a saved report (.json).{hub}")
+        hub = (
+            f" For a Hugging Face model, pass hf:{reference}."
+            if "/" in reference and not Path(reference).is_file()
+            else ""
+        )
+        raise DlDepthError(
+            f"{reference} is not a spec (.yaml), Python code (net.py:Net, package.module:build) or a saved report (.json).{hub}"
+        )
     file = catalog.find_builtin(reference)
     return _from_spec(file.stem, file, args)
 
@@ -118,7 +124,9 @@ def _from_object(found: Any, name: str, args: dict[str, Any], file: Path | None)
             raise DlDepthError(f"{name} is already built, so it takes no arguments. Name its class, or leave them out.")
         return Source(name, lambda: found, borrowed=True, file=file)
     if not callable(found):
-        raise DlDepthError(f"{name} is a {type(found).__name__}. Name a model class, a function that builds one, or a model.")
+        raise DlDepthError(
+            f"{name} is a {type(found).__name__}. Name a model class, a function that builds one, or a model."
+        )
     _check_arguments(found, name, args)
     return Source(name, lambda: found(**args), file=file)
 
@@ -128,12 +136,18 @@ def _check_arguments(factory: Callable[..., Any], name: str, args: dict[str, Any
         parameters = inspect.signature(factory).parameters.values()
     except ValueError:
         return
-    named = [parameter for parameter in parameters if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)]
+    named = [
+        parameter for parameter in parameters if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
     known = [parameter.name for parameter in named]
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         for key in args.keys() - set(known):
-            raise DlDepthError(f"{name} has no argument {key!r}.{did_you_mean(key, known)} It takes {listed(known) or 'none'}.")
-    if missing := [parameter.name for parameter in named if parameter.default is parameter.empty and parameter.name not in args]:
+            raise DlDepthError(
+                f"{name} has no argument {key!r}.{did_you_mean(key, known)} It takes {listed(known) or 'none'}."
+            )
+    if missing := [
+        parameter.name for parameter in named if parameter.default is parameter.empty and parameter.name not in args
+    ]:
         flags = " ".join(f"--arg {key}=VALUE" for key in missing)
         raise DlDepthError(f"{name} needs {listed(missing)}. Add {flags}, or name a function that builds the model.")
 

@@ -161,7 +161,9 @@ def load_spec(path: Path, args: dict[str, Any]) -> Spec:
     """`args` replace the spec's top-level settings."""
     for name in args:
         if name not in SETTINGS:
-            raise DlDepthError(f"A spec has no argument {name!r}.{did_you_mean(name, SETTINGS)} It takes {listed(SETTINGS)}.")
+            raise DlDepthError(
+                f"A spec has no argument {name!r}.{did_you_mean(name, SETTINGS)} It takes {listed(SETTINGS)}."
+            )
     file = read_yaml(path)
     if not args or not isinstance(file.data, dict):
         return validate(Spec, file, "an architecture spec")

@@ -47,7 +47,9 @@ def imported(target: str) -> Iterator[ModuleType]:
     root = _import_root(file.resolve()) if file else Path.cwd()
     folders = [root]
     if file:
-        project = next((folder for folder in root.parents if any((folder / mark).exists() for mark in _PROJECT_MARKERS)), root)
+        project = next(
+            (folder for folder in root.parents if any((folder / mark).exists() for mark in _PROJECT_MARKERS)), root
+        )
         folders += [file.resolve().parent, Path.cwd(), project]
     with _isolated(tuple(dict.fromkeys(folders))):
         try:

@@ -1,0 +1,3 @@
+from dl_depth.cli.main import run
+
+run()

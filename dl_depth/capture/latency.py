@@ -1,0 +1,34 @@
+"""Times the forward pass, with nothing watching it."""
+
+import statistics
+import time
+
+import torch
+
+from dl_depth.capture import devices, isolation
+from dl_depth.capture.forward import ready_to_run, run_forward
+from dl_depth.capture.subject import Subject
+from dl_depth.graph import Graph
+from dl_depth.report import Latency
+
+_WARM_UP_RUNS = 3
+_FEWEST_RUNS, _MOST_RUNS = 5, 1000
+_SECONDS = 2.0
+
+
+def measure_latency(subject: Subject, graph: Graph, device: torch.device | None) -> Latency:
+    device = device or torch.device("cpu")
+    times: list[float] = []
+    with isolation.global_state_restored(device), torch.no_grad():
+        model, arguments = ready_to_run(subject, graph, device, "--latency")
+        for _ in range(_WARM_UP_RUNS):
+            run_forward(subject, model, arguments.to(device))
+        while len(times) < _FEWEST_RUNS or (sum(times) < _SECONDS * 1000 and len(times) < _MOST_RUNS):
+            args, kwargs = arguments.to(device)  # afresh, since a model may write into its input
+            devices.synchronize(device)
+            start = time.perf_counter()
+            model(*args, **kwargs)
+            devices.synchronize(device)
+            times.append((time.perf_counter() - start) * 1000)
+    low, median, high = (round(value, 4) for value in statistics.quantiles(times, method="inclusive"))
+    return Latency(str(device), len(times), median, [low, high], round(min(times), 4), torch.get_num_threads())

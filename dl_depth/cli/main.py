@@ -1,0 +1,78 @@
+"""The `dldepth` program: its commands, and how it starts and ends."""
+
+import gc
+import os
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+import dl_depth
+from dl_depth.cli import models, options, profile
+from dl_depth.cli.printing import tell
+from dl_depth.errors import DlDepthError
+
+app = typer.Typer(
+    name="dldepth",
+    no_args_is_help=True,
+    rich_markup_mode=None,  # rich's help page takes longer to import than the rest of the program
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (profile.profile, models.models):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"dldepth {dl_depth.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+    debug: options.Debug = False,
+) -> None:
+    """An architecture profiler for PyTorch. Start with: dldepth profile resnet50
+
+    Exit codes: 0 fine; 1 a limit is broken or a shape problem was found; 2 could not evaluate.
+    """
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Run one command, and return its exit code."""
+    options.Debugging.enabled = False
+    try:
+        app(arguments, prog_name="dldepth")
+    except SystemExit as exit:
+        return int(exit.code or 0)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if options.Debugging.enabled:
+            traceback.print_exc()
+        if isinstance(error, DlDepthError):
+            tell(f"Error: {error}")
+        else:
+            tell(
+                f"Error: dldepth itself failed ({type(error).__name__}: {error}). Please report it, with the output of --debug."
+            )
+        return 2
+    return 0
+
+
+def run() -> None:
+    # Importing torch makes a million objects that are never freed; collecting among them is a fifth of the run.
+    gc.set_threshold(1_000_000)
+    if sys.stdout is not None and sys.stderr is not None:
+        # Only what is written to sys.stdout reaches the real one; extensions and child processes print to stderr.
+        result = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+        os.dup2(2, 1)
+        sys.stdout = result
+    code = main()
+    gc.freeze()
+    sys.exit(code)

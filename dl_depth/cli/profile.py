@@ -1,0 +1,49 @@
+"""dldepth profile"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from dl_depth.cli import options
+from dl_depth.cli.printing import Printer, screen_of, tell
+from dl_depth.render.document import Detail
+
+
+def profile(
+    model: options.Model,
+    inputs: options.Inputs = None,
+    inputs_from: options.InputsFrom = None,
+    args: options.Args = None,
+    device: options.Device = None,
+    layers: Annotated[bool, typer.Option("--layers", help="Show every layer.")] = False,
+    depth: Annotated[int | None, typer.Option(min=1, metavar="N", help="Show modules N levels down.")] = None,
+    latency: Annotated[bool, typer.Option("--latency", help="Time the forward pass on the device.")] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Reconcile the totals with fvcore's and torchinfo's.")
+    ] = False,
+    format: options.FormatOption = None,
+    json: options.Json = False,
+    output: options.Output = None,
+    plot: options.Plot = None,
+    debug: options.Debug = False,
+) -> None:
+    """Parameters, MACs, depth, receptive field, memory and shapes."""
+    from dl_depth import api
+    from dl_depth.report import BrokenModel
+
+    printer = Printer(format, json, output, plot, reads=[model], has_diagram=True)
+    try:
+        report = api.profile(
+            model, inputs, options.parse_args(args), device, inputs_from=inputs_from, latency=latency, verify=verify
+        )
+    except BrokenModel as broken:
+        from dl_depth.render.terminal import to_terminal
+        from dl_depth.render.views.profile import until_failure
+
+        if printer.format in ("html", "mermaid", "dot"):
+            printer.show(broken.report, Detail(layers, depth))  # the picture marks where it breaks
+        elif (ran := until_failure(broken.report)).blocks:
+            tell(to_terminal(ran, screen_of(sys.stderr)._replace(colour=False)))
+        raise
+    printer.show(report, Detail(layers, depth))

@@ -1,0 +1,165 @@
+"""Groups layers by module for the tables, folding blocks that repeat. Rows always add up to the totals."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dl_depth.analysis.layers import Layer
+from dl_depth.report import Report
+
+MOST_STAGES = 8
+_DOMINANT_SHARE = 0.6
+
+
+class Stage(NamedTuple):
+    """A module, a single layer, or several in a row. `layers` are those of one of its `times` repeats."""
+
+    name: str
+    type: str
+    layers: Sequence[Layer]
+    output_shape: list[int] | None
+    path: str | None = None  # the module to look into, if it can be opened
+    times: int = 1
+    last_name: str | None = None  # when it spans several
+
+    @property
+    def params(self) -> int:
+        return self.times * sum(layer.params for layer in self.layers)
+
+    @property
+    def macs(self) -> int:
+        return self.times * sum(layer.macs for layer in self.layers)
+
+    @property
+    def label(self) -> str:
+        return (span_name(self.name, self.last_name) if self.last_name else self.name) + f" x{self.times}" * (
+            self.times > 1
+        )
+
+
+def span_name(first: str, last: str) -> str:
+    """
+    >>> span_name("layers.0", "layers.79"), span_name("conv1", "maxpool")
+    ('layers.0-79', 'conv1..maxpool')
+    """
+    parent, _, start = first.rpartition(".")
+    other_parent, _, end = last.rpartition(".")
+    if parent != other_parent:
+        return (
+            f"{first}..{last.removeprefix(parent)}" if parent and last.startswith(parent + ":") else f"{first}..{last}"
+        )
+    return f"{first}-{end}" if start.isdigit() and end.isdigit() else f"{first}..{end}"
+
+
+def whole_model(report: Report) -> Stage:
+    return Stage("", "", [layer for layer in report.layers if layer.output_shape is not None], None, path="")
+
+
+def child_of(module: str, parent: str) -> str | None:
+    """The child of `parent` that holds `module`."""
+    if module == parent:
+        return None
+    start = len(parent) + bool(parent)
+    return module[:start] + module[start:].partition(".")[0]
+
+
+def opened(report: Report, stage: Stage, *, in_order: bool = False) -> list[Stage]:
+    """One level down. `in_order` lists a module again each time that the pass comes back to it."""
+    if stage.path is None:
+        return [stage]
+    groups: dict[tuple[str, int], list[Layer]] = {}
+    runs = itertools.groupby(stage.layers, lambda layer: child_of(layer.module, stage.path or "") or f"\0{layer.name}")
+    for number, (child, layers) in enumerate(runs):
+        groups.setdefault((child, number * in_order), []).extend(layers)
+    children = []
+    for (child, _), group in groups.items():
+        last, module = group[-1], report.modules.get(child)
+        if len(group) == 1:
+            children.append(Stage(last.name.removeprefix(":"), last.type, group, last.output_shape))
+        else:
+            shape = (not in_order and module and module.output_shape) or last.output_shape
+            children.append(Stage(child, module.type if module else last.type, group, shape, path=child))
+    return [_inside(stage, child) for child in _folded(children)]
+
+
+def _inside(parent: Stage, child: Stage) -> Stage:
+    """A child of a folded block stands for that child in every repeat."""
+    if parent.times == 1 or parent.path is None:
+        return child
+    prefix = span_name(parent.name, parent.last_name) if parent.last_name else parent.name
+    first, last = (name and prefix + name.removeprefix(parent.path) for name in (child.name, child.last_name))
+    return child._replace(name=first or "", last_name=last, times=parent.times * child.times)
+
+
+def signature(layers: Sequence[Layer]) -> list[object]:
+    """Equal for blocks that repeat one another."""
+    return [(layer.type, layer.params, layer.macs, layer.output_shape, layer.length) for layer in layers]
+
+
+def _folded(stages: list[Stage]) -> list[Stage]:
+    runs = [list(run) for _, run in itertools.groupby(stages, lambda stage: signature(stage.layers))]
+    return [run[0]._replace(times=len(run), last_name=run[-1].name if len(run) > 1 else None) for run in runs]
+
+
+def to_depth(report: Report, depth: int | None) -> list[Stage]:
+    """Modules `depth` levels down, or with None every layer."""
+    stages = [whole_model(report)]
+    for _ in itertools.count() if depth is None else range(depth):
+        if all(stage.path is None for stage in stages):
+            break
+        stages = [child for stage in stages for child in opened(report, stage, in_order=depth is None)]
+    return stages
+
+
+def summary(report: Report) -> list[Stage]:
+    """A few stages: modules that hold most of the cost are opened, and small neighbours are joined."""
+
+    def share(stage: Stage) -> float:
+        return max(stage.params / max(report.params.total, 1), stage.macs / max(report.macs.total, 1))
+
+    def one_level_down(stage: Stage, room: int) -> list[Stage]:
+        if stage.path is None or stage.times > 1 or share(stage) <= _DOMINANT_SHARE:
+            return [stage]
+        parts = opened(report, stage)
+        holds_the_work = stage.macs > _DOMINANT_SHARE * report.macs.total
+        is_one_layer = sum(bool(layer.macs) for layer in stage.layers) == 1 and stage.path != ""
+        return parts if (holds_the_work or len(parts) <= room) and not is_one_layer else [stage]
+
+    stages, before = opened(report, whole_model(report)), None
+    while before != (before := [stage.name for stage in stages]):
+        stages = [part for stage in stages for part in one_level_down(stage, MOST_STAGES + 1 - len(stages))]
+    runs: list[list[Stage]] = []
+    for stage in stages:
+        is_minor = not stage.macs and share(stage) < 0.01
+        if runs and is_minor and len(stages) > MOST_STAGES and runs[-1][-1].times == 1:
+            runs[-1].append(stage)
+        else:
+            runs.append([stage])
+    while len(runs) > 8 * MOST_STAGES:
+        runs = [[stage for run in runs[start : start + 2] for stage in run] for start in range(0, len(runs), 2)]
+
+    def reluctance(index: int) -> tuple[bool, bool, float]:
+        first, second = runs[index][0], runs[index + 1][0]
+        cost = sum(share(stage) for stage in runs[index] + runs[index + 1])
+        is_apart = first.name.rpartition(".")[0] != second.name.rpartition(".")[0]
+        return is_apart, (first.output_shape or [])[2:] != (second.output_shape or [])[2:], cost
+
+    while len(runs) > MOST_STAGES:
+        index = min(range(len(runs) - 1), key=reluctance)
+        runs[index : index + 2] = [runs[index] + runs[index + 1]]
+    return [run[0] if len(run) == 1 else _joined(run) for run in runs]
+
+
+def _joined(run: list[Stage]) -> Stage:
+    """Named for its first and last module; a function called after them needs no mention."""
+    last = next(
+        (stage for stage in reversed(run) if stage.macs or ":" not in stage.layers[0].name or stage.path), run[0]
+    )
+    layers = [layer for stage in run for _ in range(stage.times) for layer in stage.layers]
+    return Stage(
+        run[0].name,
+        "",
+        layers,
+        run[-1].output_shape,
+        last_name=last.last_name or (None if last is run[0] else last.name),
+    )

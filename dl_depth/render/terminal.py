@@ -1,0 +1,100 @@
+"""A document for a terminal, through rich."""
+
+import io
+import re
+from typing import NamedTuple
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text as RichText
+
+from dl_depth.render.document import (
+    Bar,
+    Cell,
+    Code,
+    Document,
+    Facts,
+    Histogram,
+    Table,
+    Text,
+    cell_text,
+    fact_text,
+    printable,
+    sparkline,
+)
+
+_STYLES = {"plain": "", "good": "green", "warning": "yellow", "bad": "bold red", "faint": "dim", "heading": "bold"}
+_BAR_WIDTH = 8
+_RULES = box.Box("    \n    \n ── \n    \n    \n ── \n    \n    \n")
+_ASCII_RULES = box.Box("    \n    \n -- \n    \n    \n -- \n    \n    \n", ascii=True)
+
+
+class Screen(NamedTuple):
+    width: int = 80
+    colour: bool = False
+    unicode: bool = True
+
+
+def to_terminal(document: Document, screen: Screen) -> str:
+    buffer = io.StringIO()
+    console = Console(
+        file=buffer, width=screen.width, height=25, force_jupyter=False, legacy_windows=False,
+        force_terminal=screen.colour, color_system="standard" if screen.colour else None,
+    )  # fmt: skip
+    console.print(RichText(printable(document.title), "bold"))
+    previous = None
+    for block in document.blocks:
+        if not isinstance(block, Text | Code | Facts | Table):
+            continue
+        is_heading = isinstance(block, Text) and block.tone in ("heading", "bad")
+        if is_heading or not (isinstance(previous, Text | Code) and isinstance(block, Text | Code)):
+            console.print()
+        previous = block
+        if isinstance(block, Text):
+            console.print(RichText(printable(block.text), _STYLES[block.tone]))
+        elif isinstance(block, Code):
+            console.print(RichText("    " + printable(block.text), "cyan"), soft_wrap=True)  # whole, to be pasted
+        elif isinstance(block, Facts):
+            console.print(_facts(block, screen))
+        else:
+            if block.title:
+                console.print(RichText(printable(block.title), "bold"))
+            console.print(_table(block, screen))
+    return re.sub(r" +$", "", buffer.getvalue(), flags=re.MULTILINE)
+
+
+def _facts(facts: Facts, screen: Screen) -> RichTable:
+    grid = RichTable.grid(padding=(0, 2))
+    grid.add_column(style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, value in facts.rows:
+        text = sparkline(value, "_.:-=+*#") if isinstance(value, Histogram) and not screen.unicode else fact_text(value)
+        grid.add_row(RichText(printable(label)), RichText(text, _STYLES[value.tone] if isinstance(value, Text) else ""))
+    return grid
+
+
+def _table(table: Table, screen: Screen) -> RichTable:
+    def shown(cell: Cell) -> RichText:
+        if isinstance(cell, Bar):
+            return RichText(("█" if screen.unicode else "#") * round(cell.share * _BAR_WIDTH), "blue")
+        return RichText(cell_text(cell))
+
+    rules = _RULES if screen.unicode else _ASCII_RULES
+    result = RichTable(box=rules, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0), show_footer=bool(table.total))
+    for column, heading in enumerate(table.headings):
+        is_numeric = table.is_numeric(column)
+        is_bar = any(isinstance(row[column], Bar) for row in table.rows)
+        cells = [row[column] for row in (*table.rows, *([table.total] if table.total else []))]
+        widest = max([len(word) for word in heading.split()] + [len(shown(cell)) for cell in cells] + [1])
+        result.add_column(
+            RichText(heading),
+            shown(table.total[column]) if table.total else "",
+            justify="right" if is_numeric else "left",
+            overflow="fold",
+            width=widest if is_numeric or is_bar else None,  # names fold; a figure is never cut
+            no_wrap=is_bar,
+        )
+    for index, row in enumerate(table.rows):
+        result.add_row(*map(shown, row), style=_STYLES[table.tones[index]] if table.tones else "")
+    return result

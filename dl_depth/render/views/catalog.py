@@ -1,0 +1,12 @@
+"""The list of built-in models."""
+
+from dl_depth.render.document import Detail, Document, Table, Text
+from dl_depth.models.catalog import Catalog
+
+
+def document(catalog: Catalog, _: Detail) -> Document:
+    table = Table(
+        ["Name", "Input", "Description"], [[model.name, model.input, model.description] for model in catalog.models]
+    )
+    hint = Text("`dldepth models NAME > mine.yaml` gives you one to edit.", "faint")
+    return Document("Built-in models", [table, hint], lambda: [vars(model) for model in catalog.models])
