@@ -6,14 +6,18 @@ from typing import TYPE_CHECKING, Any
 from dl_depth.errors import DlDepthError
 
 if TYPE_CHECKING:
-    from dl_depth.api import profile as profile
+    from dl_depth.api.profiling import bottleneck as bottleneck
+    from dl_depth.api.profiling import profile as profile
+    from dl_depth.api.shapes import shapecheck as shapecheck
     from dl_depth.capture.mac_rules import register_rule as register_rule
     from dl_depth.report import Report as Report
 
 __version__ = "0.1.0"
 
 _HOMES = {
-    "profile": "dl_depth.api",
+    "profile": "dl_depth.api.profiling",
+    "bottleneck": "dl_depth.api.profiling",
+    "shapecheck": "dl_depth.api.shapes",
     "register_rule": "dl_depth.capture.mac_rules",
     "Report": "dl_depth.report",
 }

@@ -148,6 +148,10 @@ def replacing(path: Path) -> Iterator[Path]:
         raise DlDepthError(f"Cannot write {path}: {error.strerror}. Choose another place, or make room.") from error
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, data: bytes | memoryview) -> None:
     with replacing(path) as scratch:
-        scratch.write_bytes(text.encode())
+        scratch.write_bytes(data)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())

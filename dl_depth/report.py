@@ -13,6 +13,7 @@ from dl_depth.analysis.shortcuts import find_projections, trace_ancestry
 from dl_depth.analysis.topology import Topology
 from dl_depth.errors import DlDepthError
 from dl_depth.graph import UNREGISTERED, Graph, Kind
+from dl_depth.measurements import Gradients, Training
 from dl_depth.result import Result
 from dl_depth.shapes import Input
 
@@ -106,10 +107,17 @@ class Report(Result):
     outputs: list[str]  # the layers where paths end
     latency: Latency | None = None
     verification: list[Opinion] | None = None
+    gradients: Gradients | None = None
+    training: Training | None = None
 
     @property
     def mismatches(self) -> list[Problem]:
         return [problem for problem in self.shapes.problems if problem.kind == "mismatch"]
+
+    def unbroken(self) -> "Report":
+        if self.mismatches:
+            raise BrokenModel(self)
+        return self
 
 
 class BrokenModel(DlDepthError):
@@ -120,7 +128,10 @@ class BrokenModel(DlDepthError):
         lines = [f"The forward pass of {report.model} fails on {', '.join(map(str, report.inputs))}."]
         for problem in report.mismatches:
             heading, *details = explain(problem)
-            lines += [heading, *(f"  {line}" for line in [*details, problem.fix["code"]] if line)]
+            lines += [
+                heading,
+                *(f"  {line}" for line in [*details, f"Fix: {problem.fix['advice']}", problem.fix["code"]] if line),
+            ]
         super().__init__("\n".join(lines))
 
 

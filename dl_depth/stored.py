@@ -4,9 +4,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dl_depth.errors import DlDepthError
+from dl_depth.files import read_json
 from dl_depth.result import SCHEMA_VERSION
 
 T = TypeVar("T")
+
+
+def load_stored(kind: type[T], path: Path, what: str) -> T:
+    return parse_stored(kind, read_json(path), path, what)
 
 
 def parse_stored(kind: type[T], data: Any, path: Path, what: str) -> T:

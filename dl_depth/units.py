@@ -34,6 +34,23 @@ def show_depth(depth: float | None) -> str:
     return str(depth) if isinstance(depth, int) else f"{depth:.2f}".removesuffix("0")
 
 
+def g_macs(count: float) -> str:
+    """Two decimals, and more for a model so small that it would read as zero."""
+    giga = count / 1e9
+    return f"{giga:,.2f}" if giga >= 0.1 or not count else f"{float(f'{giga:.3g}'):.9f}".rstrip("0")
+
+
+def show_power(log10: float | None) -> str:
+    """A number given by its logarithm; None is that of zero.
+
+    >>> show_power(1.5), show_power(-400.5), show_power(None)
+    ('31.6', '3.16e-401', '0')
+    """
+    if log10 is None:
+        return "0"
+    return f"{10**log10:.3g}" if -3 <= log10 < 2.999 else f"{10 ** (log10 % 1):.2f}e{log10 // 1:.0f}"
+
+
 def show_share(part: float, whole: float) -> str:
     return f"{part / whole:.1%}" if whole else "-"
 

@@ -21,8 +21,10 @@ class Layer:
     module: str
     type: str
     kind: str
+    op: str = ""  # torch's name for its first operator
     params: int = 0  # those that it is the first to read
     macs: int = 0
+    input_shape: list[int] | None = None
     output_shape: list[int] | None = None
     inputs: list[str] = field(default_factory=list)  # the layers, or model inputs, whose paths it receives
     length: int | None = None  # what it adds to a path: 1, 0 for a projection shortcut, null without weights
@@ -31,8 +33,8 @@ class Layer:
     depth: int | None = None  # weight layers on the longest path up to and including it
     receptive_field: ReceptiveField | None = None
     weight_bytes: int = 0
-    output_bytes: int = 0
-    live_bytes: int = 0
+    output_bytes: int = 0  # none for a layer that works in place
+    live_bytes: int = 0  # of all the tensors that exist while it runs
     source: str | None = None
 
 
@@ -145,13 +147,16 @@ class LayerTable:
         params, weight_bytes = self._weights(self._reader.get(row, []))
         output = graph.values[last.outputs[0]] if last.outputs else None
         allocation = output.allocation if output else None
+        is_in_place = any(graph.values[value].allocation == allocation for value in node.inputs)
         return Layer(
             name=self.names[row],
             module=module,
             type=graph.module_types[module] if self._is_whole_module(node) else node.op,
             kind=kind_of(graph, node),
+            op=node.op,
             params=params,
             macs=node.macs,
+            input_shape=list(graph.values[read[0]].shape) if (read := topology.carriers(node)) else None,
             output_shape=list(output.shape) if output else None,
             inputs=self._named(self._inputs[row]),
             length=int(leader not in projections) if on_a_path else None,
@@ -161,7 +166,7 @@ class LayerTable:
             settings=_plain(node.settings) if node.kind in _GEOMETRY else {},
             receptive_field=fields.of(last.outputs[0]) if output else None,
             weight_bytes=weight_bytes,
-            output_bytes=0 if allocation is None else graph.allocations[allocation],
+            output_bytes=0 if allocation is None or is_in_place else graph.allocations[allocation],
             live_bytes=max(live[index] for index in group),
             source=node.source,
         )
@@ -178,12 +183,12 @@ class LayerTable:
         for (module, kind), indices in idle.items():
             params, weight_bytes = self._weights(indices)
             module_type = graph.module_types.get(module, "")
-            rows.append(Layer(f"{module}:{kind}", module, module_type, kind, params, weight_bytes=weight_bytes))
+            rows.append(Layer(f"{module}:{kind}", module, module_type, kind, params=params, weight_bytes=weight_bytes))
         return rows
 
 
 def kind_of(graph: Graph, node: Node) -> str:
-    return layer_kind(graph, node) or ("filter" if node.kind is Kind.CONVOLUTION else node.kind.value)
+    return layer_kind(graph.values, node) or ("filter" if node.kind is Kind.CONVOLUTION else node.kind.value)
 
 
 def _plain(settings: Any) -> dict[str, Any]:

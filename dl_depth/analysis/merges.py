@@ -32,7 +32,7 @@ class Problem:
 
     kind: str
     module: str
-    shapes: list[list[int]]
+    shapes: list[list[int | str]]
     message: str
     fix: dict[str, Any]
     source: str | None = None
@@ -217,11 +217,11 @@ class MergeFinder:
 
 
 def explain(problem: Problem) -> list[str]:
-    """A problem as lines of plain text: where, what, from which layers, and the fix."""
+    """A problem as lines of plain text: where, what, and from which layers."""
     place = (f"module {problem.module}" if problem.module else "the model's own forward") + (
         f" ({problem.source})" if problem.source else ""
     )
-    lines = [f"{problem.kind} in {place}", problem.message]
+    lines = [f"{problem.kind.title()} in {place}", problem.message]
     if problem.producers:
         lines.append(
             "From: "
@@ -230,4 +230,4 @@ def explain(problem: Problem) -> list[str]:
                 for shape, name in zip(problem.shapes, problem.producers, strict=False)
             )
         )
-    return [*lines, f"Fix: {problem.fix['advice']}"]
+    return lines

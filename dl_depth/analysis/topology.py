@@ -5,27 +5,28 @@ The *frontier* of a value is the set of sources that reach it without crossing a
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from dl_depth.analysis.bitsets import is_subset, members, union
-from dl_depth.graph import Graph, Kind, Node
+from dl_depth.graph import Graph, Kind, Node, Value
 
 _PRODUCTS = (Kind.MULTIPLY, Kind.PRODUCT, Kind.ATTENTION)
 
 
-def layer_kind(graph: Graph, node: Node) -> str | None:
+def layer_kind(values: Sequence[Value], node: Node) -> str | None:
     """What sort of weight layer this node is, if it is one."""
     kind = node.kind
     if kind is Kind.CONVOLUTION:
-        kernel = graph.values[node.inputs[1]]
+        kernel = values[node.inputs[1]]
         return "convolution" if kernel.learned or kernel.varies else None
     if kind is Kind.RECURRENT:
         return "recurrent"
-    if kind not in (Kind.PRODUCT, Kind.GATHER) or not any(graph.values[value].is_weight for value in node.inputs):
+    if kind not in (Kind.PRODUCT, Kind.GATHER) or not any(values[value].is_weight for value in node.inputs):
         return None
     if kind is Kind.PRODUCT:
         return "linear"
-    return "lookup" if any(graph.values[value].carries for value in node.selectors) else None
+    return "lookup" if any(values[value].carries for value in node.selectors) else None
 
 
 class _Routed(NamedTuple):
@@ -38,7 +39,7 @@ class _Routed(NamedTuple):
 class Topology:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        layers = [index for index, node in enumerate(graph.nodes) if layer_kind(graph, node)]
+        layers = [index for index, node in enumerate(graph.nodes) if layer_kind(graph.values, node)]
         self.source_of = {node: source for source, node in enumerate(layers, len(graph.inputs))}
         self.node_of = dict(enumerate(layers, len(graph.inputs)))
         self.frontier: list[int] = []

@@ -141,15 +141,19 @@ def _bytes_to_run(graph: Graph, *, has_weights: bool = False) -> int:
     return _ACTIVATION_HEADROOM * peak_activation_bytes(graph) + (0 if has_weights else weight_bytes(graph))
 
 
-def ready_to_run(subject: Subject, graph: Graph, device: torch.device, purpose: str) -> tuple[nn.Module, Arguments]:
+def ready_to_run(
+    subject: Subject, graph: Graph, device: torch.device, purpose: str, *, seed: int = SEED, backward: bool = False
+) -> tuple[nn.Module, Arguments]:
     """A private model with real weights, in eval mode on the device, and its inputs."""
-    needed, budget = _bytes_to_run(graph), devices.memory_budget(device)
+    # A backward pass keeps the activations, and makes gradients as large.
+    needed = weight_bytes(graph) + 2 * sum(graph.allocations) if backward else _bytes_to_run(graph)
+    budget = devices.memory_budget(device)
     if needed > budget:
         raise DlDepthError(
             f"{purpose} needs a real run, which would take {show_bytes(needed)} of the {show_bytes(budget)} that may "
             f"be used on {device}. Try a smaller model or input."
         )
-    isolation.seed_everything(SEED, device)
+    isolation.seed_everything(seed, device)
     model = subject.private_module()
     require_weights(subject, model)
     model.to(device).eval()

@@ -15,8 +15,8 @@ from dl_depth.capture.recorder import Recorder
 from dl_depth.capture.runners import RealRunner
 from dl_depth.shapes import show_shape
 
-# Given an operator's step and result, returns the result that the model gets.
-Tap = Callable[[int, Any], Any]
+# Given a call, the nodes recorded for it and its result, returns the result that the model gets.
+Tap = Callable[[Invocation, range, Any], Any]
 
 
 class Interceptor(torch_private.OperatorMode):
@@ -66,10 +66,10 @@ class Interceptor(torch_private.OperatorMode):
                 raise
             misfit = True
         if recorder:
-            if self._tap:
-                result = self._tap(recorder.step + 1, result)
-            call.outputs = tensors_in([result])
+            call.outputs, first = tensors_in([result]), len(recorder.nodes)
             recorder.record(call, misfit=misfit)
+            if self._tap:
+                result = self._tap(call, range(first, len(recorder.nodes)), result)
         return result
 
     def _decompose(self, call: Invocation) -> Any:

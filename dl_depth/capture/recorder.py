@@ -98,6 +98,11 @@ class Recorder:
             return self._add_parameter(tensor, parameters.describe(name, tensor, tensor.numel()))
         return self._bind(tensor, self._add_value(tensor, Value((), "")), None)
 
+    def stand_for(self, copy: torch.Tensor, original: torch.Tensor) -> None:
+        """The model gets `copy` in place of an operator's result, and the graph shows no difference."""
+        number = self.number_of(original)
+        self._bind(copy, number, self.values[number].allocation)
+
     def hold(self, tensor: torch.Tensor) -> None:
         """Until the next operator is recorded, this tensor stands for its present value, whatever it is given."""
         self._held = (tensor, self.number_of(tensor))

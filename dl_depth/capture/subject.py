@@ -39,6 +39,8 @@ class Subject:
     make_inputs: Callable[[nn.Module], Arguments]
     borrowed: bool = False  # `build` gives a module that belongs to someone else
     file: Path | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+    has_given_tensors: bool = False  # and not only shapes
     sources: SourceFinder = field(init=False)
 
     def __post_init__(self) -> None:

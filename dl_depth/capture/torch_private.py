@@ -85,6 +85,11 @@ def with_autograd(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
         return func(*args, **kwargs)
 
 
+def is_inside_autograd_function() -> bool:
+    """Unlike `no_grad`, the forward of an `autograd.Function` turns off forward-mode gradients too."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
 def unobserved() -> Any:
     """A context in which torch functions skip the Python-level mode."""
     return torch._C.DisableTorchFunction()

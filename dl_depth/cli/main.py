@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import dl_depth
-from dl_depth.cli import models, options, profile
+from dl_depth.cli import bottleneck, gradients, models, options, profile, shapecheck, train
 from dl_depth.cli.printing import tell
 from dl_depth.errors import DlDepthError
 
@@ -20,7 +20,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (profile.profile, models.models):
+for command in (
+    profile.profile,
+    bottleneck.bottleneck,
+    shapecheck.shapecheck,
+    gradients.gradients,
+    train.train,
+    models.models,
+):
     app.command()(command)
 
 

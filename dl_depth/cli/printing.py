@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TextIO
 from dl_depth.cli.options import Format
 from dl_depth.errors import DlDepthError
 from dl_depth.files import write_text
+from dl_depth.progress import Progress, silent
 from dl_depth.render.document import Detail, printable
 from dl_depth.result import Result
 
@@ -91,7 +92,7 @@ class Printer:
 def screen_of(stream: TextIO) -> "Screen":
     from dl_depth.render.terminal import Screen
 
-    wants_colour = stream.isatty() and os.environ.get("TERM") != "dumb" or bool(os.environ.get("FORCE_COLOR"))
+    wants_colour = (stream.isatty() and os.environ.get("TERM") != "dumb") or bool(os.environ.get("FORCE_COLOR"))
     width = shutil.get_terminal_size().columns
     with suppress(OSError, ValueError):
         width = width if "COLUMNS" in os.environ else os.get_terminal_size(stream.fileno()).columns or width
@@ -118,10 +119,10 @@ def tell(message: str) -> None:
 
 
 @contextmanager
-def progress_bar() -> Iterator[Callable[[str, float, float], None]]:
-    """Yields a function to call with what is being done, how much is done and how much there is."""
+def progress_bar() -> Iterator[Progress]:
+    """On a terminal only. Messages told meanwhile scroll above the bar."""
     if not sys.stderr.isatty():
-        yield lambda *_: None
+        yield silent
         return
     from rich import progress
     from rich.console import Console

@@ -29,12 +29,12 @@ def profile(
     debug: options.Debug = False,
 ) -> None:
     """Parameters, MACs, depth, receptive field, memory and shapes."""
-    from dl_depth import api
+    from dl_depth.api import profiling
     from dl_depth.report import BrokenModel
 
     printer = Printer(format, json, output, plot, reads=[model], has_diagram=True)
     try:
-        report = api.profile(
+        report = profiling.profile(
             model, inputs, options.parse_args(args), device, inputs_from=inputs_from, latency=latency, verify=verify
         )
     except BrokenModel as broken:

@@ -1,8 +1,8 @@
 """From what the user said about inputs to the tensors themselves."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -13,6 +13,34 @@ from dl_depth.shapes import Input, parse_input
 
 Inputs = Sequence[Any] | Mapping[str, Any] | str | torch.Tensor | None
 _SAME_ROLE = {"inputs_embeds": "input_ids", "decoder_inputs_embeds": "decoder_input_ids"}
+
+
+class Fit(NamedTuple):
+    """What a data set or a measurement asks of a model, beyond what the user said."""
+
+    classes: int | None = None
+    size: int | None = None
+    batch: Callable[[int], int] | None = None  # given the first input's
+
+    def set_classes(self, args: dict[str, Any], name: str) -> None:
+        if self.classes:
+            args.setdefault(name, self.classes)
+
+    def applied_to(self, given: Arguments) -> Arguments:
+        if self.size and not given.args and not given.kwargs:
+            given = Arguments((Input((1, 3, self.size, self.size)),), {})
+        shapes = [item.shape for item in (*given.args, *given.kwargs.values()) if isinstance(item, Input)]
+
+        def fitted(item: Any) -> Any:
+            if not isinstance(item, Input) or not item.shape or len(shapes[0]) < 2:
+                return item
+            count, *rest = item.shape
+            count = self.batch(count) if self.batch and (count,) == shapes[0][:1] else count
+            return replace(
+                item, shape=(count, *rest[:-2], self.size, self.size) if self.size and len(rest) > 2 else (count, *rest)
+            )
+
+        return Arguments(tuple(map(fitted, given.args)), {name: fitted(item) for name, item in given.kwargs.items()})
 
 
 def read_inputs(inputs: Inputs) -> Arguments:

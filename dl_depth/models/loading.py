@@ -10,27 +10,34 @@ from typing import Any
 from torch import nn
 
 from dl_depth.capture import isolation
+from dl_depth.capture.containers import find_tensors
 from dl_depth.capture.subject import Arguments, Subject
 from dl_depth.errors import DlDepthError, did_you_mean, listed
 from dl_depth.models import catalog, user_code
-from dl_depth.models.inputs import Inputs, as_arguments, make_tensors, read_inputs, with_defaults
+from dl_depth.models.inputs import Fit, Inputs, as_arguments, make_tensors, read_inputs, with_defaults
 from dl_depth.models.source import Source
-from dl_depth.shapes import Input, parse_shape
+from dl_depth.shapes import Input, parse_shape, show_shape
 
+_AS_GIVEN = Fit()
+_CLASS_COUNTS = ("num_classes", "n_classes", "num_class", "nb_classes")
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".safetensors", ".bin", ".pkl", ".pickle", ".onnx", ".gguf", ".npz", ".tar")
 
 
 @contextmanager
 def open_model(
-    model: "str | Path | nn.Module", inputs: Inputs, args: dict[str, Any], inputs_from: str | None = None
+    model: "str | Path | nn.Module",
+    inputs: Inputs,
+    args: dict[str, Any],
+    inputs_from: str | None = None,
+    fit: Fit = _AS_GIVEN,
 ) -> Iterator[Subject]:
     """While the context lasts, the user's code is importable, libraries are quiet, and global state is on loan."""
-    given = read_inputs(inputs)
+    given, args = read_inputs(inputs), dict(args)
     has_inputs = bool(given.args or given.kwargs)
     if has_inputs and inputs_from:
         raise DlDepthError("Give the inputs with either -i or --inputs-from, not both.")
     with isolation.quiet(), isolation.global_state_restored(), ExitStack() as stack:
-        source = _source(model, args, stack)
+        source = _source(model, args, fit, stack)
         supply = _input_function(inputs_from, stack) if inputs_from else None
 
         def make_inputs(module: nn.Module) -> Arguments:
@@ -39,18 +46,22 @@ def open_model(
                     return as_arguments(supply())
                 except (Exception, SystemExit) as error:
                     raise DlDepthError(f"{inputs_from} failed{subject.explain(error)}") from error
-            wanted = with_defaults(given, source.default_inputs(module)) if source.default_inputs else given
+            wanted = fit.applied_to(
+                with_defaults(given, source.default_inputs(module)) if source.default_inputs else given
+            )
             if not wanted.args and not wanted.kwargs:
                 raise DlDepthError(
                     f"{source.name} has no default input. Give its shape, as in -i 1x3x224x224, or use --inputs-from."
                 )
             return make_tensors(wanted, module)
 
-        subject = Subject(source.name, source.build, make_inputs, source.borrowed, source.file)
+        has_tensors = bool(supply or find_tensors(given))
+        subject = Subject(source.name, source.build, make_inputs, source.borrowed, source.file, args, has_tensors)
         yield subject
 
 
-def _source(model: "str | Path | nn.Module", args: dict[str, Any], stack: ExitStack) -> Source:
+def _source(model: "str | Path | nn.Module", args: dict[str, Any], fit: Fit, stack: ExitStack) -> Source:
+    """Adds to `args` what `fit` asks for, where the model takes it."""
     if isinstance(model, nn.Module):
         return _from_object(model, type(model).__name__, args, None)
     if not isinstance(model, str | Path):
@@ -60,15 +71,17 @@ def _source(model: "str | Path | nn.Module", args: dict[str, Any], stack: ExitSt
     if colon and library.lower() in ("torchvision", "timm"):
         from dl_depth.models import vision
 
+        fit.set_classes(args, "num_classes")
         return (vision.from_timm if library.lower() == "timm" else vision.from_torchvision)(name.strip(), args)
     if colon and library.lower() == "hf":
         from dl_depth.models.huggingface import from_huggingface
 
+        fit.set_classes(args, "num_labels")
         return stack.enter_context(from_huggingface(name.strip(), args))
     target, attribute = user_code.split_reference(reference)
     suffix = Path(target).suffix.lower()
     if suffix in (".yaml", ".yml"):
-        return _from_spec(reference, Path(target).expanduser(), args)
+        return _from_spec(reference, Path(target).expanduser(), args, fit)
     if suffix in _CHECKPOINTS and attribute is None:
         raise DlDepthError(
             f"{reference} holds weights, and dldepth neither needs nor unpickles them. Pass the code that builds the "
@@ -78,6 +91,9 @@ def _source(model: "str | Path | nn.Module", args: dict[str, Any], stack: ExitSt
         module = stack.enter_context(user_code.imported(target))
         candidates = _candidates(module)
         found = user_code.attribute(module, attribute or _only(candidates, target), target, candidates)
+        for parameter in [] if isinstance(found, nn.Module) else _parameters(found) or []:
+            if parameter.name in _CLASS_COUNTS:
+                fit.set_classes(args, parameter.name)
         return _from_object(found, reference, args, Path(target).expanduser() if suffix == ".py" else None)
     if "/" in reference or suffix:
         hub = (
@@ -89,14 +105,18 @@ def _source(model: "str | Path | nn.Module", args: dict[str, Any], stack: ExitSt
             f"{reference} is not a spec (.yaml), Python code (net.py:Net, package.module:build) or a saved report (.json).{hub}"
         )
     file = catalog.find_builtin(reference)
-    return _from_spec(file.stem, file, args)
+    return _from_spec(file.stem, file, args, fit)
 
 
-def _from_spec(name: str, path: Path, args: dict[str, Any]) -> Source:
+def _from_spec(name: str, path: Path, args: dict[str, Any], fit: Fit) -> Source:
     from dl_depth.models.assembly import assemble
     from dl_depth.models.spec import load_spec
 
+    fit.set_classes(args, "num_classes")
     spec = load_spec(path, args)
+    if fit.size:  # the widths of its linear layers follow its input
+        args["input"] = show_shape((*parse_shape(spec.input)[:2], fit.size, fit.size))
+        spec = load_spec(path, args)
     return Source(name, lambda: assemble(spec, name), lambda _: [Input(parse_shape(spec.input))])
 
 
@@ -131,10 +151,15 @@ def _from_object(found: Any, name: str, args: dict[str, Any], file: Path | None)
     return Source(name, lambda: found(**args), file=file)
 
 
-def _check_arguments(factory: Callable[..., Any], name: str, args: dict[str, Any]) -> None:
+def _parameters(factory: Any) -> list[inspect.Parameter] | None:
     try:
-        parameters = inspect.signature(factory).parameters.values()
-    except ValueError:
+        return list(inspect.signature(factory).parameters.values())
+    except (ValueError, TypeError):
+        return None
+
+
+def _check_arguments(factory: Callable[..., Any], name: str, args: dict[str, Any]) -> None:
+    if (parameters := _parameters(factory)) is None:
         return
     named = [
         parameter for parameter in parameters if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)

@@ -15,6 +15,7 @@ class Number(NamedTuple):
 
 class Bar(NamedTuple):
     share: float
+    width: int = 8  # in a terminal
 
 
 Cell = str | Number | Bar
@@ -64,6 +65,7 @@ class Picture(NamedTuple):
     title: str
     draw: Callable[[], str]  # returns SVG
     caption: str = ""
+    is_half: bool = False  # may share its row with another
 
 
 class PageOnly(NamedTuple):

@@ -25,7 +25,6 @@ from dl_depth.render.document import (
 )
 
 _STYLES = {"plain": "", "good": "green", "warning": "yellow", "bad": "bold red", "faint": "dim", "heading": "bold"}
-_BAR_WIDTH = 8
 _RULES = box.Box("    \n    \n ── \n    \n    \n ── \n    \n    \n")
 _ASCII_RULES = box.Box("    \n    \n -- \n    \n    \n -- \n    \n    \n", ascii=True)
 
@@ -77,8 +76,8 @@ def _facts(facts: Facts, screen: Screen) -> RichTable:
 def _table(table: Table, screen: Screen) -> RichTable:
     def shown(cell: Cell) -> RichText:
         if isinstance(cell, Bar):
-            return RichText(("█" if screen.unicode else "#") * round(cell.share * _BAR_WIDTH), "blue")
-        return RichText(cell_text(cell))
+            return RichText(("█" if screen.unicode else "#") * round(cell.share * cell.width), "blue")
+        return RichText(cell_text(cell) if screen.unicode else cell_text(cell).replace("±", "+/-"))
 
     rules = _RULES if screen.unicode else _ASCII_RULES
     result = RichTable(box=rules, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0), show_footer=bool(table.total))
@@ -87,6 +86,7 @@ def _table(table: Table, screen: Screen) -> RichTable:
         is_bar = any(isinstance(row[column], Bar) for row in table.rows)
         cells = [row[column] for row in (*table.rows, *([table.total] if table.total else []))]
         widest = max([len(word) for word in heading.split()] + [len(shown(cell)) for cell in cells] + [1])
+        widest = max(widest, len(heading)) if is_bar else widest
         result.add_column(
             RichText(heading),
             shown(table.total[column]) if table.total else "",

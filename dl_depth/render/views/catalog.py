@@ -1,7 +1,7 @@
 """The list of built-in models."""
 
-from dl_depth.render.document import Detail, Document, Table, Text
 from dl_depth.models.catalog import Catalog
+from dl_depth.render.document import Detail, Document, Table, Text
 
 
 def document(catalog: Catalog, _: Detail) -> Document:

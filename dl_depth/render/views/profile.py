@@ -4,31 +4,28 @@ from collections import Counter
 from typing import Any
 
 from dl_depth.analysis.layers import Layer
-from dl_depth.analysis.merges import Merge, Problem, explain
 from dl_depth.analysis.receptive_field import ReceptiveField
 from dl_depth.errors import listed
 from dl_depth.render import stages
 from dl_depth.render.document import (
-    Bar,
     Block,
     Cell,
-    Code,
     Detail,
     Document,
     Facts,
     Histogram,
     Number,
     PageOnly,
-    Picture,
     Table,
     Text,
     Tone,
     exact,
 )
+from dl_depth.render.problems import problem_blocks, verdict
 from dl_depth.render.stages import Stage
 from dl_depth.report import Opinion, Report
 from dl_depth.shapes import show_shape
-from dl_depth.units import counted, show_bytes, show_count, show_depth, show_share
+from dl_depth.units import counted, g_macs, show_bytes, show_count, show_depth, show_share
 
 _EXACT_BELOW = 10**12
 _LAYER_WORDS = {"convolution": "convolutional", "lookup": "look-up"}
@@ -73,12 +70,6 @@ def until_failure(report: Report) -> Document:
 def title(report: Report) -> str:
     arguments = f" ({', '.join(f'{name}={value}' for name, value in report.args.items())})" if report.args else ""
     return f"{report.model}{arguments} on {', '.join(map(str, report.inputs)) or 'no tensors'}"
-
-
-def g_macs(count: float) -> str:
-    """Two decimals, and more for a model so small that it would read as zero."""
-    giga = count / 1e9
-    return f"{giga:,.2f}" if giga >= 0.1 or not count else f"{float(f'{giga:.3g}'):.9f}".rstrip("0")
 
 
 def show_field(field: ReceptiveField) -> str:
@@ -157,40 +148,6 @@ def _facts(report: Report, is_open: bool) -> list[tuple[str, str | Text | Histog
             )
         )
     return facts
-
-
-def verdict(merges: list[Merge], problems: list[Problem]) -> Text:
-    if problems:
-        kinds = Counter(problem.kind for problem in problems)
-        found = [counted(kinds["mismatch"], "mismatch", "mismatches")] * bool(kinds["mismatch"])
-        found += [counted(kinds["broadcast"], "residual sum broadcasts", "residual sums broadcast")] * bool(
-            kinds["broadcast"]
-        )
-        return Text(listed(found), "bad")
-    joins = sum(merge.kind == "concatenation" for merge in merges)
-    found = [
-        counted(count, noun)
-        for count, noun in ((len(merges) - joins, "residual sum"), (joins, "concatenation"))
-        if count
-    ]
-    return Text(
-        f"{listed(found)} {'fits' if len(merges) == 1 else 'fit'}" if merges else "no residual sums or concatenations",
-        "good" if merges else "plain",
-    )
-
-
-def problem_blocks(problem: Problem) -> list[Block]:
-    heading, *details = explain(problem)
-    code: list[Block] = [Code(problem.fix["code"])] if problem.fix["code"] else []
-    cost = [
-        Text(f"That layer has {problem.fix['params']:,} parameters and takes {problem.fix['macs']:,} MACs.", "faint")
-    ]
-    return [
-        Text(heading[0].upper() + heading[1:], "bad"),
-        *map(Text, details),
-        *code,
-        *cost * bool(problem.fix["params"]),
-    ]
 
 
 def notes(report: Report) -> list[Text]:

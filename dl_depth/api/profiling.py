@@ -1,4 +1,4 @@
-"""What the commands do, for Python callers. The torch side is imported only when a model has to run."""
+"""profile() and bottleneck()."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from dl_depth.errors import DlDepthError
-from dl_depth.files import read_json
-from dl_depth.report import BrokenModel, Report, build_report
-from dl_depth.stored import parse_stored
+from dl_depth.report import Report, build_report
+from dl_depth.stored import load_stored
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from dl_depth.bottlenecks import Bottlenecks
     from dl_depth.models.inputs import Inputs
 
 Model: TypeAlias = "str | Path | nn.Module | Report"
@@ -33,10 +33,22 @@ def profile(
 
     A module that is passed in comes back as it was. Raises DlDepthError if the model cannot be evaluated.
     """
-    report = _examine(model, inputs, args, device, inputs_from, latency=latency, verify=verify)
-    if report.mismatches:
-        raise BrokenModel(report)
-    return report
+    return examine(model, inputs, args, device, inputs_from, latency=latency, verify=verify).unbroken()
+
+
+def bottleneck(
+    model: Model,
+    inputs: "Inputs" = None,
+    args: Args = None,
+    device: str | None = None,
+    *,
+    inputs_from: str | None = None,
+    top: int = 5,
+) -> "Bottlenecks":
+    """Layers and blocks ranked by cost, rewrites for the `top` ones, and the longest runs without a shortcut."""
+    from dl_depth.bottlenecks import find_bottlenecks
+
+    return find_bottlenecks(profile(model, inputs, args, device, inputs_from=inputs_from), top)
 
 
 def is_saved(model: Model) -> bool:
@@ -47,12 +59,12 @@ def is_saved(model: Model) -> bool:
     )
 
 
-def _examine(
+def examine(
     model: Model,
     inputs: "Inputs",
     args: Args,
     device: str | None,
-    inputs_from: str | None,
+    inputs_from: str | None = None,
     *,
     latency: bool = False,
     verify: bool = False,
@@ -61,8 +73,7 @@ def _examine(
     if isinstance(model, Report) or is_saved(model):
         if inputs or args or device or inputs_from or latency or verify:
             raise DlDepthError("A saved report cannot be run again. Leave out the options that build or run a model.")
-        path = Path(str(model))
-        return model if isinstance(model, Report) else parse_stored(Report, read_json(path), path, "a dldepth report")
+        return model if isinstance(model, Report) else load_stored(Report, Path(str(model)), "a dldepth report")
 
     from dl_depth.capture.devices import parse_device
     from dl_depth.capture.forward import capture
@@ -71,7 +82,7 @@ def _examine(
     target = None if device is None else parse_device(device)
     with open_model(model, inputs, dict(args or {}), inputs_from) as subject:
         graph = capture(subject, target)
-        report = build_report(graph, subject.name, dict(args or {}))
+        report = build_report(graph, subject.name, subject.args)
         if latency and not report.mismatches:
             from dl_depth.capture.latency import measure_latency
 

@@ -1,0 +1,53 @@
+"""dldepth bottleneck"""
+
+from typing import Annotated
+
+import typer
+
+from dl_depth.cli import options
+from dl_depth.cli.printing import Printer
+from dl_depth.errors import DlDepthError
+from dl_depth.shapes import parse_shape
+
+
+def bottleneck(
+    model: options.OptionalModel = None,
+    in_channels: Annotated[int | None, typer.Option(metavar="N", help="Calculator: channels in.")] = None,
+    out_channels: Annotated[int | None, typer.Option(metavar="N", help="Calculator: channels out.")] = None,
+    kernel: Annotated[int | None, typer.Option(metavar="N", help="Calculator: kernel size; 3 by default.")] = None,
+    reduce: Annotated[
+        int | None, typer.Option(metavar="N", help="Calculator: reduced width; a sweep by default.")
+    ] = None,
+    size: Annotated[str | None, typer.Option(metavar="H[xW]", help="Calculator: feature map size, for MACs.")] = None,
+    bias: Annotated[bool, typer.Option("--bias", help="Calculator: count biases.")] = False,
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="How many layers to show and price.")] = 5,
+    inputs: options.Inputs = None,
+    inputs_from: options.InputsFrom = None,
+    args: options.Args = None,
+    device: options.Device = None,
+    format: options.FormatOption = None,
+    json: options.Json = False,
+    output: options.Output = None,
+    debug: options.Debug = False,
+) -> None:
+    """Where a model's cost sits; without a model, what a 1x1 reduction saves."""
+    printer = Printer(format, json, output, reads=[model or ""])
+    if model is not None:
+        from dl_depth.api import profiling
+
+        if bias or any(value is not None for value in (in_channels, out_channels, kernel, reduce, size)):
+            raise DlDepthError(
+                "Give either a model or the calculator's options, not both. A model's input is set with -i."
+            )
+        printer.show(
+            profiling.bottleneck(model, inputs, options.parse_args(args), device, inputs_from=inputs_from, top=top)
+        )
+    elif in_channels is None or out_channels is None or inputs or inputs_from or args or device:
+        raise DlDepthError(
+            "Give a model, or a convolution: dldepth bottleneck --in-channels 192 --out-channels 32 --kernel 5"
+        )
+    else:
+        from dl_depth.analysis.reduction import reduction_table
+
+        grid = None if size is None else parse_shape(size)
+        printer.show(reduction_table(in_channels, out_channels, 3 if kernel is None else kernel, reduce, grid, bias))

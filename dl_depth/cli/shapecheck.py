@@ -1,0 +1,65 @@
+"""dldepth shapecheck"""
+
+import re
+from typing import Annotated
+
+import typer
+
+from dl_depth.cli import options
+from dl_depth.cli.printing import Printer
+from dl_depth.errors import DlDepthError
+
+
+def shapecheck(
+    subjects: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="MODEL | SHAPE SHAPE",
+            help="A model, or an input's shape and then its branch's.",
+            autocompletion=options.complete_model,
+        ),
+    ],
+    inputs: options.Inputs = None,
+    inputs_from: options.InputsFrom = None,
+    args: options.Args = None,
+    device: options.Device = None,
+    allow: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Accept broadcasts in these modules.")
+    ] = None,
+    sizes: Annotated[
+        str | None, typer.Option(metavar="224,225,256", help="Repeat the check at these input sizes.")
+    ] = None,
+    layout: Annotated[str | None, typer.Option(metavar="NCHW|CHW|NLC|...", help="How to read two shapes.")] = None,
+    format: options.FormatOption = None,
+    json: options.Json = False,
+    output: options.Output = None,
+    debug: options.Debug = False,
+) -> None:
+    """Check that residual sums and concatenations fit, and say how to fix them."""
+    printer = Printer(format, json, output, reads=subjects)
+    if len(subjects) == 2:
+        from dl_depth.analysis.shapecheck import check_shapes
+
+        if inputs or inputs_from or args or device or allow or sizes:
+            raise DlDepthError("Two shapes take only --layout. The other options are for a model.")
+        result = check_shapes(subjects[0], subjects[1], layout)
+    elif len(subjects) > 2 or re.fullmatch(r"[(\[]?(N|[0-9]+)([xX×, ]+[0-9]+)+[)\]]?", subjects[0]):
+        raise DlDepthError(
+            "Give one model, or two shapes, as in: dldepth shapecheck 64x56x56 128x28x28. Quote a shape with spaces."
+        )
+    elif layout:
+        raise DlDepthError("--layout is for two shapes. A model's layers show where its channels are.")
+    else:
+        from dl_depth.api import shapes
+
+        result = shapes.shapecheck(
+            subjects[0],
+            inputs,
+            options.parse_args(args),
+            device,
+            inputs_from=inputs_from,
+            allow=allow or (),
+            sizes=sizes,
+        )
+    printer.show(result)
+    raise typer.Exit(0 if result.ok else 1)

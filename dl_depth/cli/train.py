@@ -1,0 +1,57 @@
+"""dldepth train"""
+
+import gc
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dl_depth.cli import options
+from dl_depth.cli.printing import Printer, progress_bar, tell
+
+
+def train(
+    models: options.Models,
+    data: Annotated[str, typer.Option(metavar="DIR|cifar10", help="A folder with train/ and test/, or CIFAR-10.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For checkpoints and results.json.")] = Path("dldepth-runs"),
+    epochs: Annotated[int, typer.Option(metavar="N")] = 100,
+    seeds: Annotated[int, typer.Option(metavar="N", help="Runs of each model.")] = 5,
+    size: Annotated[int | None, typer.Option(metavar="N", help="Image size; each model's own by default.")] = None,
+    limit: Annotated[int | None, typer.Option(metavar="N", help="Use at most N images of each split.")] = None,
+    batch_size: Annotated[int, typer.Option(metavar="N")] = 128,
+    lr: Annotated[float, typer.Option(metavar="RATE", help="SGD's first learning rate.")] = 0.01,
+    lr_step: Annotated[int, typer.Option(metavar="N", help="Epochs between drops of the rate.")] = 30,
+    lr_factor: Annotated[float, typer.Option(metavar="X", help="What each drop multiplies it by.")] = 0.1,
+    momentum: Annotated[float, typer.Option(metavar="X")] = 0.9,
+    weight_decay: Annotated[float, typer.Option(metavar="X")] = 0.0,
+    init: Annotated[str, typer.Option(metavar="he|own", help="He's initialisation, or the model's own.")] = "he",
+    crop_padding: Annotated[int, typer.Option(metavar="N", help="Pixels of padding for random crops.")] = 4,
+    flip: Annotated[bool, typer.Option(help="Random horizontal flips.")] = True,
+    probes: Annotated[bool, typer.Option(help="Measure gradients after each epoch.")] = True,
+    workers: Annotated[
+        int | None, typer.Option(min=0, max=256, metavar="N", help="Processes that load images.")
+    ] = None,
+    inputs: options.Inputs = None,
+    args: options.Args = None,
+    device: Annotated[str | None, typer.Option(metavar="cpu|cuda|cuda:N", help="CUDA if there is one.")] = None,
+    format: options.FormatOption = None,
+    json: options.Json = False,
+    output: options.Output = None,
+    plot: options.Plot = None,
+    debug: options.Debug = False,
+) -> None:
+    """Train models by the paper's protocol, and compare them. It resumes where it was stopped."""
+    from dl_depth.api import experiments
+
+    gc.set_threshold(10_000)  # a long run must free its cycles, which may hold tensors
+    printer = Printer(format, json, output, plot, reads=[*models, str(out / "results.json")])
+    with progress_bar() as progress:
+        results = experiments.train(
+            models, data, inputs, options.parse_args(args), device, out=out, seeds=seeds, workers=workers,
+            progress=progress, log=tell, epochs=epochs, batch_size=batch_size, lr=lr, lr_step=lr_step,
+            lr_factor=lr_factor, momentum=momentum, weight_decay=weight_decay, init=init.strip().lower(),
+            crop_padding=crop_padding, flip=flip, size=size, limit=limit, probes=probes,
+        )  # fmt: skip
+    if os.environ.get("RANK", "0") == "0":
+        printer.show(results)

@@ -1,0 +1,55 @@
+"""The training protocol, and the result of running it."""
+
+import math
+from dataclasses import dataclass
+
+from dl_depth.errors import DlDepthError
+from dl_depth.report import Report
+from dl_depth.result import Result
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """The defaults are the paper's. Without `size`, images are scaled to each model's own input."""
+
+    epochs: int = 100
+    batch_size: int = 128
+    lr: float = 0.01
+    lr_step: int = 30
+    lr_factor: float = 0.1
+    momentum: float = 0.9
+    weight_decay: float = 0.0
+    init: str = "he"
+    crop_padding: int = 4
+    flip: bool = True
+    size: int | None = None
+    limit: int | None = None
+    probes: bool = True
+
+    def check(self) -> None:
+        ranges = {
+            "epochs": (1, 10**6), "batch_size": (2, 10**6), "lr": (0, 1e30), "lr_step": (1, 10**6), "lr_factor": (0, 1),
+            "momentum": (0, 1), "weight_decay": (0, 1e30), "crop_padding": (0, 1024), "size": (1, 8192), "limit": (2, math.inf),
+        }  # fmt: skip
+        for name, (low, high) in ranges.items():
+            if (value := getattr(self, name)) is not None and not low <= value <= high:
+                raise DlDepthError(f"--{name.replace('_', '-')} must be from {low} to {high:g}, not {value}.")
+        if self.init not in ("he", "own"):
+            raise DlDepthError(f"--init is he or own, not {self.init!r}.")
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    classes: int
+    train_images: int
+    test_images: int
+    digest: str  # of the pixels and labels
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class TrainingResults(Result):
+    """Each model is a profile with its `training` filled in."""
+
+    protocol: Protocol
+    data: DataSummary
+    models: list[Report]

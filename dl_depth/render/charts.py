@@ -1,0 +1,144 @@
+"""The paper's figures as plain data. The HTML page and matplotlib each draw them."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from dl_depth.analysis.depth import Depth
+from dl_depth.measurements import Epoch, GradientDepth, Gradients, Training
+from dl_depth.render.document import Histogram
+from dl_depth.report import Report
+
+Point = tuple[float, float]
+_MOST_BARS = 60
+
+
+class Series(NamedTuple):
+    name: str
+    points: Sequence[Point]
+    style: Literal["line", "dashed", "dots", "bars", "guide"] = "line"
+    colour: int = 0
+    error: float | None = None
+
+
+class Chart(NamedTuple):
+    title: str
+    x_label: str
+    y_label: str
+    series: Sequence[Series]
+    y_is_power: bool = False  # y holds base-10 logarithms, which reach further than floats do
+    caption: str = ""
+
+    @property
+    def points(self) -> list[Point]:
+        return [point for series in self.series for point in series.points]
+
+
+def path_lengths(depth: Depth, gradient: GradientDepth | None = None) -> Chart:
+    span = {str(depth.shortest): 0.0, str(depth.nominal): 0.0}
+    named = {"paths": depth.histogram, "gradient": gradient.histogram if gradient else None}
+    span |= dict.fromkeys(depth.histogram or (), 0.0)
+    series = [
+        Series(
+            name, [(length, 100 * share) for length, share in Histogram(span | shares).bins(_MOST_BARS)], "bars", colour
+        )
+        for colour, (name, shares) in enumerate(named.items())
+        if shares
+    ]
+    return Chart("Path lengths", "Weight layers on the path", "Share, %", series)
+
+
+def _means(points: Iterable[tuple[float, float | None]]) -> list[Point]:
+    by_x = defaultdict(list)
+    for x, y in points:
+        if y is not None:
+            by_x[x].append(y)
+    return [(x, statistics.fmean(by_x[x])) for x in sorted(by_x)]
+
+
+def _norm_chart(lines: Mapping[str, Iterable[tuple[float, float | None]]], when: str = "") -> Chart:
+    series = [Series(name, _means(points), colour=colour) for colour, (name, points) in enumerate(lines.items())]
+    caption = "The geometric mean of the layers at each depth."
+    return Chart(f"Gradient norm against depth{when}", "Depth of the layer", "Gradient norm", series, True, caption)
+
+
+def gradient_norms(measured: Mapping[str, Gradients]) -> Chart:
+    return _norm_chart(
+        {name: [(layer.depth, layer.log10_norm) for layer in found.layers] for name, found in measured.items()}
+    )
+
+
+def _dots(
+    reports: Sequence[Report], place: Callable[[Report], tuple[float | None, float | None]], errors: bool = False
+) -> list[Series]:
+    series = []
+    for colour, report in enumerate(reports):
+        x, y = place(report)
+        spread = report.training.accuracy_spread if errors and report.training else None
+        if x is not None and y is not None:
+            series.append(Series(report.model, [(x, y)], "dots", colour, spread and 100 * spread))
+    return series
+
+
+def for_reports(reports: Sequence[Report]) -> list[Chart]:
+    """Every figure that these reports hold the data for."""
+    deepest = max((report.depth.nominal or 0 for report in reports), default=0)
+    dots = _dots(reports, lambda report: (report.depth.nominal, report.depth.effective))
+    guide = Series("no shortcuts", [(0, 0), (deepest, deepest)], "guide")
+    charts = [
+        Chart("Effective against nominal depth", "Nominal depth", "Effective depth", [guide, *dots] if dots else [])
+    ]
+    charts.append(gradient_norms({report.model: report.gradients for report in reports if report.gradients}))
+    trained = [report for report in reports if report.training]
+    charts += _training_charts({report.model: report.training for report in trained if report.training})
+    for label, x in (
+        ("nominal depth", lambda report: report.depth.nominal),
+        ("effective depth", lambda report: report.depth.effective),
+        ("G-MACs", lambda report: report.macs.total / 1e9),
+    ):
+        dots = _dots(trained, lambda report, x=x: (x(report), _percent(report.training)), errors=True)  # type: ignore[misc]
+        charts.append(Chart(f"Accuracy against {label}", label[0].upper() + label[1:], "Top-1 accuracy, %", dots))
+    return [chart for chart in charts if chart.points]
+
+
+def _percent(training: Training | None) -> float | None:
+    return None if training is None or training.accuracy is None else 100 * training.accuracy
+
+
+def _training_charts(trained: Mapping[str, Training]) -> list[Chart]:
+    def curves(figure: Callable[[Epoch], float | None], style: Literal["line", "dashed"] = "line") -> list[Series]:
+        return [
+            Series(
+                name,
+                _means(
+                    (epoch.epoch, figure(epoch)) for run in training.runs if not run.diverged for epoch in run.epochs
+                ),
+                style,
+                colour,
+            )
+            for colour, (name, training) in enumerate(trained.items())
+        ]
+
+    def norms(index: int, when: str) -> Chart:
+        lines = {
+            name: [
+                point
+                for run in training.runs
+                if run.epochs and not (index and run.diverged)
+                for point in zip(run.layers.values(), run.epochs[index].log10_gradient_norms or (), strict=False)
+            ]
+            for name, training in trained.items()
+        }
+        return _norm_chart(lines, when)
+
+    # Before training, batch norm has no statistics, and the loss can be huge.
+    losses = curves(lambda epoch: epoch.train_loss) + curves(
+        lambda epoch: epoch.validation_loss if epoch.epoch else None, "dashed"
+    )
+    return [
+        Chart("Loss", "Epoch", "Cross-entropy", losses, caption="Training solid, validation dashed; means over seeds."),
+        Chart("Gradient-weighted depth", "Epoch", "Depth", curves(lambda epoch: epoch.gradient_depth)),
+        norms(0, ", at the start"),
+        norms(-1, ", at the end"),
+    ]

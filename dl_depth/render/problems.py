@@ -1,0 +1,44 @@
+"""Shape problems and verdicts, worded the same in every command."""
+
+from collections import Counter
+
+from dl_depth.analysis.merges import Merge, Problem, explain
+from dl_depth.errors import listed
+from dl_depth.render.document import Block, Code, Text
+from dl_depth.units import counted
+
+
+def verdict(merges: list[Merge], problems: list[Problem]) -> Text:
+    if problems:
+        kinds = Counter(problem.kind for problem in problems)
+        found = [counted(kinds["mismatch"], "mismatch", "mismatches")] * bool(kinds["mismatch"])
+        found += [counted(kinds["broadcast"], "residual sum broadcasts", "residual sums broadcast")] * bool(
+            kinds["broadcast"]
+        )
+        return Text(listed(found), "bad")
+    joins = sum(merge.kind == "concatenation" for merge in merges)
+    found = [
+        counted(count, noun)
+        for count, noun in ((len(merges) - joins, "residual sum"), (joins, "concatenation"))
+        if count
+    ]
+    return Text(
+        f"{listed(found)} {'fits' if len(merges) == 1 else 'fit'}" if merges else "no residual sums or concatenations",
+        "good" if merges else "plain",
+    )
+
+
+def problem_blocks(problem: Problem) -> list[Block]:
+    heading, *details = explain(problem)
+    return [Text(heading, "bad"), *map(Text, details), *fix_blocks(problem)]
+
+
+def fix_blocks(problem: Problem) -> list[Block]:
+    fix = problem.fix
+    blocks: list[Block] = [Text(f"Fix: {fix['advice']}")]
+    if fix["code"]:
+        blocks.append(Code(fix["code"]))
+    if fix["params"]:
+        each = " a sample" if isinstance(problem.shapes[0][0], str) else ""
+        blocks.append(Text(f"It has {fix['params']:,} parameters and takes {fix['macs']:,} MACs{each}.", "faint"))
+    return blocks

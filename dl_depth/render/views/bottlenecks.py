@@ -1,0 +1,109 @@
+"""Where a model's cost sits."""
+
+from collections.abc import Callable
+
+from dl_depth.bottlenecks import Bottlenecks, Cost
+from dl_depth.errors import listed
+from dl_depth.render.document import Bar, Block, Cell, Detail, Document, Number, Table, Text, exact
+from dl_depth.units import show_bytes, show_count, show_depth, show_share
+
+_REWRITES = {
+    "reduction": "1x1 reduction",
+    "stacked": "stacked 3x3s",
+    "separable": "separable",
+    "global_pool": "global pooling",
+}
+
+
+def document(found: Bottlenecks, _: Detail) -> Document:
+    def ranking(
+        title: str, heading: str, costs: list[Cost], field: str, total: int, show: Callable[[int], str]
+    ) -> list[Block]:
+        rows: list[list[Cell]] = []
+        for cost in costs[: found.top]:
+            amount = getattr(cost, field)
+            bar = Bar(amount / getattr(costs[0], field))
+            rows.append(
+                [cost.name.removeprefix(":"), cost.type, Number(show(amount), amount), _share(amount, total), bar]
+            )
+        return [Table(["Layer", "Type", heading, "Share", ""], rows, title=title)] if rows else []
+
+    blocks: list[Block] = []
+    if found.uncounted:
+        blocks.append(Text(f"The MACs are a lower bound: no rule counts {listed(found.uncounted)}.", "warning"))
+    blocks += ranking(f"By MACs (of {show_count(found.macs)})", "MACs", found.by_macs, "macs", found.macs, show_count)
+    blocks += ranking(
+        f"By parameters (of {show_count(found.params)})", "Params", found.by_params, "params", found.params, show_count
+    )
+    peak = found.peak_activation_bytes
+    blocks += ranking(
+        f"By activation memory (of a peak of {show_bytes(peak)})",
+        "Output",
+        found.by_memory,
+        "activation_bytes",
+        peak,
+        show_bytes,
+    )
+    if found.blocks:
+        blocks.append(_block_table(found))
+    if found.rewrites:
+        rows: list[list[Cell]] = [
+            [
+                rewrite.module, f"{_REWRITES[rewrite.kind]}: {', '.join(rewrite.layers[rewrite.kind == 'global_pool' :])}",
+                _change(rewrite.params_saved, found.params), _change(rewrite.macs_saved, found.macs),
+            ]
+            for rewrite in found.rewrites[: 2 * found.top]
+        ]  # fmt: skip
+        blocks.append(
+            Table(
+                ["Layer", "Replaced by", "Params", "MACs"], rows, title="Rewrites, each as a change to the whole model"
+            )
+        )
+        blocks.append(Text("These change what the model can learn; the figures say nothing about accuracy.", "faint"))
+    if found.plain_runs:
+        depth = show_depth(found.effective_depth)
+        runs: list[list[Cell]] = [
+            [
+                run.first,
+                run.last,
+                exact(run.layers),
+                Number(f"{depth} to {show_depth(run.effective_depth_with_shortcut)}", None),
+            ]
+            for run in found.plain_runs[: found.top]
+        ]
+        blocks.append(
+            Table(["From", "To", "Layers", "Effective depth with one"], runs, title="Longest runs without a shortcut")
+        )
+    layers = {cost.name: cost for cost in (*found.by_macs, *found.by_params, *found.by_memory)}
+    return Document(
+        f"{found.model} on {', '.join(map(str, found.inputs))}",
+        blocks,
+        lambda: [vars(cost) for cost in layers.values()],
+    )
+
+
+def _share(part: int, whole: int) -> Number:
+    return Number(show_share(part, whole), part)
+
+
+def _change(saved: int, whole: int) -> Number:
+    return Number(f"{-saved / max(whole, 1):+.1%}", -saved)
+
+
+def _block_table(found: Bottlenecks) -> Table:
+    """The leaders by each measure, in order of MACs."""
+    leaders = {
+        cost.name
+        for field, count in (("macs", found.top), ("params", 2), ("activation_bytes", 1))
+        for cost in sorted(found.blocks, key=lambda cost: -getattr(cost, field))[:count]
+    }
+    rows: list[list[Cell]] = [
+        [
+            cost.name, Number(show_count(cost.macs), cost.macs), _share(cost.macs, found.macs),
+            Bar(cost.macs / max(found.blocks[0].macs, 1)), Number(show_count(cost.params), cost.params),
+            _share(cost.params, found.params), Number(show_bytes(cost.activation_bytes), cost.activation_bytes),
+        ]
+        for cost in found.blocks
+        if cost.name in leaders
+    ]  # fmt: skip
+    return Table(["Block", "MACs", "Share", "", "Params", "Share", "Live"], rows, title="Blocks")

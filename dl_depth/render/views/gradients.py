@@ -1,0 +1,100 @@
+"""Gradient norms by layer, and the gradient-weighted depth."""
+
+import math
+
+from dl_depth.errors import listed
+from dl_depth.measurements import GradientDepth, Gradients, LayerGradient
+from dl_depth.render import charts
+from dl_depth.render.document import (
+    Bar,
+    Block,
+    Cell,
+    Detail,
+    Document,
+    Facts,
+    Histogram,
+    Number,
+    PageOnly,
+    Table,
+    Text,
+    exact,
+)
+from dl_depth.render.svg_charts import pictures
+from dl_depth.units import counted, show_depth, show_power
+
+_ROWS = 12
+_VERDICTS = {
+    "healthy": Text("healthy: the gradient neither vanishes nor explodes", "good"),
+    "vanishing": Text("vanishing: the early layers get too little gradient to learn", "bad"),
+    "exploding": Text("exploding: the early layers get far too much gradient", "bad"),
+    "blocked": Text("blocked: no gradient reaches the first layer", "bad"),
+}
+_WEIGHTS = {"own": "the model's own initialisation", "he": "He initialisation"}
+
+
+def document(found: Gradients, detail: Detail) -> Document:
+    depth, ratio = found.gradient_depth, found.log10_first_to_last
+    facts: list[tuple[str, str | Text | Histogram]] = [
+        ("Verdict", _VERDICTS[found.verdict]),
+        ("First / last", "none" if ratio is None else f"{show_power(ratio)} (the first layer's norm over the last's)"),
+        ("Depth", f"nominal {show_depth(found.depth.nominal)}, effective {show_depth(found.depth.effective)}"),
+        ("Gradient depth", _described(depth)),
+    ]
+    span = {str(found.depth.shortest): 0.0, str(found.depth.nominal): 0.0}
+    histograms = (("Paths by length", found.depth.histogram), ("Gradient by length", depth.histogram))
+    facts += [(label, Histogram(span | shares)) for label, shares in histograms if shares]
+    blocks: list[Block] = [Facts(facts), Text(_setup(found), "faint")]
+    if found.zero_initialised:
+        names = listed((name or "(model)" for name in found.zero_initialised), most=4)
+        remedy = "To measure past them, use --init he, or --weights with trained ones."
+        blocks.append(Text(f"Weights of zero block the gradient in {names}. {remedy}", "warning"))
+    blocks += pictures([charts.gradient_norms({found.model: found}), charts.path_lengths(found.depth, depth)])
+    step = max((len(found.layers) - 1) / (_ROWS - 1), 1)
+    ordered = sorted(found.layers, key=lambda layer: layer.depth)
+    shown = ordered if detail.layers else [ordered[round(row * step)] for row in range(min(_ROWS, len(ordered)))]
+    blocks += [_table(shown, ordered)] * bool(shown)
+    blocks += [PageOnly(lambda: _table(ordered, ordered))] * (len(shown) < len(ordered))
+    title = f"{found.model} on {', '.join(map(str, found.inputs))}"
+    return Document(title, blocks, lambda: [vars(layer) for layer in found.layers])
+
+
+def show_gradient_depth(depth: GradientDepth) -> str:
+    if depth.value is None or depth.exact:
+        return show_depth(depth.value)
+    return f"{depth.value:.2f} +/- {depth.standard_error:.2f}"
+
+
+def _described(depth: GradientDepth) -> str | Text:
+    if depth.value is None:
+        return Text(
+            "none: no gradient reaches the input" if depth.exact else "unknown: too few sampled paths carry any",
+            "warning",
+        )
+    if depth.exact:
+        return f"{show_gradient_depth(depth)}, exact over {counted(depth.paths_measured, 'path')}"
+    return f"{show_gradient_depth(depth)} (standard error), from {depth.paths_measured:,} sampled paths"
+
+
+def _setup(found: Gradients) -> str:
+    setup = found.setup
+    loss = "a fixed random projection of the output"
+    if setup.loss == "cross-entropy":
+        loss = f"cross-entropy on {'their' if setup.data else 'random'} labels"
+    return (
+        f"Measured with {_WEIGHTS.get(setup.weights, f'the weights in {setup.weights}')}, in {setup.mode} mode, on "
+        f"{f'images from {setup.data}' if setup.data else 'random inputs'}, with {loss} (seed {setup.seed}, {setup.dtype}, {setup.device})."
+    )
+
+
+def _table(shown: list[LayerGradient], every: list[LayerGradient]) -> Table:
+    logs = [layer.log10_norm for layer in every if layer.log10_norm is not None] or [0.0]
+    low, high = math.ceil(min(logs)) - 1, math.floor(max(logs)) + 1
+    rows: list[list[Cell]] = [
+        [
+            exact(layer.depth), layer.name.removeprefix(":"), Number(show_power(layer.log10_norm), layer.log10_norm),
+            Bar(0 if layer.log10_norm is None else (layer.log10_norm - low) / (high - low), width=24),
+        ]
+        for layer in shown
+    ]  # fmt: skip
+    title = f"{len(shown)} of {len(every):,} weight layers" if len(shown) < len(every) else "Weight layers"
+    return Table(["Depth", "Layer", "Norm", f"Log scale, 1e{low} to 1e{high}"], rows, title=title)

@@ -1,0 +1,114 @@
+"""Whether shapes fit: two typed ones, or those inside a model."""
+
+import itertools
+from typing import Any
+
+from dl_depth.analysis.shapecheck import LAYOUTS, ShapeCheck
+from dl_depth.errors import listed
+from dl_depth.render.document import Block, Cell, Detail, Document, Number, Table, Text, Tone
+from dl_depth.render.problems import fix_blocks, problem_blocks, verdict
+from dl_depth.shapes import show_shape
+
+
+def document(check: ShapeCheck, detail: Detail) -> Document:
+    if check.model is None:
+        return _two_shapes(check)
+    blocks: list[Block] = []
+    if check.sizes:
+        rows: list[list[Cell]] = [
+            [
+                ", ".join(map(str, size.inputs)),
+                "fits" if size.ok else "fails",
+                _first_trouble(size.problems, size.error),
+            ]
+            for size in check.sizes
+        ]
+        blocks.append(
+            Table(
+                ["Input", "Verdict", "First problem"],
+                rows,
+                tones=["good" if size.ok else "bad" for size in check.sizes],
+            )
+        )
+    elif check.merges:
+        blocks.append(_merge_table(check))
+    for problem in check.problems:
+        blocks += problem_blocks(problem)
+    if check.stopped:
+        blocks.append(Text(f"Nothing was checked past a later error. {check.stopped.splitlines()[0]}", "warning"))
+    if check.allowed:
+        blocks.append(
+            Text(f"Allowed to broadcast: {listed(problem.module or '.' for problem in check.allowed)}.", "faint")
+        )
+    if check.sizes:
+        accepted = sum(size.ok for size in check.sizes)
+        blocks.append(Text(f"{accepted} of {len(check.sizes)} sizes fit.", "good" if check.ok else "bad"))
+    else:
+        summary = verdict(check.merges, check.problems)
+        blocks.append(summary._replace(text=f"{summary.text[0].upper()}{summary.text[1:]}."))
+    return Document(f"{check.model} on {', '.join(map(str, check.inputs))}", blocks, lambda: _records(check))
+
+
+def _first_trouble(problems: list[Any], error: str | None) -> str:
+    if problems:
+        return f"{problems[0].module or '(model)'}: {' and '.join(map(show_shape, problems[0].shapes))}"
+    return error.splitlines()[0] if error else ""
+
+
+def _merge_table(check: ShapeCheck) -> Table:
+    failing = {(problem.module, str(problem.shapes[0])): problem.kind for problem in check.problems}
+    rows: list[list[Cell]] = []
+    tones: list[Tone] = []
+    for merge in check.merges:
+        trouble = failing.get((merge.module, str(merge.shapes[0]))) if len({*map(tuple, merge.shapes)}) > 1 else None
+        runs = [(show_shape(shape), len(list(run))) for shape, run in itertools.groupby(merge.shapes[1:])]
+        branches = ", ".join(shape + f" (x{count})" * (count > 1) for shape, count in runs)
+        rows.append([merge.module or "(model)", merge.kind, show_shape(merge.shapes[0]), branches, trouble or "ok"])
+        tones.append("bad" if trouble else "plain")
+    return Table(["Module", "Kind", "Shortcut", "Branch", ""], rows, tones=tones)
+
+
+def _two_shapes(check: ShapeCheck) -> Document:
+    blocks: list[Block] = []
+    if check.layout:
+        rows: list[list[Cell]] = [
+            [axis.name, Number(str(axis.input), None), Number(str(axis.branch), None), axis.verdict]
+            for axis in check.axes
+        ]
+        tones: list[Tone] = ["plain" if axis.verdict == "equal" else "warning" for axis in check.axes]
+        others = [name for name in LAYOUTS if len(name) == len(check.layout) and name != check.layout]
+        reading = f"Read as {check.layout}." + f" To read them otherwise: --layout {listed(others, 'or')}." * bool(
+            others
+        )
+        blocks += [Table(["Axis", "Input", "Branch", ""], rows, tones=tones), Text(reading, "faint")]
+    for problem in check.problems:
+        blocks += [Text(problem.message, "bad"), *fix_blocks(problem)]
+    blocks += [Text("They can be added, with an identity shortcut.", "good")] * check.ok
+    shapes = (
+        check.problems[0].shapes
+        if check.problems
+        else [[axis.input for axis in check.axes], [axis.branch for axis in check.axes]]
+    )
+    return Document(" + ".join(map(show_shape, shapes)), blocks, lambda: [vars(axis) for axis in check.axes])
+
+
+def _records(check: ShapeCheck) -> list[dict[str, Any]]:
+    if check.sizes:
+        return [
+            {
+                "inputs": " ".join(map(str, size.inputs)),
+                "ok": size.ok,
+                "problem": _first_trouble(size.problems, size.error),
+            }
+            for size in check.sizes
+        ]
+    return [
+        {
+            "kind": item.kind,
+            "module": item.module,
+            "shapes": " ".join(map(show_shape, item.shapes)),
+            "source": item.source,
+        }
+        for items in (check.merges, check.problems)
+        for item in items
+    ]

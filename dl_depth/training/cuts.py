@@ -1,0 +1,169 @@
+"""A real forward pass whose autograd graph is cut after every weight layer.
+
+A backward pass then stops at the next layers that it meets, so a gradient can be sent down one path at a time.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from dl_depth.analysis.bitsets import members, union
+from dl_depth.analysis.topology import Topology, layer_kind
+from dl_depth.capture import containers, devices, torch_private
+from dl_depth.capture.forward import record
+from dl_depth.capture.interception import Interceptor
+from dl_depth.capture.operators import Invocation
+from dl_depth.capture.recorder import Recorder
+from dl_depth.capture.runners import RealRunner
+from dl_depth.capture.subject import Arguments, Subject
+from dl_depth.errors import DlDepthError
+from dl_depth.graph import Kind
+
+# Gradients, by the port where each stands.
+Signal = dict[int, torch.Tensor]
+INPUTS = 0  # the station where every path starts
+_SMALLEST_SAFE_ACTIVATION = 1e-30
+_SCALING = (Kind.CONVOLUTION, Kind.PRODUCT, Kind.MULTIPLY, Kind.NORM)
+
+
+class Port(NamedTuple):
+    """One cut tensor: gradients arrive at `after`, and go on from `before`."""
+
+    value: int | None
+    before: GradientEdge | None
+    after: GradientEdge
+
+
+class Cut(NamedTuple):
+    """One operator's results. A stack of recurrent layers is several nodes."""
+
+    ports: list[int]
+    weights: dict[int, list[torch.Tensor]]  # by node
+
+
+class Station(NamedTuple):
+    """A stop on a path: the inputs, a fused layer, or the loss. It is fed by earlier stations."""
+
+    ports: list[int]
+    length: int
+    feeds: list[int]
+    is_lookup: bool = False  # of tokens, which have no gradient: a path's is measured here
+
+
+class CutPass:
+    def __init__(self, subject: Subject, model: nn.Module, arguments: Arguments, device: torch.device) -> None:
+        self.ports: list[Port] = []
+        self.cuts: list[Cut] = []
+        self.zero_scaled: list[int] = []  # nodes that multiply their input by a weight of zeros
+        self.is_in_range = True  # whether every layer's output kept clear of the limits of its dtype
+        self._entries: list[int] = []
+        self._anchor = torch.zeros((), device=device, requires_grad=True)
+        self._recorder = Recorder(model, subject.sources)
+        arguments = containers.with_tensors(
+            arguments, lambda tensor: tensor.detach() + self._anchor if tensor.is_floating_point() else tensor.clone()
+        )
+        # Taken now, since the model may write into its input.
+        edges = [get_gradient_edge(tensor) if tensor.requires_grad else None for tensor, _ in arguments.named_tensors()]
+        interceptor = Interceptor(RealRunner(device, devices.memory_budget(device)), tap=self._tap)
+        self.graph, self.outputs = record(subject, model, arguments, interceptor, self._recorder)
+        for value, edge in zip(self.graph.inputs, edges, strict=True):
+            self._entries += [self._add_port(value, None, edge)] if edge else []
+
+    def _add_port(self, value: int | None, before: GradientEdge | None, after: GradientEdge) -> int:
+        self.ports.append(Port(value, before, after))
+        return len(self.ports) - 1
+
+    def _tap(self, call: Invocation, recorded: range, result: Any) -> Any:
+        recorder = self._recorder
+        nodes = {index: recorder.nodes[index] for index in recorded if recorder.nodes[index].step == recorder.step}
+        if not any(recorder.value_of(tensor).carries for tensor in call.outputs):
+            return result
+        layers = {index: node for index, node in nodes.items() if layer_kind(recorder.values, node)}
+        weights = [tensor for tensor in call.tensors if recorder.value_of(tensor).is_weight]
+        for index, node in nodes.items():
+            factors = [w for w in weights if recorder.number_of(w) in node.inputs and node.kind in _SCALING]
+            if any(not w.any() for w in factors if node.kind is not Kind.NORM or w is call["weight"]):
+                self.zero_scaled.append(index)
+        is_entry = not any(tensor.is_floating_point() and recorder.value_of(tensor).carries for tensor in call.tensors)
+        if layers and torch_private.is_inside_autograd_function():
+            raise DlDepthError(
+                f"The layer {recorder.modules.calls[recorder.modules.stack[-1]].module or call.name} runs inside a "
+                "custom autograd.Function, a reentrant checkpoint or inference mode, so its gradient cannot be split "
+                "by path. Call it directly for this measurement."
+            )
+        if not torch.is_grad_enabled() or not (layers or (is_entry and not call.written)):
+            return result
+        first = len(self.ports)
+        result = tuple(map(self._cut, result)) if isinstance(result, tuple) else self._cut(result)
+        ports = list(range(first, len(self.ports)))
+        if not layers:
+            self._entries += ports  # integers, such as 8-bit pixels, have just become floats
+            return result
+        own = {
+            index: [w for w in weights if recorder.number_of(w) in node.inputs and w.requires_grad]
+            for index, node in layers.items()
+        }
+        for index, node in layers.items():
+            if node.kind is Kind.RECURRENT:
+                own[index] = [w for w in own[index] if w.dim() == 2]
+            elif node.kind is Kind.CONVOLUTION and call.args[1].requires_grad:
+                own[index] = [call.args[1]]  # the kernel, even one computed from the input
+        self.cuts.append(Cut(ports, own))
+        return result
+
+    def _cut(self, tensor: Any) -> Any:
+        if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
+            return tensor
+        largest = float(tensor.detach().abs().max()) if tensor.numel() else 0
+        self.is_in_range &= largest == 0 or _SMALLEST_SAFE_ACTIVATION < largest < 1 / _SMALLEST_SAFE_ACTIVATION
+
+        def cut() -> torch.Tensor:
+            fresh = tensor.detach() + self._anchor
+            before = get_gradient_edge(tensor) if tensor.requires_grad else None
+            self._add_port(self._recorder.number_of(tensor), before, get_gradient_edge(fresh))
+            return fresh
+
+        fresh = torch_private.with_autograd(cut, (), {})
+        self._recorder.stand_for(fresh, tensor)
+        return fresh
+
+    def start_at(self, loss: torch.Tensor) -> Signal:
+        edge = get_gradient_edge(loss)
+        return {self._add_port(None, edge, edge): torch.ones_like(loss)}
+
+    def pull(
+        self, signal: Signal, ports: Sequence[int], weights: Sequence[torch.Tensor] = ()
+    ) -> tuple[Signal, list[torch.Tensor | None]]:
+        """What arrives at these ports and weights, without crossing another layer."""
+        roots = [(edge, gradient) for port, gradient in signal.items() if (edge := self.ports[port].before)]
+        targets: list[Any] = [*(self.ports[port].after for port in ports), *weights]
+        if not roots or not targets:
+            return {}, [None] * len(weights)
+        edges, gradients = zip(*roots, strict=True)
+        found = torch.autograd.grad(edges, targets, gradients, retain_graph=True, allow_unused=True)
+        arrived = {port: gradient for port, gradient in zip(ports, found, strict=False) if gradient is not None}
+        return arrived, list(found[len(ports) :])
+
+    def stations(self, topology: Topology, projections: set[int], loss: Signal) -> list[Station]:
+        """The inputs, the layers on paths in the order they ran, and the loss."""
+        fused = defaultdict(list)
+        for cut in self.cuts:
+            fused[topology.leader(topology.source_of[max(cut.weights)])].append(cut)
+        entries = [port for port in self._entries if topology.frontier[self.ports[port].value or 0]]
+        stations, number = [Station(entries, 0, [])], dict.fromkeys(range(len(self.graph.inputs)), INPUTS)
+
+        def feeding(frontier: int) -> list[int]:
+            return sorted({number[leader] for leader in map(topology.leader, members(frontier)) if leader in number})
+
+        for leader, cuts in sorted(fused.items()):
+            first = min(cuts[0].weights)
+            if feed := topology.feed.get(topology.leader(topology.source_of[first])):
+                ports = [port for cut in cuts for port in cut.ports]
+                length = len(cuts[0].weights) - (leader in projections)
+                stations.append(Station(ports, length, feeding(feed), self.graph.nodes[first].kind is Kind.GATHER))
+                number[leader] = len(stations) - 1
+        return [*stations, Station(list(loss), 0, feeding(union(topology.frontier[end] for end in topology.ends)))]

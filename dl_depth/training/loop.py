@@ -1,0 +1,155 @@
+"""Trains one model from one seed."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+
+from dl_depth.capture import containers, isolation
+from dl_depth.capture.forward import ready_to_run
+from dl_depth.capture.subject import Subject
+from dl_depth.errors import DlDepthError
+from dl_depth.graph import Graph
+from dl_depth.measurements import Epoch, Run, Setup
+from dl_depth.protocol import Protocol
+from dl_depth.training import weights
+from dl_depth.training.data import ImageData, Images, augmented, image_size, normalised
+from dl_depth.training.gradients import with_images
+from dl_depth.training.probe import Batch, probe
+from dl_depth.training.run_folder import RunFiles
+
+PROBE_BATCH = 8
+PROBE_PATHS = 128
+_SEEDS_APART = 1_000_003  # more than a run has epochs
+_STEPS_BETWEEN_CHECKS = 20  # reading the loss makes a GPU wait
+
+
+@dataclass
+class Trainer:
+    subject: Subject
+    graph: Graph
+    data: ImageData
+    protocol: Protocol
+    device: torch.device
+    workers: int | None
+    on_step: Callable[[float], None]  # given the epochs done
+    on_epoch: Callable[[Epoch, float], None]  # given the seconds that it took
+
+    def __post_init__(self) -> None:
+        size = image_size(self.subject.name, self.graph.input_specs)
+        self._train, self._test = Images(self.data.train, size), Images(self.data.test, size)
+
+    def run(self, seed: int, files: RunFiles) -> Run:
+        """Starts, or carries on from the last epoch saved. Each epoch is seeded afresh, so both give one result."""
+        protocol = self.protocol
+        with isolation.global_state_restored(self.device), torch.enable_grad(), _repeatable_kernels():
+            model, self._template = ready_to_run(self.subject, self.graph, self.device, "Training", seed=seed)
+            model.float()
+            if protocol.init == "he":
+                weights.initialise_he(model, self.graph)
+            optimizer = torch.optim.SGD(
+                model.parameters(), protocol.lr, protocol.momentum, weight_decay=protocol.weight_decay
+            )
+            run = Run(seed, False, {}, [])
+            if saved := files.load_checkpoint():
+                model.load_state_dict(saved["model"])
+                optimizer.load_state_dict(saved["optimizer"])
+                run = Run(seed, False, saved["layers"], [Epoch(**epoch) for epoch in saved["epochs"]])
+            for number in range(len(run.epochs), protocol.epochs + 1):
+                started = time.monotonic()
+                isolation.seed_everything(seed * _SEEDS_APART + number, self.device)
+                loss = self.train_epoch(model, optimizer, number) if number else None
+                if loss is not None and not math.isfinite(loss):
+                    run = replace(run, diverged=True)
+                    break
+                run.epochs.append(self._probed(model, Epoch(number, loss, *self._evaluate(model)), run))
+                state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+                files.save_checkpoint(state | {"layers": run.layers, "epochs": list(map(asdict, run.epochs))})
+                self.on_epoch(run.epochs[-1], time.monotonic() - started)
+        files.finish(run, None if run.diverged else model.state_dict())
+        return run
+
+    def _loader(self, images: Images, batches: list[list[int]]) -> DataLoader:
+        on_gpu = self.device.type == "cuda"
+        workers = min(os.cpu_count() or 1, 8) * on_gpu if self.workers is None else self.workers
+        return DataLoader(
+            images, batch_sampler=batches, num_workers=workers, pin_memory=on_gpu, generator=torch.Generator()
+        )
+
+    def _scores(self, model: nn.Module, images: torch.Tensor) -> torch.Tensor:
+        args, kwargs = with_images(self._template, normalised(images))
+        return class_scores(containers.find_tensors(model(*args, **kwargs)), len(self.data.classes))
+
+    def train_epoch(self, model: nn.Module, optimizer: torch.optim.Optimizer, number: int) -> float:
+        protocol = self.protocol
+        for group in optimizer.param_groups:
+            group["lr"] = protocol.lr * protocol.lr_factor ** ((number - 1) // protocol.lr_step)
+        model.train()
+        # Batch norm cannot train on a last batch of one image.
+        batches = [
+            batch.tolist() for batch in torch.randperm(len(self._train)).split(protocol.batch_size) if len(batch) > 1
+        ]
+        total = torch.zeros((), device=self.device)
+        for step, (images, labels) in enumerate(self._loader(self._train, batches), 1):
+            images = augmented(images.to(self.device, non_blocking=True), protocol.crop_padding, protocol.flip)
+            loss = F.cross_entropy(self._scores(model, images), labels.to(self.device, non_blocking=True))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            total += loss.detach() * len(labels)
+            self.on_step(number - 1 + step / len(batches))
+            if step % _STEPS_BETWEEN_CHECKS == 0 and not total.isfinite():
+                break
+        is_finite = all(tensor.isfinite().all() for tensor in model.parameters())
+        return float(total) / sum(map(len, batches)) if is_finite else math.nan
+
+    @torch.no_grad()
+    def _evaluate(self, model: nn.Module) -> tuple[float | None, float]:
+        model.eval()
+        batches = [batch.tolist() for batch in torch.arange(len(self._test)).split(self.protocol.batch_size)]
+        loss, correct = 0.0, 0
+        for images, labels in self._loader(self._test, batches):
+            scores = self._scores(model, images.to(self.device)).cpu()
+            loss += float(F.cross_entropy(scores, labels, reduction="sum"))
+            correct += int((scores.argmax(1) == labels).sum())
+        return loss / len(self._test) if math.isfinite(loss) else None, correct / len(self._test)
+
+    def _probed(self, model: nn.Module, epoch: Epoch, run: Run) -> Epoch:
+        """Measures a copy, so that the model's statistics and the random generators stay as they are."""
+        if not self.protocol.probes:
+            return epoch
+        images, labels = self._train.sample(PROBE_BATCH, 0)
+        batch = Batch(with_images(self._template, images.to(self.device)), labels)
+        setup = Setup(self.protocol.init, self.data.name, "training", "", "", str(self.device), run.seed)
+        try:
+            found = probe(self.subject, self.subject.copy_of(model), self.graph, batch, setup, PROBE_PATHS)
+        except DlDepthError as error:
+            if epoch.epoch:
+                return epoch  # on its way to diverging
+            raise DlDepthError(f"{error} To train it without gradient probes, pass --no-probes.") from error
+        if not run.layers:
+            run.layers.update((layer.name, layer.depth) for layer in found.layers)
+        norms = {layer.name: layer.log10_norm and round(layer.log10_norm, 4) for layer in found.layers}
+        return replace(
+            epoch,
+            gradient_depth=found.gradient_depth.value,
+            gradient_depth_error=found.gradient_depth.standard_error,
+            log10_gradient_norms=[norms.get(name) for name in run.layers],
+        )
+
+
+def class_scores(outputs: list[Any], classes: int) -> Any:
+    """The first output with a score for each class. Outputs are tensors, or a graph's values."""
+    return next((output for output in outputs if tuple(output.shape[1:]) == (classes,)), None)
+
+
+def _repeatable_kernels() -> Any:
+    cudnn = torch.backends.cudnn
+    return cudnn.flags(enabled=cudnn.enabled, benchmark=False, deterministic=True)

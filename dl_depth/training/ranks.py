@@ -1,0 +1,54 @@
+"""Shares runs among the processes that torchrun starts. Alone, a process is the one rank."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from dl_depth.capture.devices import parse_device
+
+T = TypeVar("T")
+_PATIENCE = timedelta(days=30)  # a rank with short runs waits for the longest
+
+
+class Ranks(NamedTuple):
+    rank: int = 0
+    count: int = 1
+    local: int = 0
+
+    def device(self, name: str | None) -> torch.device:
+        name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+        return parse_device(f"cuda:{self.local}" if self.count > 1 and name.strip().lower() == "cuda" else name)
+
+    def gather(self, own: list[T]) -> list[T]:
+        """What every rank has, once all have got here."""
+        if self.count == 1:
+            return own
+        parts: list[list[T]] = [[] for _ in range(self.count)]
+        dist.all_gather_object(parts, own)
+        return [item for part in parts for item in part]
+
+    @contextmanager
+    def first_on_each_machine(self) -> Iterator[None]:
+        """For downloads and new folders."""
+        if self.local:
+            self.gather([])
+        yield
+        if not self.local:
+            self.gather([])
+
+
+@contextmanager
+def joined() -> Iterator[Ranks]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
+        yield Ranks()
+        return
+    dist.init_process_group("gloo", timeout=_PATIENCE)
+    try:
+        yield Ranks(dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_RANK", 0)))
+    finally:
+        dist.destroy_process_group()

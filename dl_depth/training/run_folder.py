@@ -1,0 +1,114 @@
+"""The folder that training writes: checkpoints, finished runs, and the results of them all.
+
+results.json            the settings, and every finished run
+MODEL/profile.json      the architecture that was trained
+MODEL/seed0.checkpoint  an unfinished run, after its last whole epoch
+MODEL/seed0.json, .pt   a finished run, and its weights
+"""
+
+import hashlib
+import io
+import re
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dl_depth.errors import DlDepthError, listed
+from dl_depth.files import write_bytes, write_text
+from dl_depth.measurements import Run, Training
+from dl_depth.protocol import TrainingResults
+from dl_depth.report import Report
+from dl_depth.result import Result
+from dl_depth.stored import load_stored
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class _SavedRun(Result):
+    run: Run
+
+
+class RunFiles:
+    def __init__(self, folder: Path, seed: int) -> None:
+        self._checkpoint, self._record, self._weights = (
+            folder / f"seed{seed}.{kind}" for kind in ("checkpoint", "json", "pt")
+        )
+
+    def finished(self) -> Run | None:
+        return load_stored(_SavedRun, self._record, "a training run").run if self._record.exists() else None
+
+    def load_checkpoint(self) -> dict[str, Any] | None:
+        try:
+            return torch.load(self._checkpoint, "cpu", weights_only=True) if self._checkpoint.exists() else None
+        except Exception as error:
+            raise DlDepthError(f"{self._checkpoint} is damaged. Delete it to start that run again.") from error
+
+    def save_checkpoint(self, state: dict[str, Any]) -> None:
+        _save(self._checkpoint, state)
+
+    def finish(self, run: Run, weights: dict[str, Any] | None = None) -> None:
+        if weights:
+            _save(self._weights, weights)
+        write_text(self._record, _SavedRun(run=run).to_json())
+        self._checkpoint.unlink(missing_ok=True)
+
+
+def _save(path: Path, state: dict[str, Any]) -> None:
+    buffer = io.BytesIO()  # torch's own writer reports a full disk as an internal error
+    torch.save(state, buffer)
+    write_bytes(path, buffer.getbuffer())
+
+
+class RunFolder:
+    """Holds runs of one protocol on one data set, and refuses any other."""
+
+    def __init__(self, root: Path, planned: TrainingResults) -> None:
+        self._root, self._planned = root, planned
+        self._results = root / "results.json"
+        if self._results.exists():
+            earlier = load_stored(TrainingResults, self._results, "training results")
+            before, now = (asdict(results.protocol) | {"data": results.data} for results in (earlier, planned))
+            if differences := [_difference(name, before[name], now[name]) for name in now if before[name] != now[name]]:
+                raise DlDepthError(f"{root} holds runs made with {listed(differences)}. Choose another --out.")
+        elif any(root.glob("*/seed*.*")):
+            raise DlDepthError(f"{root} holds runs, but no results.json to give their settings. Choose another --out.")
+        for report in planned.models:
+            file = self._folder(report) / "profile.json"
+            if file.exists() and _architecture(load_stored(Report, file, "a dldepth report")) != _architecture(report):
+                raise DlDepthError(
+                    f"{file.parent} holds runs of another architecture named {report.model}. Choose another --out."
+                )
+        if not self._results.exists():
+            write_text(self._results, replace(planned, models=[]).to_json())
+        for report in planned.models:
+            write_text(self._folder(report) / "profile.json", report.to_json())
+
+    def _folder(self, report: Report) -> Path:
+        plain = re.sub(r"[^a-z0-9_]+", "-", report.model.lower()).strip("-")[-60:]
+        own_args = {name: value for name, value in report.args.items() if name not in ("num_classes", "input")}
+        if plain == report.model and not own_args:
+            return self._root / plain
+        return self._root / f"{plain}-{hashlib.sha256(repr((report.model, own_args)).encode()).hexdigest()[:6]}"
+
+    def files(self, report: Report, seed: int) -> RunFiles:
+        return RunFiles(self._folder(report), seed)
+
+    def write_results(self) -> None:
+        """With every finished run in the folder, whichever command made it."""
+        models = []
+        planned = [self._folder(report) for report in self._planned.models]
+        for folder in dict.fromkeys([*planned, *(file.parent for file in sorted(self._root.glob("*/profile.json")))]):
+            seeds = sorted(int(file.stem[4:]) for file in folder.glob("seed*.json") if file.stem[4:].isdigit())
+            if runs := [run for seed in seeds if (run := RunFiles(folder, seed).finished())]:
+                report = load_stored(Report, folder / "profile.json", "a dldepth report")
+                models.append(replace(report, training=Training.of(runs)))
+        write_text(self._results, replace(self._planned, models=models).to_json())
+
+
+def _difference(name: str, before: Any, now: Any) -> str:
+    return "other images" if name == "data" else f"{name.replace('_', ' ')} {before} (now {now})"
+
+
+def _architecture(report: Report) -> Any:
+    return report.args, report.inputs, [replace(layer, source=None) for layer in report.layers]

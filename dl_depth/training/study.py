@@ -1,0 +1,158 @@
+"""Runs the protocol on several models and seeds."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dl_depth.capture.forward import capture
+from dl_depth.capture.subject import Subject
+from dl_depth.errors import DlDepthError, listed
+from dl_depth.graph import Graph
+from dl_depth.measurements import Epoch, Run, Training
+from dl_depth.models.inputs import Fit, Inputs
+from dl_depth.models.loading import open_model
+from dl_depth.progress import Progress
+from dl_depth.protocol import DataSummary, Protocol, TrainingResults
+from dl_depth.report import Report, build_report
+from dl_depth.shapes import show_shape
+from dl_depth.training import ranks as torchrun
+from dl_depth.training.data import ImageData, check_images, find_data, image_size
+from dl_depth.training.loop import Trainer, class_scores
+from dl_depth.training.run_folder import RunFiles, RunFolder
+
+
+class Study:
+    def __init__(
+        self,
+        models: Sequence[Any],
+        inputs: Inputs,
+        args: dict[str, Any],
+        protocol: Protocol,
+        workers: int | None,
+        progress: Progress,
+        log: Callable[[str], None],
+    ) -> None:
+        self._models, self._inputs, self._args, self._protocol = models, inputs, args, protocol
+        self._workers, self._progress, self._log = workers, progress, log
+
+    def run(self, data_name: str, seeds: int, out: Path, device_name: str | None) -> TrainingResults:
+        with torchrun.joined() as ranks:
+            device = ranks.device(device_name)
+            with ranks.first_on_each_machine():
+                data = find_data(data_name, self._protocol.limit)
+            reports = self._profiles(data)
+            summary = DataSummary(
+                len(data.classes), len(data.train), len(data.test), check_images(data, self._progress)
+            )
+            planned = TrainingResults(protocol=self._protocol, data=summary, models=reports)
+            with ranks.first_on_each_machine():
+                folder = RunFolder(out, planned)
+            jobs = [(index, seed) for index in range(len(reports)) for seed in range(seeds)][ranks.rank :: ranks.count]
+            runs = {(index, seed): folder.files(reports[index], seed).finished() for index, seed in jobs}
+            waiting = [job for job in jobs if runs[job] is None]
+            clock = _Clock([reports[index].macs.total for index, _ in waiting], self._protocol.epochs)
+            for index, seed in waiting:
+                files = folder.files(reports[index], seed)
+                runs[index, seed] = self._train(index, seed, data, files, device, clock, has_bar=ranks.rank == 0)
+                folder.write_results()
+            finished = {job: run for job, run in sorted(ranks.gather(list(runs.items()))) if run}
+            if ranks.rank == 0:
+                for (index, seed), run in finished.items():
+                    folder.files(reports[index], seed).finish(run)  # other machines may not share this folder
+                folder.write_results()
+        trainings = (Training.of([finished[index, seed] for seed in range(seeds)]) for index in range(len(reports)))
+        return replace(planned, models=[replace(report, training=next(trainings)) for report in reports])
+
+    @contextmanager
+    def _opened(self, index: int, data: ImageData) -> Iterator[tuple[Subject, Graph]]:
+        fit = Fit(len(data.classes), self._protocol.size)
+        with open_model(self._models[index], self._inputs, self._args, fit=fit) as subject:
+            yield subject, capture(subject)
+
+    def _profiles(self, data: ImageData) -> list[Report]:
+        """Every model is checked before any is trained."""
+        reports: list[Report] = []
+        for index in range(len(self._models)):
+            with self._opened(index, data) as (subject, graph):
+                report = build_report(graph, subject.name, subject.args).unbroken()
+            image_size(report.model, report.inputs)
+            outputs = [graph.values[value] for value in graph.outputs]
+            if class_scores(outputs, len(data.classes)) is None:
+                raise DlDepthError(
+                    f"{report.model} gives {listed(show_shape(output.shape) for output in outputs) or 'no tensor'}, but "
+                    f"the data has {len(data.classes)} classes. Set its number of classes with --arg."
+                )
+            if any(report.model == other.model for other in reports):
+                raise DlDepthError(f"{report.model} is given twice. Name each model once, and use --seeds for repeats.")
+            reports.append(report)
+        return reports
+
+    def _train(
+        self,
+        index: int,
+        seed: int,
+        data: ImageData,
+        files: RunFiles,
+        device: torch.device,
+        clock: "_Clock",
+        has_bar: bool,
+    ) -> Run:
+        with self._opened(index, data) as (subject, graph):
+            name = f"{subject.name}, seed {seed}"
+
+            def on_step(epochs: float) -> None:
+                clock.advance(epochs)
+                if has_bar:
+                    self._progress(name, clock.done, clock.total)
+
+            def on_epoch(epoch: Epoch, seconds: float) -> None:
+                if epoch.train_loss is not None:
+                    self._log(
+                        f"{name}, epoch {epoch.epoch}/{self._protocol.epochs}: loss {epoch.train_loss:.3f}, "
+                        f"accuracy {epoch.accuracy:.1%}, {seconds:.0f} s; {clock.left()} left"
+                    )
+
+            try:
+                run = Trainer(subject, graph, data, self._protocol, device, self._workers, on_step, on_epoch).run(
+                    seed, files
+                )
+            except torch.OutOfMemoryError as error:
+                raise DlDepthError(f"{name} does not fit in memory. Use a smaller --batch-size or --size.") from error
+            except DlDepthError:
+                raise
+            except Exception as error:
+                raise DlDepthError(f"Training {name} failed{subject.explain(error)}") from error
+        clock.next_run()
+        if run.diverged:
+            self._log(f"{name} diverged in epoch {len(run.epochs)}.")
+        return run
+
+
+class _Clock:
+    """Estimates the time left, taking an epoch to cost in proportion to the model's MACs."""
+
+    def __init__(self, costs: list[int], epochs: int) -> None:
+        self._costs, self._epochs = [max(cost, 1) for cost in costs], epochs
+        self._started = time.monotonic()
+        self._at: float | None = None
+        self.done, self.total = 0.0, float(sum(self._costs) * epochs)
+
+    def advance(self, epochs: float) -> None:
+        if self._at is None:  # epochs resumed from a checkpoint took no time
+            self._at = max(-(-epochs // 1) - 1, 0)
+            self.total -= self._at * self._costs[0]
+        self.done += (epochs - self._at) * self._costs[0]
+        self._at = epochs
+
+    def next_run(self) -> None:
+        self.total -= (self._epochs - (self._at or 0)) * self._costs.pop(0)
+        self._at = None
+
+    def left(self) -> timedelta:
+        return timedelta(seconds=round((time.monotonic() - self._started) * max(self.total / self.done - 1, 0)))
