@@ -6,6 +6,10 @@ from typing import TYPE_CHECKING, Any
 from dl_depth.errors import DlDepthError
 
 if TYPE_CHECKING:
+    from dl_depth.api.checking import check as check
+    from dl_depth.api.comparing import compare as compare
+    from dl_depth.api.experiments import gradients as gradients
+    from dl_depth.api.experiments import train as train
     from dl_depth.api.profiling import bottleneck as bottleneck
     from dl_depth.api.profiling import profile as profile
     from dl_depth.api.shapes import shapecheck as shapecheck
@@ -18,6 +22,10 @@ _HOMES = {
     "profile": "dl_depth.api.profiling",
     "bottleneck": "dl_depth.api.profiling",
     "shapecheck": "dl_depth.api.shapes",
+    "compare": "dl_depth.api.comparing",
+    "check": "dl_depth.api.checking",
+    "gradients": "dl_depth.api.experiments",
+    "train": "dl_depth.api.experiments",
     "register_rule": "dl_depth.capture.mac_rules",
     "Report": "dl_depth.report",
 }

@@ -122,6 +122,14 @@ def is_within(path: str, ancestor: str) -> bool:
     return not ancestor or path == ancestor or path.startswith(ancestor + ".")
 
 
+def ancestors(path: str) -> list[str]:
+    """
+    >>> ancestors("a.b")
+    ['a.b', 'a', '']
+    """
+    return [path.rsplit(".", count)[0] for count in range(path.count(".") + bool(path))] + [""]
+
+
 def common_module(paths: list[str]) -> str:
     """The smallest module that holds all of these."""
     shared = []

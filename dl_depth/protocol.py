@@ -7,6 +7,19 @@ from dl_depth.errors import DlDepthError
 from dl_depth.report import Report
 from dl_depth.result import Result
 
+_RANGES = {
+    "epochs": (1, 10**6),
+    "batch_size": (2, 10**6),
+    "lr": (0, 1e30),
+    "lr_step": (1, 10**6),
+    "lr_factor": (0, 1),
+    "momentum": (0, 1),
+    "weight_decay": (0, 1e30),
+    "crop_padding": (0, 1024),
+    "size": (1, 8192),
+    "limit": (2, math.inf),
+}
+
 
 @dataclass(frozen=True)
 class Protocol:
@@ -27,11 +40,7 @@ class Protocol:
     probes: bool = True
 
     def check(self) -> None:
-        ranges = {
-            "epochs": (1, 10**6), "batch_size": (2, 10**6), "lr": (0, 1e30), "lr_step": (1, 10**6), "lr_factor": (0, 1),
-            "momentum": (0, 1), "weight_decay": (0, 1e30), "crop_padding": (0, 1024), "size": (1, 8192), "limit": (2, math.inf),
-        }  # fmt: skip
-        for name, (low, high) in ranges.items():
+        for name, (low, high) in _RANGES.items():
             if (value := getattr(self, name)) is not None and not low <= value <= high:
                 raise DlDepthError(f"--{name.replace('_', '-')} must be from {low} to {high:g}, not {value}.")
         if self.init not in ("he", "own"):

@@ -88,6 +88,20 @@ class Opinion:
     error: str | None = None
 
 
+@dataclass(frozen=True)
+class Violation:
+    """`value` is over `allowed`, the ceiling that `limit` comes to. `modules` caused most of it."""
+
+    metric: str
+    model: str
+    limit: str
+    value: float
+    allowed: float
+    baseline: float | None
+    modules: list[str]
+    message: str
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Report(Result):
     """The profile of one model on one set of inputs."""
@@ -109,6 +123,7 @@ class Report(Result):
     verification: list[Opinion] | None = None
     gradients: Gradients | None = None
     training: Training | None = None
+    violations: list[Violation] | None = None
 
     @property
     def mismatches(self) -> list[Problem]:

@@ -14,22 +14,28 @@ def load_stored(kind: type[T], path: Path, what: str) -> T:
     return parse_stored(kind, read_json(path), path, what)
 
 
-def parse_stored(kind: type[T], data: Any, path: Path, what: str) -> T:
-    from pydantic import TypeAdapter, ValidationError
-
+def check_version(data: Any, path: Path, what: str) -> None:
     version = data.get("schema_version") if isinstance(data, dict) else None
     if not isinstance(version, int):
         hint = " For a Hugging Face config, pass hf:FOLDER." if isinstance(data, dict) and "model_type" in data else ""
-        raise DlDepthError(f"{path} is not {what}: it has no schema_version.{hint}")
+        raise DlDepthError(f"{path} has no schema_version: it is not {what}.{hint}")
     if version > SCHEMA_VERSION:
         raise DlDepthError(
             f"{path} has schema version {version}, and this dldepth reads up to {SCHEMA_VERSION}. Upgrade dldepth."
         )
+
+
+def parse_stored(kind: type[T], data: Any, path: Path, what: str) -> T:
+    from pydantic import TypeAdapter, ValidationError
+
+    check_version(data, path, what)
     try:
         return TypeAdapter(kind).validate_python(data)
     except ValidationError as error:
         fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"]))
-        raise DlDepthError(
-            f"{path} is damaged, or is not {what} ({place}{': ' * bool(place)}{fault['msg']}). Write it again with dldepth."
-        ) from error
+        cause = f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
+        if data.get("kind") == "baseline" and what != "a baseline":
+            raise DlDepthError(f"{path} is a baseline, not {what}. `dldepth check` compares with it.") from error
+        if "protocol" in data and what != "training results":
+            raise DlDepthError(f"{path} holds training results, not {what}. `dldepth compare` reads them.") from error
+        raise DlDepthError(f"{path} is damaged, or is not {what} ({cause}). Write it again with dldepth.") from error

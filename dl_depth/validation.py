@@ -1,6 +1,6 @@
 """Checks users' YAML against a pydantic model, and reports every fault with its line."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -31,6 +31,19 @@ class _Unknown:
         self.advice = (
             did_you_mean(key, section.model_fields, 2) or f" Known keys: {listed(section.model_fields, most=20)}."
         )
+
+
+def as_list(value: Any) -> Any:
+    """One item may stand for a list of one."""
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def checked(parse: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls one of our parsers, so that its complaint is listed with the file's other faults."""
+    try:
+        return parse(*args, **kwargs)
+    except DlDepthError as error:
+        raise ValueError(str(error)) from error
 
 
 Model = TypeVar("Model", bound=Section)

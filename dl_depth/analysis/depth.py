@@ -105,6 +105,10 @@ class PathCount:
         return self._tallies[reach.tally].longest if reach else None
 
     @property
+    def nominal(self) -> int | None:
+        return self._tallies[self._end.tally].longest if self._end else None
+
+    @property
     def effective(self) -> float | None:
         return self._tallies[self._end.tally].lengths / self._tallies[self._end.tally].paths if self._end else None
 

@@ -116,7 +116,9 @@ class LayerTable:
     def _first_readers(self) -> tuple[dict[int, list[int]], set[int]]:
         """Each parameter goes to the first row that reads it, or anything computed from it alone."""
         graph = self._graph
-        pending = {n: (value.parameter,) for n, value in enumerate(graph.values) if value.parameter is not None}
+        pending: dict[int, tuple[int, ...]] = {
+            n: (value.parameter,) for n, value in enumerate(graph.values) if value.parameter is not None
+        }
         owner: dict[int, int] = {}
         used: set[int] = set()
         for index, node in enumerate(graph.nodes):
@@ -152,7 +154,7 @@ class LayerTable:
             name=self.names[row],
             module=module,
             type=graph.module_types[module] if self._is_whole_module(node) else node.op,
-            kind=kind_of(graph, node),
+            kind=_kind_of(graph, [graph.nodes[index] for index in group]),
             op=node.op,
             params=params,
             macs=node.macs,
@@ -187,8 +189,17 @@ class LayerTable:
         return rows
 
 
-def kind_of(graph: Graph, node: Node) -> str:
-    return layer_kind(graph.values, node) or ("filter" if node.kind is Kind.CONVOLUTION else node.kind.value)
+def _kind_of(graph: Graph, nodes: list[Node]) -> str:
+    first, kinds = nodes[0], {node.kind for node in nodes}
+    if kind := layer_kind(graph.values, first):
+        return kind
+    if len(nodes) > 1 and not first.macs and first.inputs and first.kind not in (Kind.UNKNOWN, Kind.POOL, Kind.RESIZE):
+        keeps_shape = graph.values[first.inputs[0]].shape == graph.values[nodes[-1].outputs[0]].shape
+        if keeps_shape and kinds & {Kind.REDUCE, Kind.NORM}:
+            return "norm"  # spelled out
+        if keeps_shape and Kind.ACTIVATION in kinds:
+            return "activation"
+    return "filter" if first.kind is Kind.CONVOLUTION else first.kind.value
 
 
 def _plain(settings: Any) -> dict[str, Any]:

@@ -168,7 +168,7 @@ class MergeFinder:
         if fitted:
             shortcut, part, fix = fitted
             shapes = [self._shape(shortcut), self._shape(part)]
-            message = f"{show_shape(shapes[0])} and {show_shape(shapes[1])} cannot be joined along axis {node.settings['axis']}."
+            message = f"{' and '.join(map(show_shape, shapes))} cannot be joined along axis {node.settings['axis']}."
             self._report("mismatch", index, [shortcut, part], shapes, message, fix)
 
     def _wrong_width(self, index: int, node: Node) -> None:

@@ -264,7 +264,7 @@ def _reshaped(field: _Field, shape: Shape, result: Shape) -> _Field:
     for axis in field.axes:
         digits: list[_Digit] = []
         for dim, inner, extent in axis.digits:
-            for digit in _located(inner * math.prod(shape[dim + 1 :]), extent, result) or [None]:
+            for digit in _located(inner * math.prod(shape[dim + 1 :]), extent, result) or (None,):
                 if digit is None:
                     break
                 if digits and digits[-1].dim == digit.dim and digits[-1].inner == digit.inner * digit.extent:

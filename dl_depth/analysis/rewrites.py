@@ -76,7 +76,7 @@ def _pooling_rewrite(calls: Sequence[Layer], by_name: Mapping[str, Layer]) -> It
         source = by_name.get(source.inputs[0])
     if not source or len(source.output_shape or ()) < 3 or not (source.receptive_field and source.receptive_field.size):
         return
-    channels, *grid = (source.output_shape or ())[1:]
+    channels, *grid = (source.output_shape or [])[1:]
     width, outputs = layer.settings.get("in_features"), layer.settings.get("out_features", 0)
     if width == channels * math.prod(grid):
         macs = sum(call.macs for call in calls)

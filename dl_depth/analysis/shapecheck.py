@@ -142,7 +142,12 @@ def check_shapes(input_text: str, branch_text: str, layout: str | None = None) -
         first, second = (batch, *first[1:]), (batch, *second[1:])
     shown: list[list[int | str]] = [[symbol or first[0], *first[1:]], [other_symbol or second[0], *second[1:]]]
     axes = [
-        Axis(_AXES[letter], *names, "equal" if one == other else "broadcasts" if 1 in (one, other) else "differs")
+        Axis(
+            _AXES[letter],
+            names[0],
+            names[1],
+            "equal" if one == other else "broadcasts" if 1 in (one, other) else "differs",
+        )
         for letter, names, one, other in zip(layout, zip(*shown, strict=True), first, second, strict=True)
     ]
     if first == second:

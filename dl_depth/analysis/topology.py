@@ -90,8 +90,8 @@ class Topology:
         known = len(self._fused_into) + len(self._routers)
         self.frontier = frontier = [0] * len(graph.values)
         self.feed = {}
-        for source in members(self.starters):
-            frontier[graph.inputs[source]] = 1 << source
+        for starter in members(self.starters):
+            frontier[graph.inputs[starter]] = 1 << starter
         siblings: defaultdict[int, int] = defaultdict(int)
         experts = _Experts(self)
         for index, node in enumerate(graph.nodes):

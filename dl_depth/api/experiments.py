@@ -9,13 +9,14 @@ from dl_depth.errors import DlDepthError
 from dl_depth.measurements import Gradients, Setup
 from dl_depth.progress import Progress, silent
 from dl_depth.protocol import Protocol, TrainingResults
-from dl_depth.report import build_report
+from dl_depth.report import Report, build_report
 
 if TYPE_CHECKING:
     from dl_depth.models.inputs import Inputs
 
 DEFAULT_BATCH = 8
 DEFAULT_MAX_PATHS = 512
+_NO_WEIGHTS = "A saved report holds no weights to run. Pass the model itself."
 
 
 def gradients(
@@ -38,7 +39,8 @@ def gradients(
 
     An input shape that starts with 1 gets a batch of 8, unless `batch` sets another.
     """
-    _refuse_saved([model])
+    if isinstance(model, Report) or is_saved(model):
+        raise DlDepthError(_NO_WEIGHTS)
     if init not in ("own", "he"):
         raise DlDepthError(f"--init is own or he, not {init!r}.")
     if weights and init == "he":
@@ -78,7 +80,8 @@ def train(
     **settings: Any,
 ) -> TrainingResults:
     """Trains each model from each seed, resuming what `out` holds. `settings` are the fields of `Protocol`."""
-    _refuse_saved(models)
+    if any(map(is_saved, models)):
+        raise DlDepthError(_NO_WEIGHTS)
     protocol = Protocol(**settings)
     protocol.check()
     if not 1 <= seeds <= 1000:
@@ -88,8 +91,3 @@ def train(
 
     study = Study(models, inputs, dict(args or {}), protocol, workers, progress, log)
     return study.run(str(data), seeds, Path(out).expanduser(), device)
-
-
-def _refuse_saved(models: Sequence[Model]) -> None:
-    if any(map(is_saved, models)):
-        raise DlDepthError("A saved report holds no weights to run. Pass the model itself.")

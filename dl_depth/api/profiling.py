@@ -1,6 +1,6 @@
 """profile() and bottleneck()."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -28,12 +28,31 @@ def profile(
     inputs_from: str | None = None,
     latency: bool = False,
     verify: bool = False,
+    fail_on: Sequence[str] = (),
 ) -> Report:
     """Parameters, MACs, depth, receptive field and memory of one forward pass in eval mode.
 
     A module that is passed in comes back as it was. Raises DlDepthError if the model cannot be evaluated.
     """
-    return examine(model, inputs, args, device, inputs_from, latency=latency, verify=verify).unbroken()
+    if not fail_on:
+        return examine(model, inputs, args, device, inputs_from, latency=latency, verify=verify).unbroken()
+    from dl_depth.gate.figures import architecture_of
+    from dl_depth.gate.limits import needs_gradients, parse_limit, violations
+
+    limits = list(map(parse_limit, fail_on))
+    report = profile(model, inputs, args, device, inputs_from=inputs_from, latency=latency, verify=verify)
+    if needs_gradients(limits):
+        report = with_gradients(report, model, inputs, args, device, inputs_from=inputs_from)
+    return replace(report, violations=violations(limits, architecture_of(report)))
+
+
+def with_gradients(report: Report, model: Model, *how: Any, inputs_from: str | None = None) -> Report:
+    """Adds what `dldepth gradients` measures by default. `how` is the inputs, arguments and device."""
+    if is_saved(model):
+        return report
+    from dl_depth.api.experiments import gradients
+
+    return replace(report, gradients=gradients(model, *how, inputs_from=inputs_from))
 
 
 def bottleneck(

@@ -182,7 +182,7 @@ def _grouped_product(call: Invocation) -> list[Work]:
     left, right = call.args[:2]
     work = _product_work(call, left, right, left.shape[-1])
     if left.dim() == right.dim() == 2:
-        work = work._replace(macs=pricing.product(*left.shape, right.shape[-1]))
+        work = work._replace(macs=pricing.product(left.shape[0], left.shape[1], right.shape[-1]))
     return [work]
 
 

@@ -37,7 +37,12 @@ def operator_of(func: Any) -> Operator:
             kind = Kind.VIEW
         elif "reduction" in signature.tags:
             kind = Kind.REDUCE
-        elif is_marker or "pointwise" in signature.tags or name.startswith("special_") or ("::" not in name and re.fullmatch(vocabulary.FREE_DERIVATIVES, name)):
+        elif (
+            is_marker
+            or "pointwise" in signature.tags
+            or name.startswith("special_")
+            or ("::" not in name and re.fullmatch(vocabulary.FREE_DERIVATIVES, name))
+        ):
             kind = Kind.OTHER
     return Operator(
         func=func,

@@ -41,8 +41,7 @@ class SourceFinder:
         if (
             package in _NOT_THE_USERS
             or file.name.startswith("<")
-            or (file.is_relative_to(Path(os.__file__).parent)
-            and not installed)
+            or (file.is_relative_to(Path(os.__file__).parent) and not installed)
         ):
             name = None
         elif installed:

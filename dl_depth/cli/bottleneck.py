@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from dl_depth.arguments import parse_args
 from dl_depth.cli import options
 from dl_depth.cli.printing import Printer
 from dl_depth.errors import DlDepthError
@@ -39,9 +40,7 @@ def bottleneck(
             raise DlDepthError(
                 "Give either a model or the calculator's options, not both. A model's input is set with -i."
             )
-        printer.show(
-            profiling.bottleneck(model, inputs, options.parse_args(args), device, inputs_from=inputs_from, top=top)
-        )
+        printer.show(profiling.bottleneck(model, inputs, parse_args(args), device, inputs_from=inputs_from, top=top))
     elif in_channels is None or out_channels is None or inputs or inputs_from or args or device:
         raise DlDepthError(
             "Give a model, or a convolution: dldepth bottleneck --in-channels 192 --out-channels 32 --kernel 5"

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from dl_depth.arguments import parse_args
 from dl_depth.cli import options
 from dl_depth.cli.printing import Printer, progress_bar
 from dl_depth.render.document import Detail
@@ -38,7 +39,7 @@ def gradients(
     printer = Printer(format, json, output, plot, reads=[model, str(weights)])
     with progress_bar() as progress:
         result = experiments.gradients(
-            model, inputs, options.parse_args(args), device, inputs_from=inputs_from, batch=batch, data=data,
+            model, inputs, parse_args(args), device, inputs_from=inputs_from, batch=batch, data=data,
             init=init.strip().lower(), weights=weights, training=not eval_mode, seed=seed, max_paths=max_paths,
             progress=progress,
         )  # fmt: skip

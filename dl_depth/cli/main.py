@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import dl_depth
-from dl_depth.cli import bottleneck, gradients, models, options, profile, shapecheck, train
+from dl_depth.cli import bottleneck, check, compare, gradients, models, options, profile, schema, shapecheck, train
 from dl_depth.cli.printing import tell
 from dl_depth.errors import DlDepthError
 
@@ -22,11 +22,14 @@ app = typer.Typer(
 )
 for command in (
     profile.profile,
+    compare.compare,
     bottleneck.bottleneck,
     shapecheck.shapecheck,
+    check.check,
     gradients.gradients,
     train.train,
     models.models,
+    schema.schema,
 ):
     app.command()(command)
 
@@ -65,9 +68,8 @@ def main(arguments: list[str] | None = None) -> int:
         if isinstance(error, DlDepthError):
             tell(f"Error: {error}")
         else:
-            tell(
-                f"Error: dldepth itself failed ({type(error).__name__}: {error}). Please report it, with the output of --debug."
-            )
+            cause = f"{type(error).__name__}: {error}"
+            tell(f"Error: dldepth itself failed ({cause}). Please report it, with the output of --debug.")
         return 2
     return 0
 

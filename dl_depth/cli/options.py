@@ -1,13 +1,11 @@
 """The options that commands share."""
 
-import ast
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from dl_depth.errors import DlDepthError
 from dl_depth.models.catalog import builtin_files
 
 MODEL_HELP = (
@@ -59,6 +57,10 @@ InputsFrom = Annotated[
 ]
 Args = Annotated[list[str] | None, typer.Option("--arg", metavar="KEY=VALUE", help="A constructor argument.")]
 Device = Annotated[str | None, typer.Option(metavar="cpu|cuda|cuda:N", help="Run the model for real there.")]
+FailOn = Annotated[
+    list[str] | None,
+    typer.Option(metavar="METRIC:LIMIT", help="Exit 1 past a ceiling (macs:4.2G) or growth (macs:+5%)."),
+]
 FormatOption = Annotated[
     Format | None,
     typer.Option("--format", case_sensitive=False, help="By default a table, or what the suffix of -o says."),
@@ -67,21 +69,3 @@ Json = Annotated[bool, typer.Option("--json", help="The same as --format json.")
 Output = Annotated[Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the result here.")]
 Plot = Annotated[Path | None, typer.Option(metavar="FILE.png|svg|pdf", help="Draw the figures here too.")]
 Debug = Annotated[bool, typer.Option("--debug", callback=_set_debugging, is_eager=True, help="Show tracebacks.")]
-
-
-def parse_args(texts: list[str] | None) -> dict[str, Any]:
-    """
-    >>> parse_args(["size=(3,3)", "bias=false", "name=gelu", "rate = 1e-3"])
-    {'size': (3, 3), 'bias': False, 'name': 'gelu', 'rate': 0.001}
-    """
-    args = {}
-    for text in texts or ():
-        key, equals, value = (part.strip() for part in text.partition("="))
-        key = key.replace("-", "_")
-        if not equals or not key.isidentifier():
-            raise DlDepthError(f"Cannot read --arg {text!r}. Write it like --arg num_classes=10.")
-        try:
-            args[key] = value.lower() == "true" if value.lower() in ("true", "false") else ast.literal_eval(value)
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            args[key] = value
-    return args

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
@@ -64,14 +64,20 @@ class Printer:
             check_plot_file(plot)
 
     def show(self, result: Result, detail: Detail | None = None) -> None:
-        from dl_depth.render.output import render
+        from dl_depth.render.output import document_of, render
 
         screen = screen_of(sys.stdout) if self.format == "table" and not self.output else None
         self.write(render(result, self.format, detail, screen))
         if self.plot:
             from dl_depth.render.plots import save_plot
 
-            save_plot(result, self.plot)
+            save_plot(document_of(result).charts, self.plot)
+
+    def tell_hidden(self, messages: Iterable[str]) -> None:
+        """Why a command failed, when its result went to a file or a program."""
+        if self.output or self.format != "table":
+            for message in messages:
+                tell(message)
 
     def write(self, text: str) -> None:
         if self.output:

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from dl_depth.cli import options
+from dl_depth.arguments import parse_args
+from dl_depth.cli import github, options
 from dl_depth.cli.printing import Printer, screen_of, tell
 from dl_depth.render.document import Detail
 
@@ -22,6 +23,7 @@ def profile(
     verify: Annotated[
         bool, typer.Option("--verify", help="Reconcile the totals with fvcore's and torchinfo's.")
     ] = False,
+    fail_on: options.FailOn = None,
     format: options.FormatOption = None,
     json: options.Json = False,
     output: options.Output = None,
@@ -35,7 +37,14 @@ def profile(
     printer = Printer(format, json, output, plot, reads=[model], has_diagram=True)
     try:
         report = profiling.profile(
-            model, inputs, options.parse_args(args), device, inputs_from=inputs_from, latency=latency, verify=verify
+            model,
+            inputs,
+            parse_args(args),
+            device,
+            inputs_from=inputs_from,
+            latency=latency,
+            verify=verify,
+            fail_on=fail_on or (),
         )
     except BrokenModel as broken:
         from dl_depth.render.terminal import to_terminal
@@ -47,3 +56,8 @@ def profile(
             tell(to_terminal(ran, screen_of(sys.stderr)._replace(colour=False)))
         raise
     printer.show(report, Detail(layers, depth))
+    if fail_on:
+        broken_limits = report.violations or []
+        printer.tell_hidden(violation.message for violation in broken_limits)
+        github.report(report, github.for_violations(broken_limits, []))
+        raise typer.Exit(1 if broken_limits else 0)

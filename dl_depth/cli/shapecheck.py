@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from dl_depth.arguments import parse_args
 from dl_depth.cli import options
 from dl_depth.cli.printing import Printer
 from dl_depth.errors import DlDepthError
@@ -55,7 +56,7 @@ def shapecheck(
         result = shapes.shapecheck(
             subjects[0],
             inputs,
-            options.parse_args(args),
+            parse_args(args),
             device,
             inputs_from=inputs_from,
             allow=allow or (),

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from dl_depth.arguments import parse_args
 from dl_depth.cli import options
 from dl_depth.cli.printing import Printer, progress_bar, tell
 
@@ -48,7 +49,7 @@ def train(
     printer = Printer(format, json, output, plot, reads=[*models, str(out / "results.json")])
     with progress_bar() as progress:
         results = experiments.train(
-            models, data, inputs, options.parse_args(args), device, out=out, seeds=seeds, workers=workers,
+            models, data, inputs, parse_args(args), device, out=out, seeds=seeds, workers=workers,
             progress=progress, log=tell, epochs=epochs, batch_size=batch_size, lr=lr, lr_step=lr_step,
             lr_factor=lr_factor, momentum=momentum, weight_decay=weight_decay, init=init.strip().lower(),
             crop_padding=crop_padding, flip=flip, size=size, limit=limit, probes=probes,

@@ -88,7 +88,7 @@ class _Builder:
         return chain(style.units(first, *(style.conv(self.channels, self.channels, 1) for _ in range(2))))
 
     def _inception(self, block: Block, style: Style) -> nn.Module:
-        one, reduce3, three, reduce5, five, pooled = block.branches or ()
+        one, reduce3, three, reduce5, five, pooled = block.branches or []
         before, self.channels = self.channels, one + three + five + pooled
         return blocks.Branches({
             "branch1": chain(style.unit(style.conv(before, one, 1))),

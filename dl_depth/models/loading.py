@@ -102,7 +102,8 @@ def _source(model: "str | Path | nn.Module", args: dict[str, Any], fit: Fit, sta
             else ""
         )
         raise DlDepthError(
-            f"{reference} is not a spec (.yaml), Python code (net.py:Net, package.module:build) or a saved report (.json).{hub}"
+            f"{reference} is not a spec (.yaml), Python code (net.py:Net, package.module:build) "
+            f"or a saved report (.json).{hub}"
         )
     file = catalog.find_builtin(reference)
     return _from_spec(file.stem, file, args, fit)

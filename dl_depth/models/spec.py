@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from dl_depth.errors import DlDepthError, did_you_mean, listed
 from dl_depth.files import fold_name, read_yaml
 from dl_depth.shapes import parse_shape
-from dl_depth.validation import Section, validate
+from dl_depth.validation import Section, as_list, checked, validate
 
 MAX_BLOCKS = 5_000
 
@@ -51,10 +51,6 @@ def _not_a_flag(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"should be a number, not {str(value).lower()}")
     return value
-
-
-def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, dict | str) else [] if value is None else value
 
 
 _Number = BeforeValidator(_not_a_flag)
@@ -113,8 +109,7 @@ class Block(Section):
 
 
 def _named_blocks(value: Any) -> Any:
-    value = _as_list(value)
-    return [{"block": item} if isinstance(item, str) else item for item in value] if isinstance(value, list) else value
+    return [{"block": item} if isinstance(item, str) else item for item in as_list(value)]
 
 
 Blocks = Annotated[
@@ -131,17 +126,14 @@ class Spec(Section):
     norm: Norm = "batch"
     activation: Activation = "relu"
     shortcut: bool = True
-    stem: Blocks = []
-    stages: Annotated[list[Blocks], BeforeValidator(_as_list)] = []
-    head: Blocks = []
+    stem: Blocks = Field(default_factory=list)
+    stages: Annotated[list[Blocks], BeforeValidator(as_list)] = Field(default_factory=list)
+    head: Blocks = Field(default_factory=list)
 
     @field_validator("input", mode="before", json_schema_input_type=str | list[int])
     @classmethod
     def _image(cls, value: Any) -> str:
-        try:
-            shape = parse_shape(str(value))
-        except DlDepthError as error:
-            raise ValueError(str(error)) from error
+        shape = checked(parse_shape, str(value))
         if len(shape) not in (3, 4):
             raise ValueError(f"should be an image, like 1x3x224x224, not {value!r}")
         return "x".join(map(str, (1, *shape)[-4:]))

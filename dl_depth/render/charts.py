@@ -3,36 +3,14 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from dl_depth.analysis.depth import Depth
 from dl_depth.measurements import Epoch, GradientDepth, Gradients, Training
-from dl_depth.render.document import Histogram
+from dl_depth.render.document import Chart, Histogram, Point, Series
 from dl_depth.report import Report
 
-Point = tuple[float, float]
 _MOST_BARS = 60
-
-
-class Series(NamedTuple):
-    name: str
-    points: Sequence[Point]
-    style: Literal["line", "dashed", "dots", "bars", "guide"] = "line"
-    colour: int = 0
-    error: float | None = None
-
-
-class Chart(NamedTuple):
-    title: str
-    x_label: str
-    y_label: str
-    series: Sequence[Series]
-    y_is_power: bool = False  # y holds base-10 logarithms, which reach further than floats do
-    caption: str = ""
-
-    @property
-    def points(self) -> list[Point]:
-        return [point for series in self.series for point in series.points]
 
 
 def path_lengths(depth: Depth, gradient: GradientDepth | None = None) -> Chart:
@@ -99,7 +77,7 @@ def for_reports(reports: Sequence[Report]) -> list[Chart]:
     ):
         dots = _dots(trained, lambda report, x=x: (x(report), _percent(report.training)), errors=True)  # type: ignore[misc]
         charts.append(Chart(f"Accuracy against {label}", label[0].upper() + label[1:], "Top-1 accuracy, %", dots))
-    return [chart for chart in charts if chart.points]
+    return charts
 
 
 def _percent(training: Training | None) -> float | None:

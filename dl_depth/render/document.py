@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
+Point = tuple[float, float]
 Tone = Literal["plain", "good", "warning", "bad", "faint", "heading"]
 
 
 class Number(NamedTuple):
     text: str
     value: float | None  # what it sorts by
+    share: float | None = None  # drawn behind it on a page
 
 
 class Bar(NamedTuple):
@@ -65,22 +67,48 @@ class Picture(NamedTuple):
     title: str
     draw: Callable[[], str]  # returns SVG
     caption: str = ""
-    is_half: bool = False  # may share its row with another
+
+
+class Series(NamedTuple):
+    name: str
+    points: Sequence[Point]
+    style: Literal["line", "dashed", "dots", "bars", "guide"] = "line"
+    colour: int = 0
+    error: float | None = None
+
+
+class Chart(NamedTuple):
+    """Shown on an HTML page, and drawn by --plot."""
+
+    title: str
+    x_label: str
+    y_label: str
+    series: Sequence[Series]
+    y_is_power: bool = False  # y holds base-10 logarithms, which reach further than floats do
+    caption: str = ""
+
+    @property
+    def points(self) -> list[Point]:
+        return [point for series in self.series for point in series.points]
 
 
 class PageOnly(NamedTuple):
-    """A table too long for a terminal."""
+    """What a terminal has no room for."""
 
-    make: Callable[[], Table]
+    make: Callable[[], Table | Text]
 
 
-Block = Text | Code | Facts | Table | Picture | PageOnly
+Block = Text | Code | Facts | Table | Picture | Chart | PageOnly
 
 
 class Document(NamedTuple):
     title: str
     blocks: Sequence[Block]
     records: Callable[[], list[dict[str, Any]]]  # the rows of the CSV
+
+    @property
+    def charts(self) -> list[Chart]:
+        return [block for block in self.blocks if isinstance(block, Chart) and block.points]
 
 
 class Detail(NamedTuple):

@@ -34,12 +34,12 @@ def render(result: Result, format: str, detail: Detail | None = None, screen: "S
     if format == "json":
         return result.to_json()
     if format in ("mermaid", "dot"):
-        from dl_depth.render import diagram_text
+        from dl_depth.render.diagram import text
         from dl_depth.report import Report
 
         if not isinstance(result, Report):
             raise DlDepthError(f"Only `dldepth profile` writes {format}. Choose another format.")
-        return (diagram_text.to_dot if format == "dot" else diagram_text.to_mermaid)(result, (detail or Detail()).depth)
+        return (text.to_dot if format == "dot" else text.to_mermaid)(result, (detail or Detail()).depth)
     document = document_of(result, detail)
     if format == "table":
         from dl_depth.render.terminal import Screen, to_terminal

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from string import digits
 from typing import NamedTuple
 
 from dl_depth.analysis.layers import Layer
@@ -48,7 +49,9 @@ def span_name(first: str, last: str) -> str:
         return (
             f"{first}..{last.removeprefix(parent)}" if parent and last.startswith(parent + ":") else f"{first}..{last}"
         )
-    return f"{first}-{end}" if start.isdigit() and end.isdigit() else f"{first}..{end}"
+    stem = start.rstrip(digits)
+    is_numbered = stem != start and stem == end.rstrip(digits) != end
+    return f"{first}-{end.removeprefix(stem)}" if is_numbered else f"{first}..{end}"
 
 
 def whole_model(report: Report) -> Stage:

@@ -1,11 +1,9 @@
 """Draws a chart as SVG, coloured by the page's style sheet."""
 
 import math
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable
 
-from dl_depth.render.charts import Chart, Series
-from dl_depth.render.document import Picture
+from dl_depth.render.document import Chart, Series
 from dl_depth.render.markup import Markup, element
 
 COLOURS = 8
@@ -13,12 +11,6 @@ _WIDTH, _HEIGHT = 520, 300
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 18, 12, 44
 _MOST_NAMED = 16
 _Scale = Callable[[float], float]
-
-
-def pictures(charts: Iterable[Chart]) -> list[Picture]:
-    return [
-        Picture(chart.title, partial(to_svg, chart), chart.caption, is_half=True) for chart in charts if chart.points
-    ]
 
 
 def ticks(low: float, high: float, *, whole: bool) -> list[float]:

@@ -124,7 +124,8 @@ class PathGradients:
         guess = _Guess(self._stations, _corrected(gains, pilot))
         shares = guess.shares_by_length()
         guessed = _mean_length(shares)
-        lengths, logs = [], []
+        lengths: list[int] = []
+        logs: list[float] = []
         value, error = guessed, math.inf
         while len(logs) < _FEWEST_SAMPLES or (len(logs) < budget and error >= TARGET_ERROR * value):
             length, surprises = self._walk(guess, random)

@@ -17,18 +17,18 @@ _PATIENCE = timedelta(days=30)  # a rank with short runs waits for the longest
 
 class Ranks(NamedTuple):
     rank: int = 0
-    count: int = 1
+    size: int = 1
     local: int = 0
 
     def device(self, name: str | None) -> torch.device:
         name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-        return parse_device(f"cuda:{self.local}" if self.count > 1 and name.strip().lower() == "cuda" else name)
+        return parse_device(f"cuda:{self.local}" if self.size > 1 and name.strip().lower() == "cuda" else name)
 
     def gather(self, own: list[T]) -> list[T]:
         """What every rank has, once all have got here."""
-        if self.count == 1:
+        if self.size == 1:
             return own
-        parts: list[list[T]] = [[] for _ in range(self.count)]
+        parts: list[list[T]] = [[] for _ in range(self.size)]
         dist.all_gather_object(parts, own)
         return [item for part in parts for item in part]
 

@@ -53,7 +53,7 @@ class Study:
             planned = TrainingResults(protocol=self._protocol, data=summary, models=reports)
             with ranks.first_on_each_machine():
                 folder = RunFolder(out, planned)
-            jobs = [(index, seed) for index in range(len(reports)) for seed in range(seeds)][ranks.rank :: ranks.count]
+            jobs = [(index, seed) for index in range(len(reports)) for seed in range(seeds)][ranks.rank :: ranks.size]
             runs = {(index, seed): folder.files(reports[index], seed).finished() for index, seed in jobs}
             waiting = [job for job in jobs if runs[job] is None]
             clock = _Clock([reports[index].macs.total for index, _ in waiting], self._protocol.epochs)
@@ -85,8 +85,8 @@ class Study:
             outputs = [graph.values[value] for value in graph.outputs]
             if class_scores(outputs, len(data.classes)) is None:
                 raise DlDepthError(
-                    f"{report.model} gives {listed(show_shape(output.shape) for output in outputs) or 'no tensor'}, but "
-                    f"the data has {len(data.classes)} classes. Set its number of classes with --arg."
+                    f"{report.model} gives {listed(show_shape(output.shape) for output in outputs) or 'no tensor'}, "
+                    f"but the data has {len(data.classes)} classes. Set its number of classes with --arg."
                 )
             if any(report.model == other.model for other in reports):
                 raise DlDepthError(f"{report.model} is given twice. Name each model once, and use --seeds for repeats.")

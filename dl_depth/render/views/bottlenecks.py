@@ -49,7 +49,8 @@ def document(found: Bottlenecks, _: Detail) -> Document:
     if found.rewrites:
         rows: list[list[Cell]] = [
             [
-                rewrite.module, f"{_REWRITES[rewrite.kind]}: {', '.join(rewrite.layers[rewrite.kind == 'global_pool' :])}",
+                rewrite.module,
+                f"{_REWRITES[rewrite.kind]}: {', '.join(rewrite.layers[rewrite.kind == 'global_pool' :])}",
                 _change(rewrite.params_saved, found.params), _change(rewrite.macs_saved, found.macs),
             ]
             for rewrite in found.rewrites[: 2 * found.top]

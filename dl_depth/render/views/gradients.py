@@ -19,7 +19,6 @@ from dl_depth.render.document import (
     Text,
     exact,
 )
-from dl_depth.render.svg_charts import pictures
 from dl_depth.units import counted, show_depth, show_power
 
 _ROWS = 12
@@ -48,7 +47,7 @@ def document(found: Gradients, detail: Detail) -> Document:
         names = listed((name or "(model)" for name in found.zero_initialised), most=4)
         remedy = "To measure past them, use --init he, or --weights with trained ones."
         blocks.append(Text(f"Weights of zero block the gradient in {names}. {remedy}", "warning"))
-    blocks += pictures([charts.gradient_norms({found.model: found}), charts.path_lengths(found.depth, depth)])
+    blocks += [charts.gradient_norms({found.model: found}), charts.path_lengths(found.depth, depth)]
     step = max((len(found.layers) - 1) / (_ROWS - 1), 1)
     ordered = sorted(found.layers, key=lambda layer: layer.depth)
     shown = ordered if detail.layers else [ordered[round(row * step)] for row in range(min(_ROWS, len(ordered)))]
@@ -82,7 +81,8 @@ def _setup(found: Gradients) -> str:
         loss = f"cross-entropy on {'their' if setup.data else 'random'} labels"
     return (
         f"Measured with {_WEIGHTS.get(setup.weights, f'the weights in {setup.weights}')}, in {setup.mode} mode, on "
-        f"{f'images from {setup.data}' if setup.data else 'random inputs'}, with {loss} (seed {setup.seed}, {setup.dtype}, {setup.device})."
+        f"{f'images from {setup.data}' if setup.data else 'random inputs'}, with {loss} "
+        f"(seed {setup.seed}, {setup.dtype}, {setup.device})."
     )
 
 

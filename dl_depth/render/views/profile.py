@@ -5,42 +5,46 @@ from typing import Any
 
 from dl_depth.analysis.layers import Layer
 from dl_depth.analysis.receptive_field import ReceptiveField
-from dl_depth.errors import listed
-from dl_depth.render import stages
+from dl_depth.render import charts, stages
 from dl_depth.render.document import (
     Block,
     Cell,
     Detail,
     Document,
-    Facts,
-    Histogram,
     Number,
     PageOnly,
+    Picture,
     Table,
     Text,
     Tone,
     exact,
 )
-from dl_depth.render.problems import problem_blocks, verdict
+from dl_depth.render.headline import facts, notes, show_field
+from dl_depth.render.problems import problem_blocks
 from dl_depth.render.stages import Stage
 from dl_depth.report import Opinion, Report
 from dl_depth.shapes import show_shape
-from dl_depth.units import counted, g_macs, show_bytes, show_count, show_depth, show_share
+from dl_depth.units import show_bytes, show_count, show_share
 
 _EXACT_BELOW = 10**12
-_LAYER_WORDS = {"convolution": "convolutional", "lookup": "look-up"}
-_MAC_WORDS = {"convolution": "convolutions", "matmul": "other products", "filter": "fixed filters"}
 
 
 def document(report: Report, detail: Detail) -> Document:
     is_open = detail.layers or detail.depth is not None
     shown = stages.to_depth(report, None if detail.layers else detail.depth) if is_open else stages.summary(report)
-    blocks: list[Block] = [Facts(_facts(report, is_open)), *notes(report)]
+    blocks: list[Block] = [facts(report, in_full=is_open), *notes(report)]
     for problem in report.shapes.problems:
         blocks += problem_blocks(problem)
-    blocks += [*_pictures(report, detail), _stage_table(report, shown, detail)]
+    blocks += [
+        _diagram(report, detail),
+        PageOnly(lambda: Text("Cost by stage", "heading")),
+        _stage_table(report, shown, detail),
+    ]
     blocks += [Text("* The window is wider than the input. + It also has global context.", "faint")] * detail.layers
     blocks += [_opinion(opinion) for opinion in report.verification or ()]
+    blocks += [Text(violation.message, "bad") for violation in report.violations or ()]
+    blocks += [Text("Within the limits.", "good")] * (report.violations == [])
+    blocks += [charts.path_lengths(report.depth), *charts.for_reports([report])]
     blocks.append(PageOnly(lambda: _layer_table(report)))
     by_stage = detail.depth is not None and not detail.layers
     return Document(
@@ -72,114 +76,8 @@ def title(report: Report) -> str:
     return f"{report.model}{arguments} on {', '.join(map(str, report.inputs)) or 'no tensors'}"
 
 
-def show_field(field: ReceptiveField) -> str:
-    return show_shape(_once(field.size)) if field.size else "global" if field.global_context else "-"
-
-
-def _once(sizes: list[Any]) -> list[Any]:
-    return sizes[:1] if len(set(sizes)) == 1 else sizes
-
-
 def _shape(shape: list[int] | None) -> str:
     return "" if shape is None else show_shape(shape)
-
-
-def _facts(report: Report, is_open: bool) -> list[tuple[str, str | Text | Histogram]]:
-    params, macs, depth, field = report.params, report.macs, report.depth, report.receptive_field
-    frozen = params.total - params.trainable
-    extras = [f"{show_count(count)} {word}" for count, word in ((frozen, "frozen"), (params.unused, "unused")) if count]
-    sizes = f"{show_count(params.total)} ({params.total:,})" if params.total >= 1000 else str(params.total)
-    cost = f"{g_macs(macs.total)} G-MACs ({g_macs(2 * macs.total)} GFLOPs)"
-    layers = [
-        f"{count} {_LAYER_WORDS.get(kind, kind)}"
-        for kind, count in report.layer_counts.items()
-        if count or kind in ("convolution", "linear")
-    ]
-    facts: list[tuple[str, str | Text | Histogram]] = [
-        ("Parameters", ", ".join([sizes, *extras])),
-        ("Compute", cost if macs.complete else Text(f"at least {cost}", "warning")),
-    ]
-    if is_open or macs.by_kind.keys() - {"convolution", "linear"}:
-        kinds = (
-            f"{show_share(count, macs.total)} {_MAC_WORDS.get(kind, kind)}" for kind, count in macs.by_kind.items()
-        )
-        facts.append(("MACs by kind", ", ".join(kinds) or "none"))
-    facts.append(("Weight layers", ", ".join(layers)))
-    if depth.paths and depth.histogram:
-        count = (
-            counted(int(depth.paths), "path")
-            if len(depth.paths) < 13
-            else f"{depth.paths[0]}.{depth.paths[1]}e{len(depth.paths) - 1} paths"
-        )
-        facts.append(("Depth", f"nominal {depth.nominal}, effective {show_depth(depth.effective)}, over {count}"))
-        others = {
-            "shortest": depth.shortest,
-            "midpoint": depth.midpoint,
-            "core": depth.core,
-            "strict": depth.effective_strict,
-        }
-        facts += [
-            ("Other depths", ", ".join(f"{name} {show_depth(value)}" for name, value in others.items()))
-        ] * is_open
-        facts.append(("Path lengths", Histogram({str(depth.shortest): 0.0, str(depth.nominal): 0.0} | depth.histogram)))
-    else:
-        facts.append(
-            ("Depth", Text("none: no path leads from an input through a weight layer to an output", "warning"))
-        )
-    if field.size and field.stride:
-        remarks = ", wider than the input" * field.exceeds_input + ", with global context" * field.global_context
-        facts.append(
-            ("Receptive field", f"{show_shape(field.size)}, stride {show_shape(_once(field.stride))}{remarks}")
-        )
-    memory = report.memory
-    facts.append(
-        (
-            "Memory",
-            f"{show_bytes(memory.weight_bytes)} of weights, {show_bytes(memory.peak_activation_bytes)} of activations at the peak",
-        )
-    )
-    facts.append(("Shapes", verdict(report.shapes.merges, report.shapes.problems)))
-    if latency := report.latency:
-        low, high = latency.quartiles_ms
-        facts.append(
-            (
-                "Latency",
-                f"{latency.median_ms:.3g} ms on {latency.device} (median of {latency.runs}; quartiles {low:.3g} to {high:.3g})",
-            )
-        )
-    return facts
-
-
-def notes(report: Report) -> list[Text]:
-    found = []
-    if not report.macs.complete:
-        found.append(
-            f"The MACs are a lower bound: no rule counts {listed(report.macs.uncounted)}. dl_depth.register_rule adds one."
-        )
-    if report.macs.data_dependent:
-        places = listed(report.macs.data_dependent, most=2)
-        found.append(
-            f"The cost may depend on the data: the pass reads values at {places}. These figures are for a seeded run."
-        )
-    if report.params.unused:
-        owners = dict.fromkeys(_unused_owner(report, name) for name in report.params.unused_names)
-        found.append(f"Unused in eval mode: {listed(owners, most=4)}.")
-    if report.params.unregistered:
-        found.append(
-            f"The count includes {report.params.unregistered:,} parameters that model.parameters() lacks, so no optimizer would see them. Are some modules in a plain list?"
-        )
-    return [Text(note, "warning") for note in found]
-
-
-def _unused_owner(report: Report, name: str) -> str:
-    """The largest module around this parameter that never runs."""
-    parts = name.split(".")
-    for count in range(1, len(parts)):
-        path = ".".join(parts[:count])
-        module = report.modules.get(path)
-        if module is None or (module.output_shape is None and not module.type.endswith(("List", "Dict"))):
-            return path if module or count < len(parts) - 1 else name.removesuffix(".weight").removesuffix(".bias")
-    return name
 
 
 def _stage_table(report: Report, shown: list[Stage], detail: Detail) -> Table:
@@ -192,7 +90,10 @@ def _stage_table(report: Report, shown: list[Stage], detail: Detail) -> Table:
     def row(label: str, shape: str, own_params: int, own_macs: int, field: str) -> list[Cell]:
         if detail.layers:
             return [label, shape, number(own_params), number(own_macs), Number(field, None)]
-        shares = (Number(show_share(part, whole), part) for part, whole in ((own_params, params), (own_macs, macs)))
+        shares = (
+            Number(show_share(part, whole), part, part / (whole or 1))
+            for part, whole in ((own_params, params), (own_macs, macs))
+        )
         return [label, shape, number(own_params), next(shares), number(own_macs), next(shares)]
 
     rows = [row(stage.label, _shape(stage.output_shape), stage.params, stage.macs, _field(stage)) for stage in shown]
@@ -243,8 +144,16 @@ def _layer_table(report: Report) -> Table:
     )
 
 
-def _pictures(report: Report, detail: Detail) -> list[Block]:
-    return []
+def _diagram(report: Report, detail: Detail) -> Picture:
+    def draw() -> str:
+        from dl_depth.render.diagram import svg
+
+        return svg.draw(report, detail.depth)
+
+    caption = (
+        "Shortcuts are orange. A dashed frame is a block that repeats, drawn as its first. Point at a box for its cost."
+    )
+    return Picture("Block diagram", draw, caption + " Shape problems are red." * bool(report.shapes.problems))
 
 
 def _opinion(opinion: Opinion) -> Block:
@@ -253,10 +162,9 @@ def _opinion(opinion: Opinion) -> Block:
         return Text(f"{what}: it failed ({opinion.error}).", "warning")
     steps = [(difference.reason, difference.amount) for difference in opinion.differences]
     steps += [("UNEXPLAINED", opinion.unexplained)] * bool(opinion.unexplained)
-    rows: list[list[Cell]] = [
-        ["dldepth", exact(opinion.ours)],
-        *([reason, Number(f"{amount:+,}", amount)] for reason, amount in steps),
-    ]
+    rows: list[list[Cell]] = [["dldepth", exact(opinion.ours)]]
+    for reason, amount in steps:
+        rows.append([reason, Number(f"{amount:+,}", amount)])
     return Table([what, ""], rows, [opinion.tool, exact(opinion.theirs)])
 
 

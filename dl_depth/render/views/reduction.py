@@ -22,7 +22,8 @@ def document(table: ReductionTable, _: Detail) -> Document:
     )
     blocks.append(Text(f"Break-even at {table.break_even:,.1f}: {saving}."))
     where = f" on a {show_shape(table.size)} map" if table.size else ""
-    title = f"A {table.kernel}x{table.kernel} convolution from {table.in_channels} to {table.out_channels} channels{where}, {'with' if table.bias else 'without'} biases"
+    layer = f"A {table.kernel}x{table.kernel} convolution from {table.in_channels} to {table.out_channels} channels"
+    title = f"{layer}{where}, {'with' if table.bias else 'without'} biases"
     return Document(title, blocks, lambda: [vars(design) | {"layers": "; ".join(design.layers)} for design in designs])
 
 

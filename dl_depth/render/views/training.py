@@ -6,7 +6,6 @@ from dl_depth.measurements import Training
 from dl_depth.protocol import TrainingResults
 from dl_depth.render import charts
 from dl_depth.render.document import Block, Cell, Detail, Document, Number, Table, Text
-from dl_depth.render.svg_charts import pictures
 from dl_depth.report import Report
 from dl_depth.units import counted, g_macs, show_count, show_depth
 
@@ -15,22 +14,26 @@ FRONT_NOTE = "* No other model is as accurate with fewer MACs."
 
 def document(results: TrainingResults, _: Detail) -> Document:
     protocol, data, best = results.protocol, results.data, front(results.models)
-    rows: list[list[Cell]] = [
-        [
-            report.model, *(Number(show_depth(depth), depth) for depth in (report.depth.nominal, report.depth.effective, report.training.gradient_depth)),
-            Number(show_count(report.params.total), report.params.total), Number(g_macs(report.macs.total), report.macs.total),
-            accuracy(report.training, index in best),
-        ]
-        for index, report in enumerate(results.models)
-        if report.training
-    ]  # fmt: skip
+    rows = [_row(report, index in best) for index, report in enumerate(results.models)]
     headings = ["Model", "Nominal depth", "Effective depth", "Gradient depth", "Params", "G-MACs", "Top-1 %"]
     blocks: list[Block] = [Table(headings, rows)]
     blocks.append(Text(f"Top-1 after the last epoch, as mean and standard deviation over seeds. {FRONT_NOTE}", "faint"))
-    blocks += [*divergences(results.models), *pictures(charts.for_reports(results.models))]
+    blocks += [*divergences(results.models), *charts.for_reports(results.models)]
     seeds = max((len(report.training.runs) for report in results.models if report.training), default=0)
-    title = f"{counted(protocol.epochs, 'epoch')} on {data.train_images:,} images of {data.classes:,} classes, {counted(seeds, 'seed')}"
+    images = f"{data.train_images:,} images of {data.classes:,} classes"
+    title = f"{counted(protocol.epochs, 'epoch')} on {images}, {counted(seeds, 'seed')}"
     return Document(title, blocks, lambda: _records(results))
+
+
+def _row(report: Report, is_on_front: bool) -> list[Cell]:
+    depths = (report.depth.nominal, report.depth.effective, report.training.gradient_depth if report.training else None)
+    return [
+        report.model,
+        *(Number(show_depth(depth), depth) for depth in depths),
+        Number(show_count(report.params.total), report.params.total),
+        Number(g_macs(report.macs.total), report.macs.total),
+        accuracy(report.training, is_on_front),
+    ]
 
 
 def front(reports: list[Report]) -> set[int]:

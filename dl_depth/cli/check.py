@@ -1,0 +1,48 @@
+"""dldepth check"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dl_depth.arguments import parse_args
+from dl_depth.cli import github, options
+from dl_depth.cli.printing import Printer, progress_bar, tell
+from dl_depth.errors import DlDepthError
+
+
+def check(
+    config: Annotated[Path, typer.Option("--config", "-c", metavar="FILE")] = Path("dldepth.yaml"),
+    update: Annotated[bool, typer.Option("--update", help="Write the baselines.")] = False,
+    base: Annotated[str | None, typer.Option(metavar="REVISION", help="Compare with this git revision's code.")] = None,
+    init: Annotated[str | None, typer.Option(metavar="MODEL", help="Write a starter config and baseline.")] = None,
+    inputs: options.Inputs = None,
+    inputs_from: options.InputsFrom = None,
+    args: options.Args = None,
+    format: options.FormatOption = None,
+    json: options.Json = False,
+    output: options.Output = None,
+    debug: options.Debug = False,
+) -> None:
+    """The CI gate: hold the models in dldepth.yaml to their limits, baselines and shapes."""
+    from dl_depth.api import checking
+
+    printer = Printer(format, json, output, reads=[str(config)])
+    if init is not None and not update and base is None:
+        result = checking.start_config(config, init, inputs or (), parse_args(args), inputs_from)
+    elif init is not None or inputs or inputs_from or args:
+        raise DlDepthError(
+            "-i, --arg and --inputs-from go with --init, which takes no --update or --base. Later, edit the config."
+        )
+    else:
+        with progress_bar() as progress:
+            result = checking.check(config, update=update, base=base, progress=progress)
+    printer.show(result)
+    printer.tell_hidden(violation.message for model in result.models for violation in model.violations)
+    github.report(result, [note for model in result.models for note in github.for_check(model)])
+    errors = [model.error for model in result.models if model.error]
+    for error in errors:
+        tell(f"Error: {error}")
+    if errors and update:
+        tell("No baseline was written.")
+    raise typer.Exit(2 if errors else 0 if result.ok else 1)

@@ -1,0 +1,51 @@
+"""dldepth compare"""
+
+from typing import Annotated
+
+import typer
+
+from dl_depth.arguments import parse_args
+from dl_depth.cli import github, options
+from dl_depth.cli.printing import Printer, progress_bar, tell
+
+
+def compare(
+    models: options.Models,
+    inputs: options.Inputs = None,
+    inputs_from: options.InputsFrom = None,
+    args: options.Args = None,
+    device: options.Device = None,
+    fail_on: options.FailOn = None,
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="METRIC:LIMIT", help="Show only the models within this.")
+    ] = None,
+    sort: Annotated[
+        str | None, typer.Option(metavar="METRIC", help="Order the models by this, or by accuracy or name.")
+    ] = None,
+    gradients: Annotated[bool, typer.Option("--gradients", help="Measure each model's gradients too.")] = False,
+    format: options.FormatOption = None,
+    json: options.Json = False,
+    output: options.Output = None,
+    plot: options.Plot = None,
+    debug: options.Debug = False,
+) -> None:
+    """Models side by side; with two, what changed and whether it is allowed."""
+    from dl_depth.api import comparing
+
+    printer = Printer(format, json, output, plot, reads=models)
+    with progress_bar() as progress:
+        result = comparing.compare(
+            models, inputs, parse_args(args), device, inputs_from=inputs_from, fail_on=fail_on or (), keep=keep or (),
+            sort=sort, gradients=gradients, progress=progress,
+        )  # fmt: skip
+    printer.show(result)
+    printer.tell_hidden(violation.message for violation in result.violations)
+    if fail_on:
+        github.report(result, github.for_violations(result.violations, result.changes))
+    # In a screening, candidates that cannot be built are expected.
+    if result.failures and (fail_on or not keep):
+        for failure in result.failures:
+            tell(f"Error: {failure.error}")
+        raise typer.Exit(2)
+    printer.tell_hidden(f"Skipped {failure.model}: {failure.error}" for failure in result.failures)
+    raise typer.Exit(1 if result.violations else 0)

@@ -1,0 +1,139 @@
+"""The baseline file: a model's totals, and a line for each layer with that layer's own facts and edges."""
+
+import json
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from dl_depth.analysis.depth import PathCount
+from dl_depth.analysis.layers import Layer, input_name
+from dl_depth.errors import DlDepthError
+from dl_depth.files import read_json
+from dl_depth.gate.figures import Architecture, Totals, architecture_of
+from dl_depth.gate.ordering import plain_settings
+from dl_depth.graph import ancestors, is_within
+from dl_depth.report import Report
+from dl_depth.result import SCHEMA_VERSION
+from dl_depth.shapes import Input
+from dl_depth.stored import parse_stored
+
+_REMEDY = "Restore it, or write it again with `dldepth check --update`."
+
+
+@dataclass(frozen=True)
+class _Line:
+    name: str
+    type: str
+    kind: str
+    op: str = ""
+    module: str | None = None  # when the name does not give it
+    params: int = 0
+    macs: int = 0
+    shape: list[int] | None = None
+    settings: dict[str, int | bool | list[int]] = field(default_factory=dict)
+    length: int | None = None
+    fused_with: str | None = None
+    inputs: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _File:
+    schema_version: int
+    kind: Literal["baseline"]
+    inputs: list[Input]
+    totals: Totals
+    layers: list[_Line]
+    outputs: list[str]
+
+
+class _Edges:
+    """An edge names a module, and means the latest layer in it, so a block's edits stay out of the next one's lines."""
+
+    def __init__(self, inputs: int) -> None:
+        self._latest = {name: name for name in map(input_name, range(inputs))}
+        self._modules: dict[str, str] = {}
+
+    def add(self, layer: Layer) -> None:
+        self._modules[layer.name] = layer.module
+        self._latest.update(dict.fromkeys((layer.name, f"={layer.name}", *ancestors(layer.module)[:-1]), layer.name))
+
+    def written(self, name: str, reader: str | None) -> str:
+        outside = [
+            path
+            for path in ancestors(self._modules.get(name, ""))[:-1]
+            if reader is None or not is_within(reader, path)
+        ]
+        return next((edge for edge in (*reversed(outside), name) if self._latest.get(edge) == name), f"={name}")
+
+    def read(self, edge: str) -> str:
+        return self._latest[edge]
+
+
+def _module_in(name: str) -> str:
+    return re.split("[:#]", name)[0]
+
+
+def baseline_text(model: Architecture) -> str:
+    edges, lines = _Edges(len(model.inputs)), []
+    for layer in model.layers:
+        line = _Line(
+            layer.name, layer.type, layer.kind, layer.op,
+            None if layer.module == _module_in(layer.name) else layer.module,
+            layer.params, layer.macs, layer.output_shape, plain_settings(layer), layer.length, layer.fused_with,
+            [edges.written(name, layer.module) for name in layer.inputs],
+        )  # fmt: skip
+        lines.append({key: value for key, value in vars(line).items() if value != getattr(_BLANK, key)})
+        edges.add(layer)
+
+    def compact(value: Any) -> str:
+        return json.dumps(value, default=vars, separators=(",", ":"))
+
+    def spread(items: list[str]) -> str:
+        return "\n    " + ",\n    ".join(items) + "\n  " if items else ""
+
+    parts = {
+        "schema_version": str(SCHEMA_VERSION),
+        "kind": '"baseline"',
+        "inputs": compact(model.inputs),
+        "totals": "{" + spread([f'"{key}": {compact(value)}' for key, value in vars(model.totals).items()]) + "}",
+        "layers": f"[{spread(list(map(compact, lines)))}]",
+        "outputs": compact([edges.written(name, None) for name in model.outputs]),
+    }
+    return "{\n" + ",\n".join(f'  "{key}": {text}' for key, text in parts.items()) + "\n}\n"
+
+
+_BLANK = _Line("\0", "\0", "\0")
+
+
+def read_baseline(path: Path) -> Architecture:
+    """A saved report serves too."""
+    name = f"the baseline {path}"
+    if not path.exists():
+        raise DlDepthError(f"There is no baseline {path}. Write it with `dldepth check --update`, and commit it.")
+    data = read_json(path)
+    if isinstance(data, dict) and "model" in data:
+        return architecture_of(parse_stored(Report, data, path, "a dldepth report"))._replace(name=name)
+    file = parse_stored(_File, data, path, "a baseline")
+    edges, layers = _Edges(len(file.inputs)), []
+    try:
+        for line in file.layers:
+            own = {key: getattr(line, key) for key in ("op", "params", "macs", "settings", "length", "fused_with")}
+            module = _module_in(line.name) if line.module is None else line.module
+            layer = Layer(line.name, module, line.type, line.kind, output_shape=line.shape, **own)
+            layers.append(replace(layer, inputs=list(map(edges.read, line.inputs))))
+            edges.add(layer)
+        outputs = list(map(edges.read, file.outputs))
+    except KeyError as error:
+        raise DlDepthError(f"{path} is damaged: a layer reads {error}, which it lacks. {_REMEDY}") from error
+    paths = PathCount(layers, outputs)
+    found = replace(
+        file.totals,
+        params=sum(layer.params for layer in layers),
+        macs=sum(layer.macs for layer in layers),
+        nominal_depth=paths.nominal,
+        effective_depth=paths.effective,
+    )
+    if found != file.totals:
+        raise DlDepthError(f"{path} is damaged: its layers do not add up to its totals, as after a merge. {_REMEDY}")
+    return Architecture(name, file.inputs, file.totals, layers, outputs)

@@ -1,0 +1,186 @@
+"""dldepth.yaml: the models to check, and their limits."""
+
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import yaml
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+
+from dl_depth.arguments import parse_value
+from dl_depth.errors import DlDepthError
+from dl_depth.files import read_yaml
+from dl_depth.gate.limits import Limit, parse_amount
+from dl_depth.shapes import parse_input
+from dl_depth.validation import Section, as_list, checked, validate
+
+Amount = str | int | float
+
+
+class Bounds(Section):
+    max: Annotated[Amount | None, Field(description="A ceiling, such as 4.2G")] = None
+    max_increase: Annotated[Amount | None, Field(description="Growth over the baseline, such as 5% or 0")] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _says_which(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or not data:
+            raise ValueError("give max, max_increase or both under it")
+        return data
+
+    @field_validator("max", "max_increase", mode="plain", json_schema_input_type=Amount)
+    @classmethod
+    def _readable(cls, value: Any, info: ValidationInfo) -> str:
+        text = "" if value is None else str(value)
+        checked(parse_amount, info.context["metric"], text, is_growth=info.field_name == "max_increase")  # type: ignore[index]
+        return text
+
+
+class Limits(Section):
+    params: Bounds | None = None
+    macs: Bounds | None = None
+    nominal_depth: Bounds | None = None
+    effective_depth: Bounds | None = None
+    activation_memory: Bounds | None = None
+    gradient_depth: Bounds | None = None
+
+    @field_validator("*", mode="plain", json_schema_input_type=Bounds)
+    @classmethod
+    def _in_the_metrics_units(cls, value: Any, info: ValidationInfo) -> Bounds:
+        return Bounds.model_validate(value, context={"metric": info.field_name})
+
+    def parsed(self) -> list[Limit]:
+        return [
+            parse_amount(metric, text, is_growth=key == "max_increase")
+            for metric, bounds in self
+            for key, text in bounds or ()
+            if text is not None
+        ]
+
+
+def _path(value: Any) -> Any:
+    return value.strip().replace("\\", "/") if isinstance(value, str) else value
+
+
+Reference = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
+
+
+class Entry(Section):
+    """One model. Paths are relative to the config file."""
+
+    model: Reference
+    name: Annotated[str | None, Field(description="Shown in place of the model; --base finds the entry by it")] = None
+    input: list[str] = Field(default_factory=list)
+    inputs_from: Reference | None = None
+    args: dict[str, Any] = Field(default_factory=dict)
+    allow: Annotated[list[str], Field(description="Modules whose broadcasts are intended")] = Field(
+        default_factory=list
+    )
+    baseline: Reference | None = None
+    limits: Limits = Limits()
+
+    @field_validator(
+        "input", mode="before", json_schema_input_type=str | list[str | int | list[int]] | dict[str, str | list[int]]
+    )
+    @classmethod
+    def _shapes(cls, value: Any) -> list[str]:
+        is_one_shape = not isinstance(value, list) or (value and all(isinstance(size, int) for size in value))
+        texts = (
+            [f"{name}={shape}" for name, shape in value.items()]
+            if isinstance(value, dict)
+            else [value]
+            if is_one_shape
+            else value
+        )
+        for text in texts:
+            checked(parse_input, str(text))
+        return list(map(str, texts))
+
+    @field_validator("args", mode="before")
+    @classmethod
+    def _as_on_the_command_line(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value or {}
+        return {name: parse_value(item) if isinstance(item, str) else item for name, item in value.items()}
+
+    @field_validator("allow", mode="before", json_schema_input_type=str | list[str | float])
+    @classmethod
+    def _patterns(cls, value: Any) -> Any:
+        return [str(item) if isinstance(item, int | float) else item for item in as_list(value)]
+
+    @field_validator("limits", mode="before")
+    @classmethod
+    def _may_be_empty(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    @field_validator("baseline")
+    @classmethod
+    def _is_json(cls, value: str | None) -> str | None:
+        if value is not None and not value.lower().endswith(".json"):
+            raise ValueError(f"should be a .json file, not {value!r}")
+        return value
+
+    @model_validator(mode="after")
+    def _has_one_kind_of_input(self) -> "Entry":
+        if self.input and self.inputs_from:
+            raise ValueError("give input or inputs_from, not both")
+        return self
+
+    @property
+    def title(self) -> str:
+        return self.name or self.model
+
+
+class Config(Section):
+    """What `dldepth check` checks."""
+
+    models: Annotated[list[Entry], Field(json_schema_extra={"minItems": 1})]
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _has_something(cls, value: Any) -> Any:
+        if not value:
+            raise ValueError("there is nothing to check; add an entry such as `- model: net.py:Net`")
+        return as_list(value)
+
+    @field_validator("models")
+    @classmethod
+    def _baselines_apart(cls, entries: list[Entry]) -> list[Entry]:
+        paths = [Path(entry.baseline.lower()).resolve() for entry in entries if entry.baseline]
+        if shared := next((path for path in paths if paths.count(path) > 1), None):
+            raise ValueError(f"two entries share the baseline {shared.name}; give each its own")
+        return entries
+
+
+class Placed(NamedTuple):
+    entry: Entry
+    place: str
+
+
+def read_config(path: Path) -> list[Placed]:
+    if not path.exists():
+        raise DlDepthError(f"There is no {path}. Write one with: dldepth check --init MODEL")
+    file = read_yaml(path)
+    config = validate(Config, file, "a dldepth config")
+    return [Placed(entry, file.place(["models", index])) for index, entry in enumerate(config.models)]
+
+
+def starter_text(entry: dict[str, Any]) -> str:
+    """`entry` holds the model, its inputs and its baseline."""
+    head = yaml.safe_dump([{key: value for key, value in entry.items() if value}], sort_keys=False, allow_unicode=True)
+    return (
+        "# `dldepth check` holds these models to their limits. Paths are relative to this file.\n"
+        "# After a change that is meant, run `dldepth check --update` and commit the baseline.\n"
+        "models:\n" + "".join(f"  {line}\n" for line in head.splitlines()) + _STARTER_LIMITS
+    )
+
+
+_STARTER_LIMITS = """\
+    limits:
+      # Each metric takes max_increase (5%, 100K) over the baseline, max (26M, 4.2G), or both.
+      params:
+        max_increase: 0%
+      macs:
+        max_increase: 0%
+      effective_depth:
+        max_increase: 0
+"""

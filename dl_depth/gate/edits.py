@@ -1,0 +1,145 @@
+"""Groups the differences between two aligned models into the edits that a person made."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+
+from dl_depth.analysis.layers import Layer, input_name
+from dl_depth.gate.alignment import Pair, align
+from dl_depth.gate.figures import Architecture
+from dl_depth.gate.ordering import all_facts, in_flow_order, own_facts
+from dl_depth.graph import ancestors
+
+OLD, NEW = 0, 1
+
+
+def _with_ends(model: Architecture) -> tuple[list[Layer], Layer]:
+    """Layers that stand for the model's inputs and for its outputs, so that their edges are compared too."""
+    inputs = [
+        Layer(input_name(n), "", "input", "input", output_shape=list(item.shape)) for n, item in enumerate(model.inputs)
+    ]
+    return inputs, Layer("<output>", "", "output", "output", inputs=model.outputs)
+
+
+class Edits:
+    """`pairs` are the aligned layers. `groups` holds, for each edit, the positions of its pairs."""
+
+    def __init__(self, old: Architecture, new: Architecture) -> None:
+        (old_inputs, old_end), (new_inputs, new_end) = _with_ends(old), _with_ends(new)
+        self.pairs: list[Pair] = [
+            *itertools.zip_longest(old_inputs, new_inputs),
+            *align(in_flow_order(old.layers, old.outputs), in_flow_order(new.layers, new.outputs)),
+            (old_end, new_end),
+        ]
+        self._at = [{layer.name: at for at, layer in self.layers(side)} for side in (OLD, NEW)]
+        self.rewired = set(self._find_rewired())
+        touched = [at for at, (a, b) in enumerate(self.pairs) if not a or not b or all_facts(a) != all_facts(b)]
+        self._parent = {at: at for at in sorted({*touched, *self.rewired})}
+        self._join_by_shapes()
+        for side in (OLD, NEW):
+            self._join_unpaired(side)
+        self._join_replacements()
+        self._join_moves()
+        groups = defaultdict(list)
+        for at in self._parent:
+            groups[self._root(at)].append(at)
+        self.groups = list(groups.values())
+
+    def layers(self, side: int) -> Iterator[tuple[int, Layer]]:
+        return ((at, layer) for at, pair in enumerate(self.pairs) if (layer := pair[side]))
+
+    def is_paired(self, at: int) -> bool:
+        return all(self.pairs[at])
+
+    def feeding(self, at: int, side: int) -> list[int]:
+        layer = self.pairs[at][side]
+        return [self._at[side][name] for name in layer.inputs if name in self._at[side]] if layer else []
+
+    def _root(self, at: int) -> int:
+        while self._parent[at] != at:
+            self._parent[at] = self._parent[self._parent[at]]
+            at = self._parent[at]
+        return at
+
+    def _join(self, first: int, second: int) -> None:
+        self._parent[self._root(first)] = self._root(second)
+
+    def _find_rewired(self) -> Iterator[int]:
+        """Pairs that read a paired layer in one model which nothing added or removed passes on to them in the other."""
+        passed_on: dict[int, set[int]] = {}
+        for at in range(len(self.pairs)):
+            direct = [self.feeding(at, side) for side in (OLD, NEW)]
+            reached = [
+                {origin for source in sources for origin in passed_on.get(source, (source,))} for sources in direct
+            ]
+            if not self.is_paired(at):
+                passed_on[at] = reached[OLD] | reached[NEW]
+            elif any(
+                self.is_paired(source) and source not in reached[1 - side]
+                for side in (OLD, NEW)
+                for source in direct[side]
+            ):
+                yield at
+
+    def _shapes_into(self, at: int, side: int) -> set[str]:
+        return {repr(layer.output_shape) for source in self.feeding(at, side) if (layer := self.pairs[source][side])}
+
+    def _join_by_shapes(self) -> None:
+        for at in self._parent:
+            is_fed_otherwise = self.is_paired(at) and self._shapes_into(at, OLD) != self._shapes_into(at, NEW)
+            for source in self.feeding(at, OLD) + self.feeding(at, NEW):
+                a, b = self.pairs[source]
+                if a.output_shape != b.output_shape if a and b else is_fed_otherwise or self._has_other_operands(at):
+                    self._join(at, source)
+
+    def _has_other_operands(self, at: int) -> bool:
+        a, b = self.pairs[at]
+        return bool(a and b and len(a.inputs) != len(b.inputs))
+
+    def _join_unpaired(self, side: int) -> None:
+        """A module that only one model has is an edit. Loose layers make one with those that they touch."""
+        shared = {path for at, layer in self.layers(side) if self.is_paired(at) for path in ancestors(layer.module)} | {
+            ""
+        }
+        units: dict[int, str] = {}
+        for at, layer in self.layers(side):
+            if not self.is_paired(at):
+                units[at] = next((path for path in reversed(ancestors(layer.module)) if path not in shared), "")
+        first: dict[str, int] = {}
+        modules = defaultdict(set)
+        for at, layer in self.layers(side):
+            if at in units:
+                first.setdefault(units[at], at)
+                modules[units[at]].add(layer.module)
+        blocks = {unit for unit, own in modules.items() if unit and len(own) > 1}
+        for at, unit in units.items():
+            if unit:
+                self._join(at, first[unit])
+            for source in self.feeding(at, side):
+                # A functional layer in the parent belongs with the block before it.
+                if source in units and (unit not in blocks or (units[source] and units[source] not in blocks)):
+                    self._join(at, source)
+
+    def _join_replacements(self) -> None:
+        """Layers removed and added at one place, and a layer rewired to a neighbouring edit."""
+        for at in self._parent:
+            if at - 1 in self._parent and not self.is_paired(at) and not self.is_paired(at - 1):
+                if (self.pairs[at][OLD] is None) != (self.pairs[at - 1][OLD] is None):
+                    self._join(at, at - 1)
+            elif at in self.rewired:
+                for source in self.feeding(at, OLD) + self.feeding(at, NEW):
+                    if source in self.rewired or not self.is_paired(source):
+                        self._join(at, source)
+
+    def _join_moves(self) -> None:
+        """The same layer removed here and added there, inside one module."""
+        removed: dict[Hashable, list[int]] = defaultdict(list)
+        for side in (OLD, NEW):
+            for at, layer in self.layers(side):
+                if not self.is_paired(at):
+                    is_function = layer.name.startswith(f"{layer.module}:")
+                    key = (layer.module if is_function else layer.module.rpartition(".")[0], own_facts(layer))
+                    if side == OLD:
+                        removed[key].append(at)
+                    elif removed[key]:
+                        self._join(at, removed[key].pop())

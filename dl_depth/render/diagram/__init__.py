@@ -1,0 +1,1 @@
+"""The block diagram: boxes from layers, repeats folded, then SVG, Mermaid or DOT."""

@@ -1,0 +1,134 @@
+"""Turns layers into the boxes that a person would draw: weight layers, poolings and merges."""
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from dl_depth.analysis.layers import WEIGHT_KINDS, Layer, input_name
+from dl_depth.report import Report
+from dl_depth.shapes import show_shape
+from dl_depth.units import show_count
+
+_SYMBOLS = {"sum": "+", "multiply": "×", "concatenation": "concat"}
+_NAMES = {"attention": "Attention", "matmul": "Matmul", "lookup": "Embedding", "filter": "Filter"}
+_BOXED = (*WEIGHT_KINDS, "pool", "resize", "unknown")
+
+
+@dataclass(eq=False)
+class Box:
+    kind: str  # a layer's kind, or input, output, merge or module
+    title: str
+    module: str
+    inputs: list["Box"]
+    shape: list[int] | None
+    layers: list[Layer] = field(default_factory=list)
+    before: list[str] = field(default_factory=list)  # the norms and activations around it
+    after: list[str] = field(default_factory=list)
+    mark: str | None = None
+
+    @property
+    def detail(self) -> str:
+        return "; ".join(filter(None, ("pre-" * bool(self.before) + ", ".join(self.before), ", ".join(self.after))))
+
+    @property
+    def size(self) -> str:
+        """Without a batch of one."""
+        shape = self.shape or []
+        return show_shape(shape[1:] if len(shape) > 1 and shape[0] == 1 else shape) if shape else ""
+
+    @property
+    def description(self) -> str:
+        if not self.layers:
+            return self.title
+        params, macs = (show_count(sum(getattr(layer, cost) for layer in self.layers)) for cost in ("params", "macs"))
+        name = self.module if self.kind == "module" else self.layers[0].name.removeprefix(":")
+        return f"{name}: {params} parameters, {macs} MACs, output {show_shape(self.shape or ())}"
+
+
+def boxes_of(report: Report, marks: Mapping[str, str]) -> list[Box]:
+    """In the order they ran. Layers that lead to no output are left out, unless they are marked."""
+    wanted = {*report.outputs, *marks}
+    for layer in reversed(report.layers):
+        wanted.update(layer.inputs if layer.name in wanted else ())
+    layers = [layer for layer in report.layers if layer.name in wanted]
+    readers = Counter(name for layer in layers for name in layer.inputs)
+    holder = {
+        input_name(number): Box("input", item.name or "input", "", [], list(item.shape))
+        for number, item in enumerate(report.inputs)
+        if input_name(number) in wanted
+    }
+    boxes, tails = list(holder.values()), set()
+    pending: dict[str, list[str]] = {}  # norms and activations that wait for the next box
+    for layer in layers:
+        sources = list(dict.fromkeys(holder[name] for name in layer.inputs if name in holder))
+        waiting = next((pending[name] for name in layer.inputs if name in pending), [])
+        words = [_word(layer)] if layer.kind in ("norm", "activation") else []
+        if len(sources) != 1 or layer.kind in _BOXED or layer.macs or marks.get(layer.name) == "problem":
+            is_merge = layer.kind in _SYMBOLS and len(sources) > 1
+            kind, title = ("merge", _SYMBOLS[layer.kind]) if is_merge else (layer.kind, _title(layer))
+            boxes.append(Box(kind, title, layer.module, sources, layer.output_shape, before=waiting))
+            sources = boxes[-1:]
+            tails.add(layer.name)
+        elif layer.inputs[0] in tails and readers[layer.inputs[0]] == 1 and not _starts_a_module(layer, sources[0]):
+            sources[0].after += words
+            tails.add(layer.name)
+        else:
+            pending[layer.name] = waiting + words
+        box = holder[layer.name] = sources[0]
+        box.layers.append(layer)
+        box.mark = marks.get(layer.name) or box.mark
+    ends = list(dict.fromkeys(holder[name] for name in report.outputs if name in holder))
+    shape = next((layer.output_shape for layer in layers if [layer.name] == report.outputs), None)
+    return boxes + [Box("output", "output", "", ends, shape)] * bool(ends)
+
+
+def _starts_a_module(layer: Layer, box: Box) -> bool:
+    """A norm after a merge or a pooling, in another module, comes before the next layer."""
+    is_apart = layer.module.rpartition(".")[0] not in (box.module, box.module.rpartition(".")[0])
+    return layer.kind == "norm" and box.kind not in WEIGHT_KINDS and is_apart
+
+
+def _word(layer: Layer) -> str:
+    return "norm" if layer.kind == "norm" else layer.type.strip("_").lower().removesuffix("activation")
+
+
+def _title(layer: Layer) -> str:
+    settings = layer.settings
+    kernel = "×".join(map(str, settings.get("kernel_size", ())))
+    stride = f" /{max(settings['stride'])}" if max(settings.get("stride", [1])) > 1 else ""
+    if layer.kind == "convolution" and settings:
+        is_depthwise = settings["groups"] == settings["in_channels"] > 1
+        name = "Up-conv" if settings["transposed"] else "DW conv" if is_depthwise else "Conv"
+        return f"{name} {kernel}{'' if settings['transposed'] else stride}, {settings['out_channels']}"
+    if layer.kind == "linear":
+        return f"Linear {settings.get('out_features', '')}".strip()
+    if layer.kind == "pool":
+        name = "Max pool" if "max" in layer.op else "Avg pool"
+        return (
+            f"{name} {kernel}{stride}" if kernel else f"{name} to {'×'.join(map(str, settings.get('output_size', ())))}"
+        )
+    return _NAMES.get(layer.kind) or ("Resize" if layer.kind == "resize" else layer.type)
+
+
+def collapsed(boxes: list[Box], depth: int, types: Mapping[str, str]) -> list[Box]:
+    """One box for each visit to a module `depth` levels down."""
+
+    def unit(box: Box) -> object:
+        parts = box.module.split(".")
+        return ".".join(parts[:depth]) if box.module and len(parts) >= depth else box
+
+    holder: dict[Box, Box] = {}
+    for path, run in itertools.groupby(boxes, unit):
+        members = list(run)
+        sources = list(dict.fromkeys(holder[source] for box in members for source in box.inputs if source in holder))
+        if len(members) == 1:
+            whole = replace(members[0], inputs=sources)
+        else:
+            layers = [layer for box in members for layer in box.layers]
+            mark = next((box.mark for box in members if box.mark), None)
+            whole = Box(
+                "module", str(path), str(path), sources, members[-1].shape, layers, [], [types.get(str(path), "")], mark
+            )
+        holder.update(dict.fromkeys(members, whole))
+    return list(dict.fromkeys(holder.values()))

@@ -1,0 +1,128 @@
+"""Draws a block that repeats once, in a frame that says how often."""
+
+import itertools
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+from dl_depth.graph import common_module
+from dl_depth.render.diagram.boxes import Box, boxes_of, collapsed
+from dl_depth.render.stages import child_of, span_name
+from dl_depth.report import Report
+
+MOST_BOXES = 300
+_LONGEST_PERIOD = 8
+_WIDEST_UNFOLDED = 4
+
+
+class Frame(NamedTuple):
+    label: str
+    boxes: list[Box]
+    times: int = 1
+
+
+class Diagram(NamedTuple):
+    boxes: list[Box]
+    frames: list[Frame]  # inner ones first
+    left_out: int = 0
+
+
+def diagram_of(report: Report, depth: int | None = None, marks: Mapping[str, str] | None = None) -> Diagram:
+    """Without `depth`, modules are opened as far as the picture stays readable."""
+    marks = {problem.layer: "problem" for problem in report.shapes.problems if problem.layer} | dict(marks or {})
+    boxes, types = boxes_of(report, marks), {path: module.type for path, module in report.modules.items()}
+    deepest = max((box.module.count(".") + 2 for box in boxes), default=1)
+    for level in [depth] if depth else range(deepest, 0, -1):
+        diagram = _Folder(collapsed(boxes, level, types)).diagram()
+        if len(diagram.boxes) <= MOST_BOXES:
+            return diagram
+    shown = diagram.boxes[:MOST_BOXES]
+    return Diagram(
+        shown, [frame for frame in diagram.frames if frame.boxes[-1] in shown], len(diagram.boxes) - len(shown)
+    )
+
+
+class _Folder:
+    def __init__(self, boxes: list[Box]) -> None:
+        self._boxes = boxes
+        self._frames: list[Frame] = []
+        self._drawn_as: dict[Box, Box] = {}
+
+    def diagram(self) -> Diagram:
+        shown = self._fold(self._boxes, "")
+        for box in shown:
+            box.inputs = list(dict.fromkeys(map(self._stand_in, box.inputs)))
+        return Diagram(shown, self._frames)
+
+    def _stand_in(self, box: Box) -> Box:
+        while box in self._drawn_as:
+            box = self._drawn_as[box]
+        return box
+
+    def _fold(self, boxes: list[Box], parent: str) -> list[Box]:
+        groups = itertools.groupby(boxes, lambda box: child_of(box.module, parent) or box)
+        children = [(path if isinstance(path, str) else "", list(run)) for path, run in groups]
+        likeness = [tuple(map(_likeness, members)) for _, members in children]
+        shown: list[Box] = []
+        at = 0
+        while at < len(children):
+            period, times, is_chain = _longest_repeat(
+                [members for _, members in children[at : at + 2 * _LONGEST_PERIOD]], likeness, at
+            )
+            first = [box for _, members in children[at : at + period] for box in members]
+            others = [box for _, members in children[at + period : at + period * times] for box in members]
+            self._drawn_as.update(zip(others, itertools.cycle(first)))
+            framed = len(self._frames)
+            drawn = [
+                box
+                for path, members in children[at : at + period]
+                for box in (self._fold(members, path) if len(members) > 1 else members)
+            ]
+            names = [path for path, _ in children[at : at + period * times] if path] or [parent]
+            if times > 1:
+                self._frames[framed:] = [frame for frame in self._frames[framed:] if frame.times > 1]
+                name = (
+                    parent if len(drawn) == 1 else names[0] if names[0] == names[-1] else span_name(names[0], names[-1])
+                )
+                self._frames.append(
+                    Frame(f"{name}  ×{times}{'' if is_chain else ' side by side'}".strip(), drawn, times)
+                )
+            elif len(self._frames) == framed and len(drawn) > 1 and _has_its_own_merge(drawn):
+                self._frames.append(Frame(names[0], drawn))
+            shown += drawn
+            at += period * times
+        return shown
+
+
+def _has_its_own_merge(boxes: list[Box]) -> bool:
+    module = common_module([box.module for box in boxes])
+    return any(box.kind == "merge" and box.title != "×" and box.module == module for box in boxes)
+
+
+def _likeness(box: Box) -> Hashable:
+    """Blind to how many channels come in, so that the layers of a dense block fold."""
+    if box.mark or box.kind in ("input", "output"):
+        return box
+    if box.kind == "module":
+        return (
+            tuple(box.after),
+            len(box.layers),
+            tuple((box.shape or [])[2:]),
+            box.layers[-1].params,
+        )
+    return box.title, tuple((box.shape or [])[2:])
+
+
+def _longest_repeat(children: list[list[Box]], likeness: list[tuple[Hashable, ...]], at: int) -> tuple[int, int, bool]:
+    """How many children from `at` make the repeating unit, how often it stands, and whether each feeds the next."""
+    best = (1, 1, True)
+    for period in range(1, len(children) // 2 + 1):
+        unit, times = likeness[at : at + period], 1
+        while likeness[at + times * period : at + (times + 1) * period] == unit:
+            times += 1
+        first = {box for members in children[:period] for box in members}
+        is_chain = times > 1 and any(
+            source in first for members in children[period : 2 * period] for box in members for source in box.inputs
+        )
+        if times > (1 if is_chain else _WIDEST_UNFOLDED) and period * times > best[0] * best[1]:
+            best = (period, times, is_chain)
+    return best

@@ -1,0 +1,111 @@
+"""A profile's headline figures, and the notes that qualify them."""
+
+from typing import Any
+
+from dl_depth.analysis.depth import Depth
+from dl_depth.analysis.receptive_field import ReceptiveField
+from dl_depth.errors import listed
+from dl_depth.render.document import Facts, Histogram, Text
+from dl_depth.render.problems import verdict
+from dl_depth.report import Report
+from dl_depth.shapes import show_shape
+from dl_depth.units import counted, g_macs, show_bytes, show_count, show_depth, show_share
+
+Fact = tuple[str, str | Text | Histogram]
+_LAYER_WORDS = {"convolution": "convolutional", "lookup": "look-up"}
+_MAC_WORDS = {"convolution": "convolutions", "matmul": "other products", "filter": "fixed filters"}
+
+
+def show_field(field: ReceptiveField) -> str:
+    return show_shape(_once(field.size)) if field.size else "global" if field.global_context else "-"
+
+
+def _once(sizes: list[Any]) -> list[Any]:
+    return sizes[:1] if len(set(sizes)) == 1 else sizes
+
+
+def facts(report: Report, *, in_full: bool) -> Facts:
+    rows = _cost_facts(report, in_full) + _depth_facts(report.depth, in_full)
+    field, memory = report.receptive_field, report.memory
+    if field.size and field.stride:
+        remarks = ", wider than the input" * field.exceeds_input + ", with global context" * field.global_context
+        rows.append(("Receptive field", f"{show_shape(field.size)}, stride {show_shape(_once(field.stride))}{remarks}"))
+    weights, activations = show_bytes(memory.weight_bytes), show_bytes(memory.peak_activation_bytes)
+    rows.append(("Memory", f"{weights} of weights, {activations} of activations at the peak"))
+    rows.append(("Shapes", verdict(report.shapes.merges, report.shapes.problems)))
+    if latency := report.latency:
+        median, low, high = (
+            f"{time:,.0f}" if time > 999 else f"{time:.3g}" for time in (latency.median_ms, *latency.quartiles_ms)
+        )
+        rows.append(
+            ("Latency", f"{median} ms on {latency.device} (median of {latency.runs}; quartiles {low} to {high})")
+        )
+    if report.gradients:
+        rows.append(("Gradient depth", show_depth(report.gradients.gradient_depth.value)))
+    return Facts(rows)
+
+
+def _cost_facts(report: Report, in_full: bool) -> list[Fact]:
+    params, macs = report.params, report.macs
+    parts = ((params.total - params.trainable, "frozen"), (params.unused, "unused"))
+    total = f"{show_count(params.total)} ({params.total:,})" if params.total >= 1000 else str(params.total)
+    cost = f"{g_macs(macs.total)} G-MACs ({g_macs(2 * macs.total)} GFLOPs)"
+    rows: list[Fact] = [
+        ("Parameters", ", ".join([total, *(f"{show_count(count)} {word}" for count, word in parts if count)])),
+        ("Compute", cost if macs.complete else Text(f"at least {cost}", "warning")),
+    ]
+    if in_full or macs.by_kind.keys() - {"convolution", "linear"}:
+        kinds = (
+            f"{show_share(count, macs.total)} {_MAC_WORDS.get(kind, kind)}" for kind, count in macs.by_kind.items()
+        )
+        rows.append(("MACs by kind", ", ".join(kinds) or "none"))
+    counts = (
+        (kind, count) for kind, count in report.layer_counts.items() if count or kind in ("convolution", "linear")
+    )
+    return [*rows, ("Weight layers", ", ".join(f"{count} {_LAYER_WORDS.get(kind, kind)}" for kind, count in counts))]
+
+
+def _depth_facts(depth: Depth, in_full: bool) -> list[Fact]:
+    if not (paths := depth.paths) or not depth.histogram:
+        return [("Depth", Text("none: no path leads from an input through a weight layer to an output", "warning"))]
+    count = counted(int(paths), "path") if len(paths) < 13 else f"{paths[0]}.{paths[1]}e{len(paths) - 1} paths"
+    rows: list[Fact] = [("Depth", f"nominal {depth.nominal}, effective {show_depth(depth.effective)}, over {count}")]
+    if in_full:
+        others = {
+            "shortest": depth.shortest,
+            "midpoint": depth.midpoint,
+            "core": depth.core,
+            "strict": depth.effective_strict,
+        }
+        rows.append(("Other depths", ", ".join(f"{name} {show_depth(value)}" for name, value in others.items())))
+    return [*rows, ("Path lengths", Histogram({str(depth.shortest): 0.0, str(depth.nominal): 0.0} | depth.histogram))]
+
+
+def notes(report: Report) -> list[Text]:
+    found = []
+    if not report.macs.complete:
+        unknown = listed(report.macs.uncounted)
+        found.append(f"The MACs are a lower bound: no rule counts {unknown}. dl_depth.register_rule adds one.")
+    if report.macs.data_dependent:
+        places = listed(report.macs.data_dependent, most=2)
+        found.append(f"The cost may depend on the data: the pass reads values at {places}. The run was seeded.")
+    if report.params.unused:
+        owners = dict.fromkeys(_unused_owner(report, name) for name in report.params.unused_names)
+        found.append(f"Unused in eval mode: {listed(owners, most=4)}.")
+    if report.params.unregistered:
+        found.append(
+            f"The count includes {report.params.unregistered:,} parameters that model.parameters() lacks, so no "
+            "optimizer would see them. Are some modules in a plain list?"
+        )
+    return [Text(note, "warning") for note in found]
+
+
+def _unused_owner(report: Report, name: str) -> str:
+    """The largest module around this parameter that never runs."""
+    parts = name.split(".")
+    for count in range(1, len(parts)):
+        path = ".".join(parts[:count])
+        module = report.modules.get(path)
+        if module is None or (module.output_shape is None and not module.type.endswith(("List", "Dict"))):
+            return path if module or count < len(parts) - 1 else name.removesuffix(".weight").removesuffix(".bias")
+    return name

@@ -1,0 +1,63 @@
+"""The verdict of the gate, model by model."""
+
+from typing import Any
+
+from dl_depth.errors import listed
+from dl_depth.gate.figures import METRICS
+from dl_depth.gate.results import CheckResult, ModelCheck
+from dl_depth.render.changes import change_blocks, metric_rows, violation_blocks
+from dl_depth.render.document import Block, Detail, Document, Table, Text, Tone
+from dl_depth.render.problems import problem_blocks
+from dl_depth.units import counted
+
+
+def document(result: CheckResult, _: Detail) -> Document:
+    blocks = [block for model in result.models for block in _blocks(model)]
+    failed = sum(not model.ok for model in result.models)
+    if result.written:
+        blocks.append(Text(f"Wrote {listed(result.written)}.", "heading"))
+    elif any(model.changes and (model.baseline or "").startswith("the baseline") for model in result.models):
+        blocks.append(
+            Text("If the changes are meant, run `dldepth check --update` and commit the baseline.", "heading")
+        )
+    count = counted(len(result.models), "model")
+    title = f"dldepth check: {failed} of {count} failed" if failed else f"dldepth check: {count} passed"
+    return Document(title, blocks, lambda: list(map(_record, result.models)))
+
+
+def _blocks(model: ModelCheck) -> list[Block]:
+    name = model.model + f" on {', '.join(map(str, model.inputs))}" * bool(model.inputs)
+    if model.error:
+        return [Text(f"{name}: could not be checked", "bad"), Text(" ".join(model.error.split()))]
+    against = f", against {model.baseline}" * bool(model.baseline)
+    blocks: list[Block] = [
+        Text(f"{name}{against}: {'passed' if model.ok else 'FAILED'}", "heading" if model.ok else "bad")
+    ]
+    if model.totals:
+        rows, broken = (
+            metric_rows(model.baseline_totals, model.totals),
+            {violation.metric for violation in model.violations},
+        )
+        for metric, row in rows.items():
+            row.append(", ".join(limit.partition(":")[2] for limit in model.limits if limit.startswith(f"{metric}:")))
+        headings = ["", "Before", "Now", "Change", "Limit"] if model.baseline_totals else ["", "Now", "Limit"]
+        tones: list[Tone] = ["bad" if metric in broken else "plain" for metric in rows]
+        blocks.append(Table(headings, list(rows.values()), tones=tones))
+    blocks += change_blocks(model.changes) if model.baseline else []
+    return (
+        blocks
+        + violation_blocks(model.violations)
+        + [block for problem in model.problems for block in problem_blocks(problem)]
+    )
+
+
+def _record(model: ModelCheck) -> dict[str, Any]:
+    return {
+        "model": model.model,
+        "ok": model.ok,
+        **{metric: getattr(model.totals, metric, None) for metric in METRICS},
+        "changes": len(model.changes),
+        "violations": " ".join(violation.metric for violation in model.violations),
+        "problems": len(model.problems),
+        "error": model.error,
+    }
