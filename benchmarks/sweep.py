@@ -24,7 +24,7 @@ ARCHITECTURES = """
     Dinov2Model BeitModel SegformerForSemanticSegmentation DetrForObjectDetection YolosForObjectDetection
     DPTForDepthEstimation VideoMAEForVideoClassification TimesformerModel CLIPModel SiglipModel
     LlavaForConditionalGeneration WhisperForConditionalGeneration Wav2Vec2ForCTC HubertModel ASTForAudioClassification
-    Speech2TextForConditionalGeneration EncodecModel
+    Speech2TextForConditionalGeneration
 """
 
 

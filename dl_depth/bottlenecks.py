@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from dl_depth.analysis.depth import PathCount
 from dl_depth.analysis.layers import Layer
 from dl_depth.analysis.rewrites import Rewrite, rewrites_for
+from dl_depth.graph import ancestors
 from dl_depth.report import Report
 from dl_depth.result import Result
 from dl_depth.shapes import Input
@@ -57,22 +58,17 @@ def find_bottlenecks(report: Report, top: int) -> Bottlenecks:
         is_leaf_module = layer.module and layer.module not in report.modules
         calls[(layer.module, layer.op) if is_leaf_module else layer.name].append(layer)
     costs = {
-        group[0].name: (
-            _cost(group[0].module, group[0].name, group[0].type, group, max(call.output_bytes for call in group)),
-            group,
-        )
+        _cost(group[0].module, group[0].label, group[0].type, group, max(call.output_bytes for call in group)): group
         for group in calls.values()
     }
 
     def ranked(field: str) -> list[Cost]:
-        return sorted(
-            (cost for cost, _ in costs.values() if getattr(cost, field)), key=lambda cost: -getattr(cost, field)
-        )
+        return sorted((cost for cost in costs if getattr(cost, field)), key=lambda cost: -getattr(cost, field))
 
     by_macs, by_params = ranked("macs"), ranked("params")
     by_name = {layer.name: layer for layer in report.layers}
-    leading = dict.fromkeys(cost.name for cost in by_macs[:top] + by_params[:top])
-    rewrites = [rewrite for name in leading for rewrite in rewrites_for(costs[name][1], by_name)]
+    leading = dict.fromkeys(by_macs[:top] + by_params[:top])
+    rewrites = [rewrite for cost in leading for rewrite in rewrites_for(costs[cost], by_name)]
     params, macs = max(report.params.total, 1), max(report.macs.total, 1)
     return Bottlenecks(
         model=report.model,
@@ -105,10 +101,10 @@ def _blocks(report: Report) -> list[Cost]:
         for path, module in report.modules.items()
         if path.rpartition(".")[2].isdigit() and module.type not in ("Sequential", "ModuleList")
     }
-    holders = {path.rsplit(".", count)[0] for path in units for count in range(1, path.count(".") + 1)}
+    holders = {holder for path in units for holder in ancestors(path)[1:]}
     members = defaultdict(list)
     for layer in report.layers:
-        paths = [layer.module.rsplit(".", count)[0] for count in range(layer.module.count("."), -1, -1)]
+        paths = reversed(ancestors(layer.module)[:-1])
         members[next((path for path in paths if path in units or path not in holders), "")].append(layer)
     return [
         _cost(path, path, report.modules[path].type, layers, max(layer.live_bytes for layer in layers))
@@ -127,7 +123,7 @@ def _plain_runs(report: Report, by_name: dict[str, Layer]) -> list[PlainRun]:
         else:
             runs.append([layer])
     found = [
-        PlainRun(run[0].name, run[-1].name, len(run), (report.depth.effective or 0) - len(run) / 2)
+        PlainRun(run[0].label, run[-1].label, len(run), (report.depth.effective or 0) - len(run) / 2)
         for run in runs
         if len(run) > 1
     ]

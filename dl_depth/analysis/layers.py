@@ -37,6 +37,15 @@ class Layer:
     live_bytes: int = 0  # of all the tensors that exist while it runs
     source: str | None = None
 
+    @property
+    def is_function(self) -> bool:
+        return self.name.startswith(f"{self.module}:")
+
+    @property
+    def label(self) -> str:
+        """Its name, without the colon that starts a function's in the model's own forward."""
+        return self.name if self.module else self.name.removeprefix(":")
+
 
 def input_name(number: int) -> str:
     return f"<input {number}>"

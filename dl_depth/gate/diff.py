@@ -13,7 +13,7 @@ from dl_depth.gate.figures import Architecture
 from dl_depth.gate.ordering import own_facts, plain_settings, usual_setting
 from dl_depth.gate.renames import find_renames
 from dl_depth.gate.results import Change
-from dl_depth.graph import common_module, is_within
+from dl_depth.graph import ancestors, common_module, is_within
 from dl_depth.shapes import show_shape
 from dl_depth.units import counted
 
@@ -49,11 +49,7 @@ def _change(edits: Edits, group: list[int]) -> Change:
     # Layers whose shapes only follow from the edit say nothing about where it is.
     made = [*altered, *rewired, *((a, None) for a in removed), *((None, b) for b in added)] or paired
     before, after = ([layer for pair in made if (layer := pair[side])] for side in (OLD, NEW))
-    module = common_module([layer.module for layer in (after or before)])
-    if after and removed:
-        module = (
-            common_module([module, *(layer.module for layer in removed)]) if _share_a_parent(after, removed) else module
-        )
+    module = _place(edits, after, removed)
     merges = sum(len(layer.inputs) > 1 for layer in added) - sum(len(layer.inputs) > 1 for layer in removed)
     is_free = not altered and not params and not macs
     if is_free and (merges or rewired) and not any(layer.macs for layer in removed + added):
@@ -77,9 +73,17 @@ def _change(edits: Edits, group: list[int]) -> Change:
     )  # fmt: skip
 
 
-def _share_a_parent(first: list[Layer], second: list[Layer]) -> bool:
-    """If not, the module was renamed too, and its old path would only blur the place."""
-    return bool(common_module([layer.module for layer in first + second]))
+def _place(edits: Edits, after: list[Layer], removed: list[Layer]) -> str:
+    """The smallest module that holds the edit, by its new path unless it is gone."""
+    places = [layer.module for layer in after]
+    if removed:
+        gone = common_module([layer.module for layer in removed])
+        left = next(path for path in ancestors(gone) if path in edits.new_paths)
+        is_replaced = any(is_within(layer.module, gone) for layer in after)
+        if not after:
+            return edits.new_paths.get(gone, gone)
+        places += [] if is_replaced and gone != left else [edits.new_paths[left]]
+    return common_module(places)
 
 
 def _source(edits: Edits, at: int, after: list[Layer], module: str) -> str | None:
@@ -91,7 +95,7 @@ def _source(edits: Edits, at: int, after: list[Layer], module: str) -> str | Non
 
 
 def _short(layer: Layer, module: str) -> str:
-    return layer.name.removeprefix(module).lstrip(".:") if is_within(layer.module, module) else layer.name
+    return layer.name[len(module) + 1 :] if module and is_within(layer.module, module) else layer.label
 
 
 def _named(layers: list[Layer], module: str) -> str:

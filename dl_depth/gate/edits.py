@@ -32,6 +32,7 @@ class Edits:
             (old_end, new_end),
         ]
         self._at = [{layer.name: at for at, layer in self.layers(side)} for side in (OLD, NEW)]
+        self.new_paths = self._find_new_paths()
         self.rewired = set(self._find_rewired())
         touched = [at for at, (a, b) in enumerate(self.pairs) if not a or not b or all_facts(a) != all_facts(b)]
         self._parent = {at: at for at in sorted({*touched, *self.rewired})}
@@ -63,6 +64,15 @@ class Edits:
 
     def _join(self, first: int, second: int) -> None:
         self._parent[self._root(first)] = self._root(second)
+
+    def _find_new_paths(self) -> dict[str, str]:
+        """Where each old module is now, if any of its layers is left. Layers with weights are the surest guide."""
+        found = {"": ""}
+        for old, new in sorted(self.pairs, key=lambda pair: not (pair[OLD] and pair[OLD].params)):
+            if old and new and old.module not in found:
+                for was, now in zip(ancestors(old.module), ancestors(new.module), strict=False):
+                    found.setdefault(was, now)
+        return found
 
     def _find_rewired(self) -> Iterator[int]:
         """Pairs that read a paired layer in one model which nothing added or removed passes on to them in the other."""
@@ -137,8 +147,8 @@ class Edits:
         for side in (OLD, NEW):
             for at, layer in self.layers(side):
                 if not self.is_paired(at):
-                    is_function = layer.name.startswith(f"{layer.module}:")
-                    key = (layer.module if is_function else layer.module.rpartition(".")[0], own_facts(layer))
+                    holder = layer.module if layer.is_function else layer.module.rpartition(".")[0]
+                    key = (self.new_paths.get(holder) if side == OLD else holder, own_facts(layer))
                     if side == OLD:
                         removed[key].append(at)
                     elif removed[key]:

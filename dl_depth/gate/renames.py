@@ -22,7 +22,7 @@ def find_renames(pairs: Iterable[Pair], *, ignore_numbering: bool) -> list[tuple
     for old, new in pairs:
         if not old or not new or old.module == new.module or own_facts(old) != own_facts(new):
             continue
-        if not old.params and any(layer.name.startswith(f"{layer.module}:") for layer in (old, new)):
+        if not old.params and any(layer.is_function for layer in (old, new)):
             continue  # F.relu for nn.ReLU
         before, after = old.module.split("."), new.module.split(".")
         patterns = [re.sub(index, "N", layer.module) for layer in (old, new)]

@@ -140,6 +140,8 @@ class _Builder:
     def _inverted_residual(self, block: Block, style: Style) -> nn.Module:
         before, after = self._widen(block)
         width, kernel, stride = before * block.expansion, block.kernel or 3, block.stride or 1
+        if kernel % 2 == 0:
+            raise ValueError("its kernel must be odd, to keep the map's size")
         self._slide(kernel, stride, kernel // 2)
         convs = [style.conv(before, width, 1)] if block.expansion > 1 else []
         convs += [style.conv(width, width, kernel, stride, groups=width), style.conv(width, after, 1)]

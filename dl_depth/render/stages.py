@@ -78,7 +78,7 @@ def opened(report: Report, stage: Stage, *, in_order: bool = False) -> list[Stag
     for (child, _), group in groups.items():
         last, module = group[-1], report.modules.get(child)
         if len(group) == 1:
-            children.append(Stage(last.name.removeprefix(":"), last.type, group, last.output_shape))
+            children.append(Stage(last.label, last.type, group, last.output_shape))
         else:
             shape = (not in_order and module and module.output_shape) or last.output_shape
             children.append(Stage(child, module.type if module else last.type, group, shape, path=child))

@@ -115,7 +115,7 @@ def _measure(
     on_paths = table.paths.shares()
     logs = _weight_gradients(passed, start, progress)
     rows = ((table.layers[table.row_of[node]], logs.get(node, NOTHING)) for node in topology.source_of)
-    layers = [_layer(row.name, row.depth or 0, log) for row, log in rows if (row.fused_with or row.name) in on_paths]
+    layers = [_layer(row.label, row.depth or 0, log) for row, log in rows if (row.fused_with or row.name) in on_paths]
     verdict, ratio = _verdict(layers)
     return Gradients(
         model=subject.name,

@@ -42,7 +42,7 @@ class Box:
         if not self.layers:
             return self.title
         params, macs = (show_count(sum(getattr(layer, cost) for layer in self.layers)) for cost in ("params", "macs"))
-        name = self.module if self.kind == "module" else self.layers[0].name.removeprefix(":")
+        name = self.module if self.kind == "module" else self.layers[0].label
         return f"{name}: {params} parameters, {macs} MACs, output {show_shape(self.shape or ())}"
 
 

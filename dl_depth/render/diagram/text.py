@@ -12,8 +12,8 @@ _ROUND = ("merge", "input", "output")
 
 
 def _lines(box: Box) -> list[str]:
-    name = box.layers[0].name if box.layers and box.kind not in (*_ROUND, "module") else ""
-    return [printable(line) for line in (box.title, name.removeprefix(":"), box.detail, box.size) if line]
+    name = box.layers[0].label if box.layers and box.kind not in (*_ROUND, "module") else ""
+    return [printable(line) for line in (box.title, name, box.detail, box.size) if line]
 
 
 def _statements(

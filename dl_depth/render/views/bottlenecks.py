@@ -23,9 +23,7 @@ def document(found: Bottlenecks, _: Detail) -> Document:
         for cost in costs[: found.top]:
             amount = getattr(cost, field)
             bar = Bar(amount / getattr(costs[0], field))
-            rows.append(
-                [cost.name.removeprefix(":"), cost.type, Number(show(amount), amount), _share(amount, total), bar]
-            )
+            rows.append([cost.name, cost.type, Number(show(amount), amount), _share(amount, total), bar])
         return [Table(["Layer", "Type", heading, "Share", ""], rows, title=title)] if rows else []
 
     blocks: list[Block] = []

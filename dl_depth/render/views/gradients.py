@@ -91,7 +91,7 @@ def _table(shown: list[LayerGradient], every: list[LayerGradient]) -> Table:
     low, high = math.ceil(min(logs)) - 1, math.floor(max(logs)) + 1
     rows: list[list[Cell]] = [
         [
-            exact(layer.depth), layer.name.removeprefix(":"), Number(show_power(layer.log10_norm), layer.log10_norm),
+            exact(layer.depth), layer.name, Number(show_power(layer.log10_norm), layer.log10_norm),
             Bar(0 if layer.log10_norm is None else (layer.log10_norm - low) / (high - low), width=24),
         ]
         for layer in shown

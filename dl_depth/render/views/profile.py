@@ -58,8 +58,7 @@ def until_failure(report: Report) -> Document:
     failed = report.mismatches[0].layer
     ran = report.layers[: names.index(failed) if failed in names else len(names)]
     rows: list[list[Cell]] = [
-        [layer.name.removeprefix(":"), layer.type, _shape(layer.output_shape), exact(layer.params)]
-        for layer in ran[-12:]
+        [layer.label, layer.type, _shape(layer.output_shape), exact(layer.params)] for layer in ran[-12:]
     ]
     heading = (
         f"The last {len(rows)} of the {len(ran)} layers before the failure"
@@ -130,7 +129,7 @@ def _layer_table(report: Report) -> Table:
     for order, layer in enumerate(report.layers, 1):
         field = layer.receptive_field
         rows.append([
-            Number(str(order), order), layer.name.removeprefix(":"), layer.type, _shape(layer.output_shape),
+            Number(str(order), order), layer.label, layer.type, _shape(layer.output_shape),
             exact(layer.params), exact(layer.macs), Number(show_bytes(layer.output_bytes), layer.output_bytes),
             Number("" if layer.depth is None else str(layer.depth), layer.depth),
             Number(_marked_field(field), max(field.size) if field and field.size else None),

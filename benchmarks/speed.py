@@ -1,0 +1,203 @@
+"""Every speed and memory target, as a ratio to a reference that is measured in the same run.
+
+    python benchmarks/speed.py [startup] [scale] [gradients] [training]
+
+Commands are whole processes, run in turn so that all meet the same noise, and each figure is a median.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROUNDS = 7
+DLDEPTH = str(Path(sys.executable).with_name("dldepth"))
+PEER = "import torch, torchvision; m, x = torchvision.models.resnet50().eval(), torch.randn(1, 3, 224, 224)\n"
+SCRIPTS = {
+    "import torch": "import torch",
+    "import torchvision": "import torchvision",
+    "import LlamaForCausalLM": "from transformers import LlamaForCausalLM",
+    "fvcore script": PEER + "from fvcore.nn import FlopCountAnalysis; FlopCountAnalysis(m, x).total()",
+    "torchinfo script": PEER + "import torchinfo; torchinfo.summary(m, input_data=x)",
+    "FlopCounterMode script": PEER
+    + "from torch.utils.flop_counter import FlopCounterMode\nwith FlopCounterMode(): m(x)",
+}
+# A command, its reference, and the largest ratio allowed.
+STARTUP = [
+    ("profile resnet50", "import torch", 1.15),
+    *((f"{tool} script", "import torch", None) for tool in ("fvcore", "torchinfo", "FlopCounterMode")),
+    *((f"profile {name}", "import torch", 1.3) for name in ("vgg19", "densenet121", "vit_b_16")),
+    ("--help", "import torch", 0.15),
+    ("models", "import torch", 0.15),
+    ("shapecheck 64x56x56 128x28x28", "import torch", 0.15),
+    ("bottleneck --in-channels 192 --out-channels 32", "import torch", 0.15),
+    ("shapecheck resnet50", "profile resnet50", 1.1),
+    ("bottleneck resnet50", "profile resnet50", 1.1),
+    ("compare vgg11 vgg16 vgg19 resnet18 resnet34 resnet50 googlenet", "import torch", 1.6),
+    ("compare resnet50.json resnet101.json", "import torch", 0.2),
+    ("profile torchvision:resnet50", "import torchvision", 1.1),
+    ("profile hf:llama-70b -i 1x2048", "import LlamaForCausalLM", 1.5),
+    ("profile hf:llama-405b -i 1x8192", "import LlamaForCausalLM", 1.5),
+]
+LLAMAS = {"llama-70b": (8192, 28672, 80, 64, 32000), "llama-405b": (16384, 53248, 126, 128, 128256)}
+missed = []
+
+
+def show(what, figure, target, unit="x", at_least=False):
+    is_met = target is None or (figure >= target if at_least else figure <= target)
+    missed.extend([what] * (not is_met))
+    goal = "" if target is None else f"{'at least' if at_least else 'at most'} {target}{unit}"
+    print(f"| {what} | {figure:.{0 if figure > 50 else 2}f}{unit} | {goal}{'' if is_met else ', MISSED'} |", flush=True)
+
+
+def run(name):
+    """Seconds and peak megabytes."""
+    command = [sys.executable, "-c", SCRIPTS[name]] if name in SCRIPTS else [DLDEPTH, *name.split()]
+    start = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if os.waitstatus_to_exitcode(status) not in (0, 1) or (status and "shapecheck" not in name):
+        sys.exit(f"{name} failed")
+    return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+
+
+def timed(work, rounds=3):
+    times = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def startup():
+    keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+    for name, sizes in LLAMAS.items():
+        config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_key_value_heads": 8}
+        Path(name).mkdir()
+        Path(name, "config.json").write_text(json.dumps(config | dict(zip(keys, sizes, strict=True))))
+    for name in ("resnet50", "resnet101"):
+        run(f"profile {name} -o {name}.json")
+    names = dict.fromkeys(name for command, reference, _ in STARTUP for name in (reference, command))
+    rounds = [{name: run(name) for name in names} for _ in range(ROUNDS)]
+    seconds, megabytes = ({name: statistics.median(done[name][n] for done in rounds) for name in names} for n in (0, 1))
+    show("`import torch`", seconds["import torch"], None, " s")
+    for command, reference, target in STARTUP:
+        show(f"`{command}` / `{reference}`", seconds[command] / seconds[reference], target)
+    above = max(megabytes[f"profile {name}"] for name in ("resnet50", "vgg19", "densenet121", "vit_b_16"))
+    show("Memory above `import torch`, the worst of the four built-ins", above - megabytes["import torch"], 150, " MB")
+    for command in (name for name in names if "hf:" in name):
+        show(f"Memory of `{command}`", megabytes[command], 1500, " MB")
+
+
+def scale():
+    Path("tower.py").write_text(
+        "from torch import nn\n"
+        "class Block(nn.Sequential):\n"
+        "    def __init__(self, width):\n"
+        "        super().__init__(nn.Conv2d(8, width, 3, 1, 1), nn.ReLU(), nn.Conv2d(width, 8, 3, 1, 1))\n"
+        "    def forward(self, x): return x + super().forward(x)\n"
+        "def tower(blocks): return nn.Sequential(*(Block(8) for _ in range(blocks)))\n"
+        "def edited(blocks): return nn.Sequential(Block(4), *(Block(8 + (n % 500 == 250)) for n in range(blocks)))\n"
+    )
+    commands = [f"profile tower.py:tower -i 1x8x8x8 --arg blocks={blocks}" for blocks in (1, 300, 3000)]
+    rounds = [[run(command)[0] for command in commands] for _ in range(ROUNDS)]
+    one, short, long = map(statistics.median, zip(*rounds, strict=True))
+    show("A tower of 3,000 blocks / one of 300, start-up aside", (long - one) / (short - one), 12)
+
+    import dl_depth
+
+    reports = []
+    profiling = timed(
+        lambda: reports.extend(
+            dl_depth.profile(f"tower.py:{name}", ["1x8x8x8"], {"blocks": 3000}) for name in ("tower", "edited")
+        ),
+        1,
+    )
+    show("Diffing two such towers / profiling them", timed(lambda: dl_depth.compare(reports)) / profiling, 1)
+
+
+def gradients():
+    import torch
+    import torchvision
+
+    import dl_depth
+
+    for name in ("resnet18", "resnet50"):
+        model, x, labels = torchvision.models.get_model(name), torch.randn(8, 3, 224, 224), torch.arange(8)
+        step = timed(lambda: torch.nn.functional.cross_entropy(model(x), labels).backward(), 5)  # noqa: B023
+        show(
+            f"`gradients {name}` / one forward and backward pass",
+            timed(lambda: dl_depth.gradients(name), 1) / step,
+            150,
+        )
+
+
+def training():
+    import numpy as np
+    import torch
+    from PIL import Image
+    from torchvision import datasets, transforms
+
+    import dl_depth
+    from dl_depth.models.assembly import assemble
+    from dl_depth.models.catalog import find_builtin
+    from dl_depth.models.spec import load_spec
+
+    random = np.random.default_rng(0)
+    for split, count in (("train", 2560), ("test", 256)):
+        for number in range(count):
+            file = Path("images", split, str(number % 10), f"{number}.jpg")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(random.integers(0, 256, (32, 32, 3), dtype=np.uint8)).save(file)
+    plain = [transforms.ToTensor(), transforms.Normalize(0.5, 0.25)]
+    steps = {"train": [transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip(), *plain], "test": plain}
+    loaders = {
+        split: torch.utils.data.DataLoader(
+            datasets.ImageFolder(f"images/{split}", transforms.Compose(own)), 128, shuffle=True
+        )
+        for split, own in steps.items()
+    }
+    model = assemble(load_spec(find_builtin("resnet20"), {}), "resnet20")
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
+
+    def bare_epoch():
+        model.train()
+        for images, labels in loaders["train"]:
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(model(images), labels).backward()
+            optimizer.step()
+        with torch.no_grad():
+            for images, _ in loaders["test"]:
+                model.eval()(images)
+
+    ends = []
+    dl_depth.train(
+        ["resnet20"],
+        "images",
+        device="cpu",
+        epochs=6,
+        seeds=1,
+        probes=False,
+        log=lambda _: ends.append(time.perf_counter()),
+    )
+    show(
+        "Throughput of `train resnet20` / a bare loop's",
+        timed(bare_epoch, 5) / statistics.median(np.diff(ends)),
+        0.9,
+        at_least=True,
+    )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (startup, scale, gradients, training)}
+    print("| Measure | Result | Target |\n| --- | ---: | --- |")
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for part in sys.argv[1:] or parts:
+            parts[part]()
+    sys.exit(bool(missed))

@@ -1,0 +1,212 @@
+"""Parameters and MACs. Every expected value is arithmetic on the shapes."""
+
+import re
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from nets import Net, conv, weight, with_unknown_operator
+from torch import nn
+from torch.nn.utils import parametrizations, prune, rnn
+
+import dl_depth
+from dl_depth.capture import torch_private
+from dl_depth.capture.mac_rules import RULES
+from dl_depth.capture.operators import operator_of
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+ATTENTION = 4 * 5 * 16 * 16 + 2 * 5 * 5 * 16  # four projections and two products, on 5 tokens of 16
+
+
+def pruned():
+    return prune.l1_unstructured(nn.Linear(8, 4), "weight", 0.5)
+
+
+def looped_experts(m, x):
+    weights, chosen = m.router(x).softmax(-1).topk(2)
+    out = torch.zeros_like(x)
+    for number, expert in enumerate(m.experts):
+        rows, slot = torch.where(chosen == number)
+        out.index_add_(0, rows, expert(x[rows]) * weights[rows, slot, None])
+    return out
+
+
+def mixture():
+    experts = nn.ModuleList(nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8)) for _ in range(4))
+    return Net(looped_experts, router=nn.Linear(8, 4), experts=experts)
+
+
+def deformable():
+    from torchvision.ops import DeformConv2d
+
+    return Net(lambda m, x: m.a(x, m.offsets(x)), a=DeformConv2d(4, 6, 3, padding=1), offsets=conv(4, 18))
+
+
+def packed(m, x):
+    return m.lstm(rnn.pack_padded_sequence(x, [5, 3], batch_first=True))[1][0]
+
+
+CASES = {
+    "convolution": (lambda: nn.Conv2d(3, 8, 3, 2, 1), "2x3x8x8", 2 * 8 * 4 * 4 * 27),
+    "grouped and dilated": (lambda: nn.Conv2d(8, 8, 3, dilation=2, groups=4), "1x8x8x8", 8 * 4 * 4 * 2 * 9),
+    "same padding": (lambda: nn.Conv1d(2, 3, 4, padding="same"), "1x2x10", 3 * 10 * 2 * 4),
+    "unbatched": (lambda: nn.Conv3d(2, 3, 2), "2x4x4x4", 3 * 27 * 2 * 8),
+    "transposed": (lambda: nn.ConvTranspose2d(4, 6, 3, 2), "1x4x5x5", 25 * 4 * 6 * 9),
+    "linear on tokens": (lambda: nn.Linear(16, 4), "2x5x16", 10 * 16 * 4),
+    "broadcast matmul": (lambda: Net(lambda m, x: m.w @ x, w=weight(3, 4)), "6x4x5", 6 * 3 * 4 * 5),
+    "matrix and vector": (lambda: Net(lambda m, x: x @ m.w, w=weight(4)), "6x4", 24),
+    "einsum": (lambda: Net(lambda m, x: torch.einsum("bij,jk->bik", x, m.w), w=weight(7, 3)), "2x5x7", 2 * 5 * 7 * 3),
+    "baddbmm": (lambda: Net(lambda m, x: torch.baddbmm(x, x, m.w), w=weight(2, 4, 4)), "2x3x4", 2 * 3 * 4 * 4),
+    "bilinear": (lambda: Net(lambda m, x: m.a(x, x), a=nn.Bilinear(4, 4, 3)), "2x4", 2 * 3 * (16 + 4)),
+    "attention module": (lambda: Net(lambda m, x: m.a(x, x, x), a=nn.MultiheadAttention(16, 2, batch_first=True)), "1x5x16", ATTENTION),
+    "encoder layer": (lambda: nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), "1x5x16", ATTENTION + 2 * 5 * 16 * 32),
+    "scripted encoder layer": (lambda: torch.jit.script(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()), "1x5x16", ATTENTION + 2 * 5 * 16 * 32),
+    "causal grouped-query attention": (
+        lambda: Net(lambda m, x: F.scaled_dot_product_attention(x, x[:, :2], x[:, :2], is_causal=True, enable_gqa=True)),
+        "1x4x6x8", 4 * 2 * 6 * 6 * 8,
+    ),
+    "lstm": (lambda: nn.LSTM(4, 8, 2, bidirectional=True), "5x3x4", 15 * 2 * 4 * 8 * (4 + 8 + 16 + 8)),
+    "lstm with projection": (lambda: nn.LSTM(4, 8, proj_size=2), "5x1x4", 5 * (4 * 8 * (4 + 2) + 8 * 2)),
+    "gru": (lambda: nn.GRU(4, 8), "5x1x4", 5 * 3 * 8 * 12),
+    "rnn cell": (lambda: nn.RNNCell(4, 8), "2x4", 2 * 8 * 12),
+    "packed sequences": (lambda: Net(packed, lstm=nn.LSTM(4, 8)), "2x5x4", 8 * 4 * 8 * 12),
+    "experts in a loop": (mixture, "6x8", 6 * 8 * 4 + 6 * 2 * 2 * 8 * 16),
+    "deformable": (deformable, "1x4x5x5", 25 * 4 * 9 * (6 + 18)),
+    "pruned": (pruned, "1x8", 32),
+    "weight norm": (lambda: parametrizations.weight_norm(nn.Linear(8, 4)), "1x8", 32),
+    "lazy": (lambda: nn.Sequential(nn.LazyConv2d(4, 3), nn.Flatten(), nn.LazyLinear(2)), "1x3x4x4", 4 * 4 * 27 + 32),
+    "half precision": (lambda: nn.Linear(8, 4).half(), "3x8", 96),
+    "compiled": (lambda: torch.compile(nn.Linear(8, 4)), "3x8", 96),
+    "traced": (lambda: torch.jit.trace(nn.Linear(8, 4), torch.ones(1, 8)), "3x8", 96),
+    "data parallel": (lambda: nn.DataParallel(nn.Linear(8, 4)), "3x8", 96),
+    "called twice": (lambda: Net(lambda m, x: m.a(m.a(x)), a=nn.Linear(4, 4)), "1x4", 32),
+    "branch on a value": (lambda: Net(lambda m, x: m.a(x) if m.a(x).square().sum().item() > 0 else x, a=nn.Linear(4, 4)), "1x4", 32),
+    "torch.cond": (lambda: Net(lambda m, x: torch.cond(x.square().sum() > 0, m.a, torch.sin, (x,)), a=nn.Linear(4, 4)), "1x4", 16),
+    "norms and pools are free": (lambda: nn.Sequential(nn.BatchNorm2d(3), nn.GELU(), nn.AvgPool2d(2), nn.Upsample(scale_factor=2)), "1x3x4x4", 0),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+@pytest.mark.parametrize("name", CASES)
+def test_macs(name, device):
+    build, shape, macs = CASES[name]
+    report = dl_depth.profile(build(), [shape], device=device)
+    assert (report.macs.total, report.macs.complete) == (macs, True)
+    assert sum(layer.macs for layer in report.layers) == macs
+    assert sum(layer.params for layer in report.layers) == report.params.total
+
+
+def test_flex_attention():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    report = dl_depth.profile(Net(lambda m, x: flex_attention(*[m.a(x)] * 3), a=nn.Linear(16, 16)), ["1x2x6x16"])
+    assert (report.macs.total, report.macs.complete) == (12 * 16 * 16 + 2 * 2 * 6 * 6 * 16, True)
+
+
+def test_dynamically_quantized_layers():
+    model = Net(lambda m, x: m.head(m.lstm(x)[0]), lstm=nn.LSTM(4, 8), head=nn.Linear(8, 2))
+    report = dl_depth.profile(torch.ao.quantization.quantize_dynamic(model, {nn.LSTM, nn.Linear}), ["5x1x4"])
+    assert report.macs.total == 5 * (4 * 8 * 12 + 16)
+    assert (report.params.total, report.depth.nominal) == (4 * 8 * (12 + 2) + 18, 2)
+
+
+def test_statically_quantized_layers():
+    quantization = torch.ao.quantization
+    model = nn.Sequential(
+        quantization.QuantStub(),
+        nn.Conv2d(3, 4, 3),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(16, 2),
+        quantization.DeQuantStub(),
+    )
+    model.eval().qconfig = quantization.get_default_qconfig(torch.backends.quantized.engine)
+    model = quantization.prepare(model)
+    model(torch.randn(1, 3, 4, 4))
+    report = dl_depth.profile(quantization.convert(model), ["1x3x4x4"])
+    assert (report.macs.total, report.params.total, report.depth.nominal) == (16 * 27 + 32, 112 + 34, 2)
+
+
+def test_tied_frozen_and_unused_parameters():
+    model = Net(lambda m, x: m.head(m.table(x)), table=nn.Embedding(10, 4), head=nn.Linear(4, 10), idle=nn.Linear(4, 1))
+    model.head.weight = model.table.weight
+    model.head.bias.requires_grad_(False)
+    model.register_buffer("steps", torch.zeros(100))
+    report = dl_depth.profile(model, ["1x3:int64"])
+    assert (report.params.total, report.params.trainable, report.params.unused) == (55, 45, 5)
+    assert report.params.unused_names == ["idle.weight", "idle.bias"]
+    assert (report.memory.weight_bytes, report.memory.buffer_bytes) == (220, 400)
+
+
+def test_parameters_that_overlap_count_once():
+    whole = torch.randn(6, 4)
+    model = Net(lambda m, x: x @ m.a @ m.b, a=nn.Parameter(whole[:4]), b=nn.Parameter(whole[2:]))
+    assert dl_depth.profile(model, ["1x4"]).params.total == 24
+
+
+def test_modules_in_a_plain_list_are_found():
+    report = dl_depth.profile(Net(lambda m, x: m.layers[0](x), layers=[nn.Linear(4, 2)]), ["1x4"])
+    assert (report.params.total, report.params.unregistered, report.macs.total) == (10, 10, 8)
+
+
+def test_an_unknown_operator_makes_a_named_lower_bound_until_it_has_a_rule():
+    macs = dl_depth.profile(with_unknown_operator(), ["2x4"]).macs
+    assert (macs.total, macs.complete, macs.uncounted) == (32, False, ["dldepth_tests::mystery"])
+    dl_depth.register_rule("dldepth_tests::mystery")(lambda x, w: x.shape[0] * w.numel())
+    try:
+        report = dl_depth.profile(with_unknown_operator(), ["2x4"])
+    finally:
+        del RULES["dldepth_tests::mystery"]
+    assert (report.macs.total, report.macs.complete, report.depth.nominal) == (64, True, 2)
+
+
+def test_work_done_in_numpy_is_not_taken_for_free():
+    model = Net(lambda m, x: m.a(torch.from_numpy(x.numpy() @ np.eye(4, dtype="float32"))), a=nn.Linear(4, 4))
+    assert not dl_depth.profile(model, ["1x4"]).macs.complete
+
+
+def test_a_cost_that_depends_on_the_data_is_flagged_and_repeatable():
+    def build():
+        return Net(lambda m, x: m.a(x[x[:, 0] > 0]), a=nn.Linear(4, 4))
+
+    first, second = (dl_depth.profile(build(), ["64x4"]) for _ in range(2))
+    assert first.macs.data_dependent
+    assert first.macs.total == second.macs.total < 64 * 16
+
+
+def test_no_product_in_torch_is_taken_for_free():
+    """Composite operators are split, so only the others need a rule, or else count as unknown."""
+    product = re.compile(
+        r"conv(?!ert)|mm(_|$)|matmul|linear(?<!upsample_linear)(?<!bilinear)(?<!trilinear)|attention|lstm|gru|rnn|dot|mv$"
+    )
+    harmless = re.compile(r"upsample|unpack|flatten_weight")
+    operators = map(operator_of, torch_private.all_operators())
+    free = {operator.name for operator in operators if operator.kind is not None and operator.name not in RULES}
+    assert {name for name in free if product.search(name.rpartition(":")[2]) and not harmless.search(name)} == set()
+
+
+def test_peak_activation_memory_follows_lifetimes():
+    chain = nn.Sequential(nn.Linear(10, 100), nn.ReLU(inplace=True), nn.Linear(100, 50), nn.Linear(50, 1))
+    assert dl_depth.profile(chain, ["1x10"]).memory.peak_activation_bytes == 4 * (100 + 50)
+    skip = Net(lambda m, x: m.b(m.a(x)) + x, a=nn.Linear(10, 100), b=nn.Linear(100, 10))
+    assert dl_depth.profile(skip, ["1x10"]).memory.peak_activation_bytes == 4 * (10 + 100 + 10)
+
+
+def test_peak_activation_memory_matches_the_tensors_alive_in_a_real_run():
+    import weakref
+
+    model = nn.Sequential(conv(3, 16), nn.ReLU(), nn.MaxPool2d(2), conv(16, 128), nn.Tanh(), conv(128, 4))
+    alive, sizes = weakref.WeakValueDictionary(), []
+
+    def measure(module, inputs, output):
+        alive.update({id(tensor): tensor for tensor in (*inputs, output)})
+        sizes.append(sum(tensor.nbytes for tensor in alive.values()))
+
+    expected = dl_depth.profile(model, ["2x3x16x16"]).memory.peak_activation_bytes
+    x = torch.randn(2, 3, 16, 16)
+    with torch.no_grad():
+        for layer in model:
+            with layer.register_forward_hook(measure):
+                x = layer(x)
+    assert expected == max(sizes)

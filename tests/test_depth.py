@@ -1,0 +1,127 @@
+"""The depth figures, against path lengths listed by hand and by brute force."""
+
+from collections import Counter
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from nets import Block, Net, conv, linears, pair
+from test_counting import mixture
+from torch import nn
+
+import dl_depth
+
+MAP, TOKENS = "1x8x6x6", "1x3x4"
+
+
+def slices(m, x):
+    out = torch.zeros_like(x)
+    out[:, :4], out[:, 4:] = m.a(x), m.b(x)
+    return out
+
+
+def attention(m, x):
+    return x + m.o((m.q(x) @ m.k(x).mT).softmax(-1) @ m.v(x))
+
+
+def unrolled(m, x):
+    state = None
+    for step in x.unbind(1):
+        state = m.cell(step, state)
+    return state
+
+
+CASES = {
+    "identity shortcut": (lambda: Net(lambda m, x: m.a(x).add_(x), a=pair()), MAP, [0, 2]),
+    "projection shortcut": (lambda: Net(lambda m, x: m.a(x) + m.b(x), a=pair(8, 4), b=conv(8, 4, 1)), MAP, [0, 2]),
+    "a 3x3 is no projection": (lambda: Net(lambda m, x: m.a(x) + m.b(x), a=pair(), b=conv()), MAP, [1, 2]),
+    "nor is an activated 1x1": (
+        lambda: Net(lambda m, x: m.a(x) + m.b(x).relu(), a=pair(), b=conv(kernel=1)),
+        MAP,
+        [1, 2],
+    ),
+    "nor is LoRA's base": (lambda: Net(lambda m, x: m.a(x) + m.c(m.b(x)), **linears("a b c")), TOKENS, [1, 2]),
+    "swish spelled out": (lambda: Net(lambda m, x: m.b((h := m.a(x)) * h.sigmoid()), **linears("a b")), TOKENS, [2]),
+    "gated MLP": (lambda: Net(lambda m, x: m.c(F.silu(m.a(x)) * m.b(x)), **linears("a b c")), TOKENS, [2]),
+    "attention": (lambda: Net(attention, **linears("q k v o")), TOKENS, [0, 2]),
+    "encoder layer": (lambda: nn.TransformerEncoderLayer(4, 2, 8), TOKENS, [0, 2, 2, 4]),
+    "writes into slices": (lambda: Net(slices, a=conv(8, 4), b=pair(8, 4)), MAP, [1, 2]),
+    "detach cuts nothing": (lambda: Net(lambda m, x: m.b(m.a(x).detach()), **linears("a b")), TOKENS, [2]),
+    "features beside logits": (lambda: Net(lambda m, x: (h := m.a(x), m.b(h)), **linears("a b")), TOKENS, [2]),
+    "stacked lstm": (lambda: nn.LSTM(4, 4, 3, bidirectional=True), TOKENS, [3]),
+    "cells unroll": (lambda: Net(unrolled, cell=nn.GRUCell(4, 4)), TOKENS, [1, 2, 3]),
+    "routed experts are one": (mixture, "16x8", [2]),
+    "embedding": (lambda: nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 2)), "1x3:int64", [2]),
+}
+
+
+def assert_lengths(depth, lengths):
+    assert (depth.paths, depth.nominal, depth.shortest) == (str(len(lengths)), max(lengths), min(lengths))
+    assert depth.effective == pytest.approx(sum(lengths) / len(lengths))
+    assert depth.midpoint == (min(lengths) + max(lengths)) / 2
+    assert depth.histogram == pytest.approx(
+        {str(length): count / len(lengths) for length, count in Counter(lengths).items()}
+    )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_paths_listed_by_hand(name):
+    build, shape, lengths = CASES[name]
+    assert_lengths(dl_depth.profile(build(), [shape]).depth, lengths)
+
+
+def test_strict_depth_counts_the_projection():
+    assert dl_depth.profile(CASES["projection shortcut"][0](), [MAP]).depth.effective_strict == 1.5
+
+
+def test_a_model_without_a_path_has_null_depths():
+    assert set(vars(dl_depth.profile(nn.ReLU(), [MAP]).depth).values()) == {None}
+
+
+def test_a_tower_is_counted_without_listing_its_paths():
+    depth = dl_depth.profile(nn.Sequential(*(Block(8) for _ in range(400))), [MAP]).depth
+    assert (depth.paths, depth.effective, depth.nominal) == (str(2**400), 400, 800)
+
+
+STEPS = st.lists(
+    st.tuples(st.sampled_from(["layer", "layer", "sum", "concat", "relu"]), st.integers(0, 3), st.integers(0, 9)),
+    min_size=1,
+    max_size=14,
+)
+
+
+@given(STEPS)
+def test_random_networks_agree_with_brute_force(steps):
+    steps = [("layer", 0, 0), *steps]
+    paths, widths, layers, plan = [{()}], [2], nn.ModuleDict(), []
+    for number, (kind, back, other) in enumerate(steps):
+        first, second = max(len(paths) - 1 - back, 0), other % len(paths)
+        kind = "concat" if kind == "sum" and widths[first] != widths[second] else kind
+        plan.append((kind, first, second))
+        if kind == "layer":
+            layers[str(number)] = conv(widths[first], 2)
+        merged = paths[first] | (paths[second] if kind in ("sum", "concat") else set())
+        paths.append({(*path, number) for path in merged} if kind == "layer" else merged)
+        widths.append(2 if kind == "layer" else widths[first] + widths[second] * (kind == "concat"))
+
+    def forward(m, x):
+        values = [x]
+        for number, (kind, first, second) in enumerate(plan):
+            a, b = values[first], values[second]
+            values.append(
+                m.layers[str(number)](a)
+                if kind == "layer"
+                else a + b
+                if kind == "sum"
+                else torch.cat([a, b], 1)
+                if kind == "concat"
+                else a.relu()
+            )
+        return values[-1]
+
+    depth = dl_depth.profile(Net(forward, layers=layers), ["1x2x4x4"]).depth
+    lengths = [len(path) for path in paths[-1]]
+    assert_lengths(depth, lengths)
+    assert depth.core == pytest.approx(depth.effective - len(set.intersection(*map(set, paths[-1]))))
