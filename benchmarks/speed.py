@@ -127,14 +127,13 @@ def gradients():
 
     import dl_depth
 
-    for name in ("resnet18", "resnet50"):
+    def ratio(name):
         model, x, labels = torchvision.models.get_model(name), torch.randn(8, 3, 224, 224), torch.arange(8)
-        step = timed(lambda: torch.nn.functional.cross_entropy(model(x), labels).backward(), 5)  # noqa: B023
-        show(
-            f"`gradients {name}` / one forward and backward pass",
-            timed(lambda: dl_depth.gradients(name), 1) / step,
-            150,
-        )
+        step = timed(lambda: torch.nn.functional.cross_entropy(model(x), labels).backward(), 5)
+        return timed(lambda: dl_depth.gradients(name), 1) / step
+
+    for name in ("resnet18", "resnet50"):
+        show(f"`gradients {name}` / one forward and backward pass", ratio(name), 150)
 
 
 def training():

@@ -139,7 +139,10 @@ def test_config_errors_come_together_with_their_lines(refused, write):
 
 def test_paths_are_relative_to_the_config(cli, write):
     write("ml/models/net.py", PROJECT)
-    config = "Models:\r\n- Model: models\\net.py:Net\r\n  input: [1, 3, 8, 8]\r\n  args: {num_classes: 2}\r\n  limits: {Params: {Max: 3.8 k}}\r\n"
+    config = (
+        "Models:\r\n- Model: models\\net.py:Net\r\n  input: [1, 3, 8, 8]\r\n"
+        "  args: {num_classes: 2}\r\n  limits: {Params: {Max: 3.8 k}}\r\n"
+    )
     Path("ml/dldepth.yaml").write_bytes(config.encode("utf-8-sig"))
     (model,) = cli("check", "-c", "ml/dldepth.yaml", "--json").json["models"]
     assert (model["ok"], model["totals"]["params"]) == (True, 224 + 24 * 145 + 24 + 18)

@@ -17,11 +17,19 @@ from dl_depth.gate.limits import parse_limit
 @pytest.mark.parametrize(
     ("text", "amount"),
     [
-        ("macs:4.2G", 4_200_000_000), ("MACs: 4.2 g", 4_200_000_000), ("macs:4.2e9", 4_200_000_000), ("macs:4.2 G-MACs", 4_200_000_000),
-        ("params:25,000,000", 25_000_000), ("params:7B", 7 * 10**9), ("activation-memory:2MiB", 2**21),
-        ("activation_memory:200 MB", 2 * 10**8), ("macs:+5 %", Fraction(1, 20)), ("effective depth:+0", 0), ("params:-10%", Fraction(-1, 10)),
+        ("macs:4.2G", 4_200_000_000),
+        ("MACs: 4.2 g", 4_200_000_000),
+        ("macs:4.2e9", 4_200_000_000),
+        ("macs:4.2 G-MACs", 4_200_000_000),
+        ("params:25,000,000", 25_000_000),
+        ("params:7B", 7 * 10**9),
+        ("activation-memory:2MiB", 2**21),
+        ("activation_memory:200 MB", 2 * 10**8),
+        ("macs:+5 %", Fraction(1, 20)),
+        ("effective depth:+0", 0),
+        ("params:-10%", Fraction(-1, 10)),
     ],
-)  # fmt: skip
+)
 def test_limits_read_as_people_type_them(text, amount):
     assert parse_limit(text).amount == amount
 

@@ -40,7 +40,7 @@ def mixture():
 def deformable():
     from torchvision.ops import DeformConv2d
 
-    return Net(lambda m, x: m.a(x, m.offsets(x)), a=DeformConv2d(4, 6, 3, padding=1), offsets=conv(4, 18))
+    return Net(lambda m, x: m.a(x, m.offsets(x)), a=DeformConv2d(4, 6, 3, padding=1, bias=False), offsets=conv(4, 18))
 
 
 def packed(m, x):
@@ -58,13 +58,28 @@ CASES = {
     "matrix and vector": (lambda: Net(lambda m, x: x @ m.w, w=weight(4)), "6x4", 24),
     "einsum": (lambda: Net(lambda m, x: torch.einsum("bij,jk->bik", x, m.w), w=weight(7, 3)), "2x5x7", 2 * 5 * 7 * 3),
     "baddbmm": (lambda: Net(lambda m, x: torch.baddbmm(x, x, m.w), w=weight(2, 4, 4)), "2x3x4", 2 * 3 * 4 * 4),
-    "bilinear": (lambda: Net(lambda m, x: m.a(x, x), a=nn.Bilinear(4, 4, 3)), "2x4", 2 * 3 * (16 + 4)),
-    "attention module": (lambda: Net(lambda m, x: m.a(x, x, x), a=nn.MultiheadAttention(16, 2, batch_first=True)), "1x5x16", ATTENTION),
-    "encoder layer": (lambda: nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), "1x5x16", ATTENTION + 2 * 5 * 16 * 32),
-    "scripted encoder layer": (lambda: torch.jit.script(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()), "1x5x16", ATTENTION + 2 * 5 * 16 * 32),
+    "bilinear": (lambda: Net(lambda m, x: m.a(x, x), a=nn.Bilinear(4, 4, 3, bias=False)), "2x4", 2 * 3 * (16 + 4)),
+    "attention module": (
+        lambda: Net(lambda m, x: m.a(x, x, x), a=nn.MultiheadAttention(16, 2, batch_first=True)),
+        "1x5x16",
+        ATTENTION,
+    ),
+    "encoder layer": (
+        lambda: nn.TransformerEncoderLayer(16, 2, 32, batch_first=True),
+        "1x5x16",
+        ATTENTION + 2 * 5 * 16 * 32,
+    ),
+    "scripted encoder layer": (
+        lambda: torch.jit.script(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()),
+        "1x5x16",
+        ATTENTION + 2 * 5 * 16 * 32,
+    ),
     "causal grouped-query attention": (
-        lambda: Net(lambda m, x: F.scaled_dot_product_attention(x, x[:, :2], x[:, :2], is_causal=True, enable_gqa=True)),
-        "1x4x6x8", 4 * 2 * 6 * 6 * 8,
+        lambda: Net(
+            lambda m, x: F.scaled_dot_product_attention(x, x[:, :2], x[:, :2], is_causal=True, enable_gqa=True)
+        ),
+        "1x4x6x8",
+        4 * 2 * 6 * 6 * 8,
     ),
     "lstm": (lambda: nn.LSTM(4, 8, 2, bidirectional=True), "5x3x4", 15 * 2 * 4 * 8 * (4 + 8 + 16 + 8)),
     "lstm with projection": (lambda: nn.LSTM(4, 8, proj_size=2), "5x1x4", 5 * (4 * 8 * (4 + 2) + 8 * 2)),
@@ -81,10 +96,22 @@ CASES = {
     "traced": (lambda: torch.jit.trace(nn.Linear(8, 4), torch.ones(1, 8)), "3x8", 96),
     "data parallel": (lambda: nn.DataParallel(nn.Linear(8, 4)), "3x8", 96),
     "called twice": (lambda: Net(lambda m, x: m.a(m.a(x)), a=nn.Linear(4, 4)), "1x4", 32),
-    "branch on a value": (lambda: Net(lambda m, x: m.a(x) if m.a(x).square().sum().item() > 0 else x, a=nn.Linear(4, 4)), "1x4", 32),
-    "torch.cond": (lambda: Net(lambda m, x: torch.cond(x.square().sum() > 0, m.a, torch.sin, (x,)), a=nn.Linear(4, 4)), "1x4", 16),
-    "norms and pools are free": (lambda: nn.Sequential(nn.BatchNorm2d(3), nn.GELU(), nn.AvgPool2d(2), nn.Upsample(scale_factor=2)), "1x3x4x4", 0),
-}  # fmt: skip
+    "branch on a value": (
+        lambda: Net(lambda m, x: m.a(x) if m.a(x).square().sum().item() > 0 else x, a=nn.Linear(4, 4)),
+        "1x4",
+        32,
+    ),
+    "torch.cond": (
+        lambda: Net(lambda m, x: torch.cond(x.square().sum() > 0, m.a, torch.sin, (x,)), a=nn.Linear(4, 4)),
+        "1x4",
+        16,
+    ),
+    "norms and pools are free": (
+        lambda: nn.Sequential(nn.BatchNorm2d(3), nn.GELU(), nn.AvgPool2d(2), nn.Upsample(scale_factor=2)),
+        "1x3x4x4",
+        0,
+    ),
+}
 
 
 @pytest.mark.parametrize("device", [None, "cpu"])

@@ -180,7 +180,8 @@ def test_auxiliary_heads_add_no_paths():
 def test_zero_initialised_layers_are_named_with_the_way_round(cli, write):
     write(
         "net.py",
-        "from torch import nn\nmodel = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 2))\nmodel[1].weight.data.zero_()\nmodel[2].weight.data.zero_()",
+        "from torch import nn\nmodel = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 2))\n"
+        "model[1].weight.data.zero_()\nmodel[2].weight.data.zero_()",
     )
     found = cli("gradients", "net.py", "-i", "1x4", "--json").json
     assert (found["gradient_depth"]["value"], found["verdict"], found["zero_initialised"]) == (

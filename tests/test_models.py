@@ -61,7 +61,10 @@ def test_a_printed_spec_can_be_edited(cli, write):
     assert cli("profile", "mine.yaml", "--json").json["params"]["total"] == 11_689_512 - 990 * 513
 
 
-SPEC = "input: 1x3x8x8\nnum_classes: 2\nnorm: none\nstem:\n  - {block: conv, channels: 4}\nhead: [global_pool, classifier]\n"
+SPEC = (
+    "input: 1x3x8x8\nnum_classes: 2\nnorm: none\nstem:\n"
+    "  - {block: conv, channels: 4}\nhead: [global_pool, classifier]\n"
+)
 
 
 @pytest.mark.parametrize(

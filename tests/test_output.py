@@ -144,7 +144,10 @@ def test_the_layer_table_sorts_in_a_browser(awkward):
         document.body.textContent = `first: ${table.tBodies[0].rows[0].cells[0].textContent}, drawn: ${drawn}`;
     </script>"""
     Path("page.html").write_text(render(awkward, "html") + click, encoding="utf-8")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync --dump-dom"
+    flags = (
+        "--headless --disable-gpu --disable-quic --no-first-run "
+        "--disable-background-networking --disable-component-update --disable-sync --dump-dom"
+    )
     as_root = ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0)
     command = [
         "chromium",

@@ -17,7 +17,10 @@ import dl_depth
 from dl_depth.protocol import Protocol
 from dl_depth.training.data import augmented, find_data
 
-SPEC = "input: 3x8x8\nstem: {block: conv, channels: 4}\nstages: [{block: basic, channels: 4, repeat: 2}]\nhead: [global_pool, dropout, classifier]\n"
+SPEC = (
+    "input: 3x8x8\nstem: {block: conv, channels: 4}\n"
+    "stages: [{block: basic, channels: 4, repeat: 2}]\nhead: [global_pool, dropout, classifier]\n"
+)
 QUICK = {"epochs": 3, "seeds": 1, "batch_size": 8, "crop_padding": 1, "device": "cpu"}
 OPTIONS = ("--data", "images", "--epochs", 2, "--seeds", 2, "--batch-size", 8, "--device", "cpu")
 

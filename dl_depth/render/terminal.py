@@ -81,18 +81,22 @@ def _table(table: Table, screen: Screen) -> RichTable:
 
     rules = _RULES if screen.unicode else _ASCII_RULES
     result = RichTable(box=rules, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0), show_footer=bool(table.total))
-    for column, heading in enumerate(table.headings):
+    body = (*table.rows, *([table.total] if table.total else []))
+    widths = [max((len(shown(row[column])) for row in body), default=1) for column in range(len(table.headings))]
+    has_room = (
+        sum(max(width, len(heading)) + 2 for width, heading in zip(widths, table.headings, strict=True))
+        <= screen.width + 2
+    )
+    for column, (heading, width) in enumerate(zip(table.headings, widths, strict=True)):
         is_numeric = table.is_numeric(column)
         is_bar = any(isinstance(row[column], Bar) for row in table.rows)
-        cells = [row[column] for row in (*table.rows, *([table.total] if table.total else []))]
-        widest = max([len(word) for word in heading.split()] + [len(shown(cell)) for cell in cells] + [1])
-        widest = max(widest, len(heading)) if is_bar else widest
+        width = max(width, 1, *map(len, [heading] if has_room or is_bar else heading.split()))
         result.add_column(
             RichText(heading),
             shown(table.total[column]) if table.total else "",
             justify="right" if is_numeric else "left",
             overflow="fold",
-            width=widest if is_numeric or is_bar else None,  # names fold; a figure is never cut
+            width=width if is_numeric or is_bar else None,  # names fold; a figure is never cut
             no_wrap=is_bar,
         )
     for index, row in enumerate(table.rows):
