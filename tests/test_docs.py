@@ -26,13 +26,12 @@ def blocks(page, language):
 def test_commands_run_and_print_what_is_shown(page, cli, images):
     shutil.copytree(ROOT / "examples", "examples")
     for block in blocks(page, "console"):
-        command, *shown = block.splitlines()
-        printed = cli(*shlex.split(command)[2:]).out.splitlines()
-        if "gradients" in command:  # measured figures differ between machines
-            shown, printed = (
-                [" ".join(re.findall(r"[A-Za-z]{2,}", line)) for line in lines] for lines in (shown, printed)
-            )
-        assert [line for line in shown if line not in (*printed, "...")] == [], command
+        command, _, shown = block.partition("\n")
+        printed = cli(*shlex.split(command)[2:]).out
+        # Spacing differs between releases of rich, and measured figures between machines.
+        word = r"[A-Za-z]{2,}" if "gradients" in command else r"\w[\w.,%]*"
+        remaining = iter(re.findall(word, printed))
+        assert [found for found in re.findall(word, shown) if found not in remaining] == [], command
     for line in (line for block in blocks(page, "sh") for line in block.splitlines() if "# needs" not in line):
         assert cli(*shlex.split(line, comments=True)[1:]).code == ("broken" in line), line
     for block in blocks(page, "python"):

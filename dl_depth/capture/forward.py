@@ -211,7 +211,7 @@ def record(
 
 def run_forward(subject: Subject, model: nn.Module, arguments: Arguments, recorder: Recorder | None = None) -> Any:
     with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:
+        if torch_private.may_have_compiled():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         for module in model.modules():
             if isinstance(module, nn.DataParallel):  # its replicas would run in threads of their own

@@ -30,7 +30,10 @@ def quiet() -> Iterator[None]:
 def global_state_restored(device: torch.device | None = None) -> Iterator[None]:
     """Restores the random generators, and the switches that model code is known to flip."""
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([device] if device is not None and device.type == "cuda" else []))
+        gpus = [device] if device is not None and device.type == "cuda" else []
+        stack.enter_context(torch.random.fork_rng(gpus))
+        for gpu in gpus:
+            stack.enter_context(torch.cuda.device(gpu))  # for models that call .cuda() themselves
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())

@@ -1,6 +1,7 @@
 """Every use of a private torch API. A torch release that breaks dldepth should break only this file."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -108,6 +109,11 @@ def no_rejection_sampling() -> Iterator[None]:
         yield
     finally:
         nn.init._no_grad_trunc_normal_ = original
+
+
+def may_have_compiled() -> bool:
+    """Asking `torch.compiler` would import the compiler, which takes as long as torch itself."""
+    return "torch._dynamo" in sys.modules
 
 
 def unwrap(module: nn.Module) -> nn.Module:

@@ -25,11 +25,11 @@ def check(
     debug: options.Debug = False,
 ) -> None:
     """The CI gate: hold the models in dldepth.yaml to their limits, baselines and shapes."""
-    from dl_depth.api import checking
+    from dl_depth.api import checking, starting
 
     printer = Printer(format, json, output, reads=[str(config)])
     if init is not None and not update and base is None:
-        result = checking.start_config(config, init, inputs or (), parse_args(args), inputs_from)
+        result = starting.start_config(config, init, inputs or (), parse_args(args), inputs_from)
     elif init is not None or inputs or inputs_from or args:
         raise DlDepthError(
             "-i, --arg and --inputs-from go with --init, which takes no --update or --base. Later, edit the config."

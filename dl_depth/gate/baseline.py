@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -16,7 +17,7 @@ from dl_depth.graph import ancestors, is_within
 from dl_depth.report import Report
 from dl_depth.result import SCHEMA_VERSION
 from dl_depth.shapes import Input
-from dl_depth.stored import parse_stored
+from dl_depth.stored import check_version, parse_stored
 
 _REMEDY = "Restore it, or write it again with `dldepth check --update`."
 
@@ -137,3 +138,15 @@ def read_baseline(path: Path) -> Architecture:
     if found != file.totals:
         raise DlDepthError(f"{path} is damaged: its layers do not add up to its totals, as after a merge. {_REMEDY}")
     return Architecture(name, file.inputs, file.totals, layers, outputs)
+
+
+def read_to_replace(path: Path) -> Architecture | None:
+    """A missing or damaged baseline may be replaced, but not some other JSON file, or one from a newer dldepth."""
+    data = None
+    with suppress(DlDepthError):
+        data = read_json(path)
+    if data:
+        check_version(data, path, "a baseline, so it is not overwritten")
+    with suppress(DlDepthError):
+        return read_baseline(path)
+    return None

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-import yaml
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from dl_depth.arguments import parse_value
@@ -162,25 +161,3 @@ def read_config(path: Path) -> list[Placed]:
     file = read_yaml(path)
     config = validate(Config, file, "a dldepth config")
     return [Placed(entry, file.place(["models", index])) for index, entry in enumerate(config.models)]
-
-
-def starter_text(entry: dict[str, Any]) -> str:
-    """`entry` holds the model, its inputs and its baseline."""
-    head = yaml.safe_dump([{key: value for key, value in entry.items() if value}], sort_keys=False, allow_unicode=True)
-    return (
-        "# `dldepth check` holds these models to their limits. Paths are relative to this file.\n"
-        "# After a change that is meant, run `dldepth check --update` and commit the baseline.\n"
-        "models:\n" + "".join(f"  {line}\n" for line in head.splitlines()) + _STARTER_LIMITS
-    )
-
-
-_STARTER_LIMITS = """\
-    limits:
-      # Each metric takes max_increase (5%, 100K) over the baseline, max (26M, 4.2G), or both.
-      params:
-        max_increase: 0%
-      macs:
-        max_increase: 0%
-      effective_depth:
-        max_increase: 0
-"""

@@ -1,0 +1,92 @@
+"""Holds one profiled model to its entry in dldepth.yaml."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from dl_depth.analysis.merges import Problem
+from dl_depth.analysis.shapecheck import split_allowed
+from dl_depth.errors import DlDepthError
+from dl_depth.gate.baseline import read_baseline, read_to_replace
+from dl_depth.gate.config import Entry
+from dl_depth.gate.diff import diff
+from dl_depth.gate.figures import Architecture, architecture_of
+from dl_depth.gate.limits import require_same_inputs, violations
+from dl_depth.gate.results import Change, ModelCheck
+from dl_depth.report import Report, Violation
+
+_Located = TypeVar("_Located", Change, Problem)
+# The model in another revision, why it could not be profiled there, or None without --base.
+Past = Architecture | DlDepthError | None
+
+
+class Judge:
+    def __init__(self, entry: Entry, place: str, folder: Path, *, update: bool) -> None:
+        self._entry, self._place, self._folder, self._update = entry, place, folder, update
+        self._limits = entry.limits.parsed()
+        self._limits_growth = any(limit.is_growth for limit in self._limits)
+        self._is_frozen = bool(entry.baseline) and not self._limits
+        self.blank = ModelCheck(entry.title, place, False, list(map(str, self._limits)))
+
+    def verdict(self, report: Report, past: Past) -> ModelCheck:
+        entry, model = self._entry, architecture_of(report)
+        problems = self._from_here(split_allowed(report.shapes.problems, entry.allow)[0])
+        outcome = replace(self.blank, inputs=report.inputs, problems=problems)
+        if report.mismatches:
+            return outcome
+        if not (self._limits or entry.baseline or problems or "allow" in entry.model_fields_set):
+            raise DlDepthError(
+                f"{self._place}: nothing to check. Add limits or a baseline, or `allow: []` to check shapes alone."
+            )
+        before = self._before(model, past)
+        changes = self._from_here(diff(before, model)) if before else []
+        found = self._violations(model, before, changes)
+        return replace(
+            outcome,
+            ok=not found and not problems,
+            totals=model.totals,
+            baseline=before.name if before else None,
+            baseline_totals=before.totals if before else None,
+            changes=changes,
+            violations=found,
+        )
+
+    def _before(self, model: Architecture, past: Past) -> Architecture | None:
+        if isinstance(past, DlDepthError):
+            if self._limits_growth or self._is_frozen:
+                raise past
+            return None  # ceilings need no past, so a new model can be added
+        if past:
+            if self._limits_growth:
+                require_same_inputs(past, model, "Change the input in a pull request of its own, with ceilings only.")
+            return past
+        if not self._entry.baseline:
+            if self._limits_growth:
+                raise DlDepthError(
+                    f"{self._place}: max_increase has nothing to grow from. Add a baseline, or pass --base REVISION."
+                )
+            return None
+        if self._update:
+            return read_to_replace(self._folder / self._entry.baseline)
+        before = read_baseline(self._folder / self._entry.baseline)
+        require_same_inputs(before, model, "If that is meant, run `dldepth check --update` and commit the baseline.")
+        return before
+
+    def _violations(self, model: Architecture, before: Architecture | None, changes: list[Change]) -> list[Violation]:
+        if self._update:
+            violations(self._limits, model, model)  # raises if the next check could not judge them
+            return violations([limit for limit in self._limits if not limit.is_growth], model, before, changes)
+        if self._is_frozen and (edited := [change.module for change in changes if change.kind != "renamed"]):
+            message = "The architecture differs from its baseline, and with no limits given, only names may change."
+            return [Violation("changes", model.name, "0", len(edited), 0, None, edited, message)]
+        return violations(self._limits, model, before, changes)
+
+    def _from_here(self, items: list[_Located]) -> list[_Located]:
+        """Source lines were found relative to the config."""
+        return [
+            replace(item, source=Path(os.path.normpath(self._folder / item.source)).as_posix())
+            if item.source and (self._folder / item.source.rpartition(":")[0]).exists()
+            else item
+            for item in items
+        ]
