@@ -50,6 +50,7 @@ class Gradients(Result):
     verdict: str  # healthy, vanishing, exploding or blocked
     log10_first_to_last: float | None
     zero_initialised: list[str]  # modules whose zero weight or scale lets no gradient through
+    layers_skipped: int  # how many fewer weight layers ran than in eval mode
     layers: list[LayerGradient]
 
 

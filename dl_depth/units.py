@@ -35,9 +35,9 @@ def show_depth(depth: float | None) -> str:
 
 
 def g_macs(count: float) -> str:
-    """Two decimals, and more for a model so small that it would read as zero."""
+    """Two decimals, or three figures for a small model."""
     giga = count / 1e9
-    return f"{giga:,.2f}" if giga >= 0.1 or not count else f"{float(f'{giga:.3g}'):.9f}".rstrip("0")
+    return f"{giga:,.2f}" if giga >= 1 or not count else f"{float(f'{giga:.3g}'):.9f}".rstrip("0")
 
 
 def show_power(log10: float | None) -> str:

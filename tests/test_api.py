@@ -51,7 +51,7 @@ def test_lazy_and_meta_modules_stay_so():
 
 def test_tensors_and_keywords_as_inputs():
     model, x = Net(lambda m, x, scale=1: m.a(x.mul_(scale)), a=nn.Linear(4, 2)), torch.ones(3, 4)
-    for inputs in ([x], {"x": x, "scale": 2}, {"x": "3x4"}, ["x=3,4"]):
+    for inputs in ([x], {"x": x, "scale": 2}, {"x": "3x4"}, ["x=3,4"], [x.shape], (3, 4)):
         assert dl_depth.profile(model, inputs).macs.total == 24
     assert x.eq(1).all()
 

@@ -3,6 +3,7 @@
 import difflib
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -219,3 +220,42 @@ def test_github_gets_a_summary_and_an_annotation(cli, write, project, monkeypatc
     assert annotation.startswith("::error file=net.py,line=13,title=dldepth%3A net.py%3ANet::params went from")
     assert "+0%25" in annotation and not outcome.json["ok"]
     assert Path("summary.md").read_text().startswith("Earlier step\n### dldepth check: 1 of 1 model failed")
+
+
+def test_base_never_uses_an_installed_copy_of_the_new_code(cli, write, monkeypatch, tmp_path):
+    write("repo/src/team/__init__.py", PROJECT)
+    write("repo/dldepth.yaml", ENTRY.replace("net.py", "team") + GROWTH)
+    monkeypatch.chdir("repo")
+    commit()
+    for folder in (Path("src"), tmp_path / "site-packages"):
+        write(folder / "team/__init__.py", WIDENED)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"), prepend=":")
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    try:
+        assert cli("check", "--base", "HEAD").code == 1
+    finally:
+        del sys.modules["team"]
+
+
+def test_base_pairs_entries_one_to_one_and_follows_a_moved_config(cli, write):
+    def config(*counts):
+        return "models:\n" + "".join(f"{ENTRY[8:]}    args: {{num_classes: {count}}}\n{GROWTH}" for count in counts)
+
+    write("net.py", PROJECT)
+    write("old.yaml", config(90_000, 10))
+    commit()
+    Path("old.yaml").unlink()
+    write("dldepth.yaml", config(90_000, 9000))
+    assert [model["ok"] for model in cli("check", "--base", "HEAD", "--json").json["models"]] == [True, False]
+    write("dldepth.yaml", config(5, 9000))
+    assert "Give them a `name`" in cli("check", "--base", "HEAD").err
+
+
+def test_entries_share_no_module_state(cli, write):
+    write(
+        "net.py",
+        "import torch\nSIZES = {'out': 9}\ndef Net(**given):\n    SIZES.update(given)\n"
+        "    return torch.nn.Linear(8, SIZES['out'], bias=False)",
+    )
+    write("dldepth.yaml", ENTRY + "    args: {out: 1}\n    allow: []\n" + ENTRY[8:] + "    allow: []\n")
+    assert [model["totals"]["params"] for model in cli("check", "--json").json["models"]] == [8, 72]

@@ -57,6 +57,11 @@ CASES = {
     "broadcast matmul": (lambda: Net(lambda m, x: m.w @ x, w=weight(3, 4)), "6x4x5", 6 * 3 * 4 * 5),
     "matrix and vector": (lambda: Net(lambda m, x: x @ m.w, w=weight(4)), "6x4", 24),
     "einsum": (lambda: Net(lambda m, x: torch.einsum("bij,jk->bik", x, m.w), w=weight(7, 3)), "2x5x7", 2 * 5 * 7 * 3),
+    "einsum over one channel": (
+        lambda: Net(lambda m, x: torch.einsum("...c,cd->...d", x, m.w), w=weight(1, 3)),
+        "2x5x1",
+        30,
+    ),
     "baddbmm": (lambda: Net(lambda m, x: torch.baddbmm(x, x, m.w), w=weight(2, 4, 4)), "2x3x4", 2 * 3 * 4 * 4),
     "bilinear": (lambda: Net(lambda m, x: m.a(x, x), a=nn.Bilinear(4, 4, 3, bias=False)), "2x4", 2 * 3 * (16 + 4)),
     "attention module": (
@@ -237,3 +242,21 @@ def test_peak_activation_memory_matches_the_tensors_alive_in_a_real_run():
             with layer.register_forward_hook(measure):
                 x = layer(x)
     assert expected == max(sizes)
+
+
+def test_work_done_on_python_lists_is_not_taken_for_free():
+    assert not dl_depth.profile(Net(lambda m, x: torch.tensor(x.tolist())), ["1x4"]).macs.complete
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_a_gpu_that_the_model_names_is_not_needed(device):
+    model = Net(lambda m, x: m.a(x.cuda() + torch.ones(4, device="cuda:0").to("cuda")), a=nn.Linear(4, 2))
+    assert dl_depth.profile(model, ["1x4"], device=device).macs.total == 8
+
+
+@pytest.mark.parametrize("look_up", [lambda m, at: m.table(at), lambda m, at: m.table.weight[at]])
+def test_a_sequence_longer_than_its_position_table_fails(look_up):
+    model = Net(lambda m, x: x + look_up(m, torch.arange(x.shape[1])), table=nn.Embedding(8, 4, device="meta"))
+    assert dl_depth.profile(model, ["1x8x4"]).params.total == 32
+    with pytest.raises(dl_depth.DlDepthError, match="index 8 is out of range for a table of 8 rows"):
+        dl_depth.profile(model.to_empty(device="cpu"), ["1x9x4"])

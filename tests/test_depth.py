@@ -1,5 +1,6 @@
 """The depth figures, against path lengths listed by hand and by brute force."""
 
+import copy
 from collections import Counter
 
 import pytest
@@ -48,6 +49,11 @@ CASES = {
     "attention": (lambda: Net(attention, **linears("q k v o")), TOKENS, [0, 2]),
     "encoder layer": (lambda: nn.TransformerEncoderLayer(4, 2, 8), TOKENS, [0, 2, 2, 4]),
     "writes into slices": (lambda: Net(slices, a=conv(8, 4), b=pair(8, 4)), MAP, [1, 2]),
+    "copies cut nothing": (
+        lambda: Net(lambda m, x: copy.deepcopy(x) + m.b(copy.copy(m.a(x))), **linears("a b")),
+        TOKENS,
+        [0, 2],
+    ),
     "detach cuts nothing": (lambda: Net(lambda m, x: m.b(m.a(x).detach()), **linears("a b")), TOKENS, [2]),
     "features beside logits": (lambda: Net(lambda m, x: (h := m.a(x), m.b(h)), **linears("a b")), TOKENS, [2]),
     "stacked lstm": (lambda: nn.LSTM(4, 4, 3, bidirectional=True), TOKENS, [3]),
@@ -125,3 +131,9 @@ def test_random_networks_agree_with_brute_force(steps):
     lengths = [len(path) for path in paths[-1]]
     assert_lengths(depth, lengths)
     assert depth.core == pytest.approx(depth.effective - len(set.intersection(*map(set, paths[-1]))))
+
+
+def test_layers_that_reach_no_output_are_named():
+    model = nn.Sequential(Net(lambda m, x: x + (m.a(x) > 0).float(), **linears("a")))
+    assert "No path leads from 0.a to an output" in repr(dl_depth.profile(model, [TOKENS]))
+    assert not any("No path" in repr(dl_depth.profile(build(), [shape])) for build, shape, _ in CASES.values())

@@ -131,3 +131,38 @@ def test_long_towers():
         ("added", "blocks.3"),
         ("removed", "blocks.390"),
     ]
+
+
+def test_edits_after_a_change_of_resolution_stay_apart():
+    old, new = tower(nn.MaxPool2d(2), 4, 8, 12), tower(4, 20, 12, 6)
+    assert sorted(edits(old, new)) == [("added", "blocks.3"), ("changed", "blocks.1"), ("removed", "blocks.0")]
+
+
+def test_a_stride_changed_on_both_sides_of_a_sum_is_one_edit():
+    def model(stride):
+        block = Net(lambda m, x: m.body(x) + m.side(x), body=pair(8, 8, stride), side=conv(8, 8, 1, stride))
+        return tower(4, block, 8)
+
+    assert edits(model(1), model(2)) == [("changed", "blocks.1")]
+
+
+def test_a_widened_stream_is_one_edit(cli, write):
+    spec = cli("models", "resnet20").out
+    assert edits("resnet20", str(write("wide.yaml", spec.replace("channels: 32", "channels: 40"))), None) == [
+        ("changed", "")
+    ]
+
+
+def test_a_layer_added_to_a_dense_block():
+    from torchvision.models import DenseNet
+
+    changes = edits(DenseNet(4, (2, 2), 8), DenseNet(4, (2, 3), 8), "1x3x32x32")
+    assert changes == [("added", "features.denseblock2.denselayer3")]
+
+
+def test_a_lost_shortcut_beside_a_removed_twin():
+    def block(skip=True):
+        return Net(lambda m, x: (x + m.a(x) if skip else m.a(x)).relu(), a=conv())
+
+    found = edits(tower(block(), block(), block()), tower(block(skip=False), block()))
+    assert sorted(kind for kind, _ in found) == ["removed", "rewired"] and ("rewired", "blocks.0") in found

@@ -230,3 +230,29 @@ def test_a_layer_that_cannot_be_split_is_refused():
 def test_blocks_that_are_all_alike():
     shares = dl_depth.gradients(scaled_residuals(itertools.repeat(1, 3)), ["1x4"]).gradient_depth.histogram
     assert shares == pytest.approx({"0": 1 / 8, "1": 3 / 8, "2": 3 / 8, "3": 1 / 8})
+
+
+@pytest.mark.parametrize("change", [lambda x: x, lambda x: x + 90, lambda x: F.pad(x, (1, 0))])
+def test_tokens_are_random_and_valid(change):
+    seen = []
+    dl_depth.gradients(
+        Net(lambda m, x: seen.append(x.clone()) or m.table(change(x)), table=nn.Embedding(100, 4)), ["1x20:int64"]
+    )
+    assert len(seen[-1].unique()) > 4
+
+
+def test_the_verdict_ignores_the_order_of_terms():
+    parts = linears("base down") | {"up": scaled(0)}
+    for forward in (lambda m, x: m.base(x) + m.up(m.down(x)), lambda m, x: m.up(m.down(x)) + m.base(x)):
+        assert dl_depth.gradients(Net(forward, **parts), ["1x4"]).verdict == "healthy"
+
+
+def test_layers_skipped_in_training_are_counted():
+    model = Net(lambda m, x: m.a(x) if m.training else m.b(m.a(x)), **linears("a b"))
+    assert [dl_depth.gradients(model, ["1x4"], training=mode).layers_skipped for mode in (True, False)] == [1, 0]
+
+
+def test_a_deeper_models_weights_are_refused():
+    torch.save(scaled_residuals([1, 1]).state_dict(), "w.pt")
+    with pytest.raises(dl_depth.DlDepthError, match=r"also holds 1\.a\.weight"):
+        dl_depth.gradients(scaled_residuals([1]), ["1x4"], weights="w.pt")

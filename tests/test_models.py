@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import torchvision
 from nets import PROJECT
 
@@ -249,3 +250,14 @@ def test_an_absurd_input_is_handled_or_refused(cli, refused):
     )
     assert "too large" in refused("profile", "resnet18", "-i", "1x3x1000000x1000000")
     assert "too large for cpu" in refused("profile", "resnet18", "-i", "100000x3x224x224", "--device", "cpu")
+
+
+def test_a_file_that_cannot_be_imported_twice(write):
+    write(
+        "net.py",
+        "import torch\ntorch.library.define('dldepth_once::op', '() -> ()', lib=torch.LIBRARY)\n"
+        "net = torch.nn.Linear(4, 2)",
+    )
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "LIBRARY", torch.library.Library("dldepth_once", "FRAGMENT"), raising=False)
+        assert [dl_depth.profile("net.py", ["1x4"]).params.total for _ in range(3)] == [10] * 3

@@ -123,3 +123,40 @@ def test_profile_gives_the_same_diagnosis(cli, refused, write):
 )
 def test_bad_shapes_are_refused(refused, arguments):
     assert "Error" in refused("shapecheck", *arguments)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda width: nn.Conv2d(width, 4, 3, padding=1, padding_mode="reflect"),
+        lambda width: nn.Conv2d(width, 4, 4, padding="same", bias=False),
+        lambda width: nn.ConvTranspose2d(width, 4, 3, 2, 1, output_padding=1),
+        lambda width: nn.Conv2d(width, 4, 3, 2, 2, dilation=2, groups=2),
+        lambda width: nn.GroupNorm(2, width),
+    ],
+)
+def test_a_refitted_layer_keeps_its_other_settings(make):
+    (problem,) = dl_depth.shapecheck(nn.Sequential(make(6)), ["1x8x5x5"]).problems
+    assert (repr(eval(problem.fix["code"])), problem.shapes[0]) == (repr(make(8)), [1, 8, 5, 5])
+
+
+@pytest.mark.parametrize(
+    ("layers", "code"),
+    [
+        ([nn.AdaptiveAvgPool2d(1), nn.Linear(8, 2), nn.BatchNorm1d(2)], "nn.Flatten()"),
+        ([nn.LayerNorm(8), conv()], "x.permute(0, 2, 3, 1)"),
+        ([Net(lambda m, x: x.permute(0, 2, 3, 1)), conv(), conv()], "x.permute(0, 3, 1, 2)"),
+        ([Net(lambda m, x: x + m.a(x.permute(0, 2, 3, 1)), a=nn.Linear(8, 8)), conv()], "branch.permute(0, 3, 1, 2)"),
+        ([Net(lambda m, x: torch.cat([x, m.a(x)]), a=conv(8, 4)), conv(12)], "torch.cat(parts, dim=1)"),
+        ([Net(lambda m, x: x + m.a(x.mean((2, 3))), a=nn.Linear(8, 8)), conv()], "x[..., None, None]"),
+        ([residual(nn.Conv2d(8, 8, 4)), conv()], "F.pad(branch, (1, 2, 1, 2))"),
+    ],
+)
+def test_mistakes_of_layout_and_padding_get_their_own_fix_and_no_noise(layers, code):
+    problems = dl_depth.shapecheck(nn.Sequential(conv(), *layers), ["2x8x6x6"]).problems
+    assert [problem.fix["code"] for problem in problems] == [code]
+
+
+def test_a_spec_can_be_built_for_another_input(cli, refused):
+    assert "--arg input=1x1x28x28" in refused("profile", "resnet20", "-i", "1x28x28")
+    assert cli("profile", "resnet20", "--arg", "input=1x1x28x28").code == 0

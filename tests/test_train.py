@@ -15,7 +15,7 @@ import torch
 
 import dl_depth
 from dl_depth.protocol import Protocol
-from dl_depth.training.data import augmented, find_data
+from dl_depth.training.data import Images, Sample, augmented, find_data
 
 SPEC = (
     "input: 3x8x8\nstem: {block: conv, channels: 4}\n"
@@ -165,3 +165,36 @@ def test_torchrun_shares_the_runs(program):
         == json.loads(Path("dldepth-runs/results.json").read_text())
         == program(*command, "--out", "alone", **environment).json
     )
+
+
+OWN = """
+    import torch
+    from torch import nn
+    class Net(nn.Module):
+        def __init__(self, num_classes):
+            super().__init__()
+            self.blur = nn.Conv2d(3, 3, 3).requires_grad_(False)
+            self.drop, self.head = nn.Dropout(RATE), nn.Linear(3, num_classes)
+            self.blur.weight.fill_(0.5)
+        def forward(self, x): return self.head(self.drop(self.blur(x) * 0.1).mean((2, 3)))
+    RATE = 0.1
+"""
+
+
+def test_an_edited_model_is_not_resumed_and_frozen_weights_stay(cli, refused, write):
+    command = ("train", write("own.py", OWN), *OPTIONS, "--size", 8)
+    assert cli(*command).code == 0
+    assert torch.load(next(Path().rglob("seed0.pt")))["blur.weight"].eq(0.5).all()
+    write("own.py", OWN.replace("RATE = 0.1", "RATE = 0.9"))
+    assert "differs in drop.p" in refused(*command)
+    write("own.py", OWN.replace("* 0.1", "* 0.2"))
+    assert "differs in the code of Net" in refused(*command)
+    write("own.py", OWN.replace("__init__()", "__init__()  # a comment"))
+    assert cli(*command).code == 0
+
+
+def test_sixteen_bit_images_are_scaled():
+    from PIL import Image
+
+    Image.fromarray(np.full((4, 4), 100 * 256, np.uint16)).save("deep.png")
+    assert Images([Sample(Path("deep.png"), 0)], (1, 4, 4))[0][0].eq(100).all()

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from dl_depth.graph import Kind, Node, Value
 from dl_depth.shapes import Shape, show_shape
 
+_WIDEST_STRIDE = 4
+
 
 class Fix(NamedTuple):
     advice: str
@@ -32,7 +34,7 @@ def layer_code(layer: str, arguments: dict[str, Any]) -> str:
     """
     words = []
     for name, item in arguments.items():
-        text = str(_collapsed(item) if isinstance(item, tuple) else item)
+        text = repr(_collapsed(item) if isinstance(item, tuple) else item)
         words.append(text if name.startswith(("in_", "out_", "num_", "normalized_")) else f"{name}={text}")
     return f"nn.{layer}({', '.join(words)})"
 
@@ -45,12 +47,17 @@ def layer_fix(advice: str, result: Shape, layer: str, arguments: dict[str, Any],
     return Fix(advice, result, layer, arguments, params, macs, layer_code(layer, arguments))
 
 
-def fit(shortcut: Shape, branch: Shape, *, channels_last: bool) -> Fix:
-    """How to add `shortcut` to `branch`. Both start with a batch axis, unless they have only one axis."""
+def fit(shortcut: Shape, branch: Shape, *, channels_last: bool, is_strided: bool = True) -> Fix:
+    """How to add `shortcut` to `branch`. Both start with a batch axis, unless they have only one axis.
+
+    A branch that has shrunk although it is not `is_strided` lacks padding.
+    """
     if len(shortcut) != len(branch):
-        return Fix(
-            f"The shortcut has {len(shortcut)} axes and the branch {len(branch)}. Reshape one of them to match.", branch
-        )
+        fewer, more = sorted((shortcut, branch), key=len)
+        if fewer == more[: len(fewer)]:
+            code = f"x[..., {', '.join(['None'] * (len(more) - len(fewer)))}]"
+            return Fix(f"Give the {show_shape(fewer)} term the axes that it is to be spread over.", more, code=code)
+        return Fix(f"The shortcut has {len(shortcut)} axes and the branch {len(branch)}. Reshape one to match.", more)
     if len(branch) > 1 and shortcut[0] != branch[0]:
         return Fix(
             f"The batch sizes differ ({shortcut[0]} and {branch[0]}). No layer can change that; check the reshapes.",
@@ -73,8 +80,12 @@ def fit(shortcut: Shape, branch: Shape, *, channels_last: bool) -> Fix:
             width * new_width,
             positions * width * new_width,
         )
+    if not is_strided and before != after and all(size >= target for size, target in zip(before, after, strict=True)):
+        return _restored(shortcut, branch, axis, "Nothing in the branch strides, so it has lost its borders. ")
+    # A stride that leaves one position would throw the rest of the map away.
+    is_pooled = any(size > _WIDEST_STRIDE and target == 1 for size, target in zip(before, after, strict=True))
     for strides, kernel in ((_strides(before, after, _ceiling), 1), (_strides(before, after, int.__floordiv__), None)):
-        if strides and len(after) <= 3:
+        if strides and len(after) <= 3 and not is_pooled:
             arguments = {
                 "in_channels": width,
                 "out_channels": new_width,
@@ -89,6 +100,13 @@ def fit(shortcut: Shape, branch: Shape, *, channels_last: bool) -> Fix:
             )  # fmt: skip
             advice += " Move its channels to axis 1 first, and back after." * channels_last
             return layer_fix(advice, branch, f"Conv{len(after)}d", arguments, params, positions * params)
+    for moved in ((0, *range(2, len(branch)), 1), (0, len(branch) - 1, *range(1, len(branch) - 1))):
+        if tuple(branch[dim] for dim in moved) == shortcut:
+            return Fix(
+                "The same sizes stand in another order. Move the branch's channels back.",
+                shortcut,
+                code=f"branch.permute{moved}",
+            )
     return _resizing(shortcut, branch, axis, before, after)
 
 
@@ -119,12 +137,7 @@ def _resizing(shortcut: Shape, branch: Shape, axis: int, before: Shape, after: S
     cannot = f"No strided 1x1 turns {show_shape(before)} into {show_shape(after)}. "
     is_slip = all(2 * abs(size - target) < min(size, target) for size, target in zip(before, after, strict=True))
     if is_slip:
-        result = (*shortcut[:axis], new_width, *shortcut[axis + 1 :])
-        fix = _padding(branch, result, cannot)
-        if width == new_width:
-            return fix
-        projection = fit(shortcut, result, channels_last=axis == len(branch) - 1)
-        return projection._replace(advice=f"{fix.advice[:-1]}, with {fix.code}. Then project the shortcut.")
+        return _restored(shortcut, branch, axis, cannot)
     if axis != 1 or len(after) > 3:
         return Fix(cannot + "Resize the shortcut with F.interpolate, with its channels on axis 1.", branch)
     shrinks = all(size >= target for size, target in zip(before, after, strict=True))
@@ -136,6 +149,16 @@ def _resizing(shortcut: Shape, branch: Shape, axis: int, before: Shape, after: S
     return projection._replace(
         advice=cannot + "Resize the shortcut, then project it.", code=f"nn.Sequential({code}, {projection.code})"
     )
+
+
+def _restored(shortcut: Shape, branch: Shape, axis: int, preface: str) -> Fix:
+    """Pads or crops the branch to the shortcut's size."""
+    result = (*shortcut[:axis], branch[axis], *shortcut[axis + 1 :])
+    fix = _padding(branch, result, preface)
+    if result == shortcut:
+        return fix
+    projection = fit(shortcut, result, channels_last=axis == len(branch) - 1)
+    return projection._replace(advice=f"{fix.advice[:-1]}, with {fix.code}. Then project the shortcut.")
 
 
 def _padding(branch: Shape, result: Shape, preface: str = "") -> Fix:
@@ -184,7 +207,45 @@ def fit_terms(values: Sequence[Value], nodes: Sequence[Node], terms: Sequence[in
             Fix(f"Size the {what} for {show_shape(shape)}, or use the input that it was made for.", shape),
         )
     channels_last = is_channels_last(values, nodes, branch) if values[branch].shape else True
-    return shortcut, branch, fit(values[shortcut].shape, values[branch].shape, channels_last=channels_last)
+    is_strided = not _only_slides(values, nodes, branch, values[shortcut].shape)
+    return (
+        shortcut,
+        branch,
+        fit(values[shortcut].shape, values[branch].shape, channels_last=channels_last, is_strided=is_strided),
+    )
+
+
+def _only_slides(values: Sequence[Value], nodes: Sequence[Node], value: int, shape: Shape) -> bool:
+    """Whether this value came from a map of that size through windows at stride 1 alone."""
+    while values[value].shape[2:] != shape[2:]:
+        if (producer := values[value].producer) is None or not nodes[producer].inputs:
+            return False
+        node = nodes[producer]
+        source = node.inputs[0]
+        if values[source].shape[2:] != values[value].shape[2:] and set(node.settings.get("stride", ())) != {1}:
+            return False
+        value = source
+    return True
+
+
+def fit_layout(
+    values: Sequence[Value], nodes: Sequence[Node], value: int, width: int, *, wants_last: bool
+) -> Fix | None:
+    """For a layer that would get the width it expects if its input were rearranged. The result is that input."""
+    shape = values[value].shape
+    if len(shape) < 3 or is_channels_last(values, nodes, value) == wants_last:
+        return None
+    order = (0, *range(2, len(shape)), 1) if wants_last else (0, len(shape) - 1, *range(1, len(shape) - 1))
+    if shape[1 if wants_last else -1] != width:
+        return None
+    advice = f"It reads its channels from {'the last axis' if wants_last else 'axis 1'}. Move them there first."
+    return Fix(advice, tuple(shape[axis] for axis in order), code=f"x.permute{order}")
+
+
+def fit_flattening(shape: Shape, width: int) -> Fix | None:
+    if len(shape) < 3 or math.prod(shape[1:]) != width:
+        return None
+    return Fix("Flatten its input first.", (shape[0], width), "Flatten", code="nn.Flatten()")
 
 
 def fit_parts(values: Sequence[Value], parts: Sequence[int], axis: int) -> tuple[int, int, Fix] | None:
@@ -197,6 +258,19 @@ def fit_parts(values: Sequence[Value], parts: Sequence[int], axis: int) -> tuple
         target = (*reference[:axis], shape[axis], *reference[axis + 1 :])
         if shape == target:
             continue
+        differing = [dim for dim, size in enumerate(shape) if size != reference[dim]]
+        if axis == 0 and len(differing) == 1:
+            (dim,) = differing
+            joined = (*reference[:dim], sum(values[each].shape[dim] for each in parts), *reference[dim + 1 :])
+            return (
+                shortcut,
+                part,
+                Fix(
+                    f"They differ only along axis {dim}, so join them there.",
+                    joined,
+                    code=f"torch.cat(parts, dim={dim})",
+                ),
+            )
         if shape[0] != target[0]:
             fix = Fix(f"The batch sizes differ. Expand one part to a batch of {target[0]}.", target)
         elif all(2 * abs(size - wanted) < max(size, wanted) for size, wanted in zip(shape, target, strict=True)):

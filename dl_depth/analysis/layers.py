@@ -42,6 +42,11 @@ class Layer:
         return self.name.startswith(f"{self.module}:")
 
     @property
+    def holder(self) -> str:
+        """The module whose forward calls it, as far as its path tells."""
+        return self.module if self.is_function else self.module.rpartition(".")[0]
+
+    @property
     def label(self) -> str:
         """Its name, without the colon that starts a function's in the model's own forward."""
         return self.name if self.module else self.name.removeprefix(":")
@@ -62,6 +67,7 @@ class LayerTable:
         self._rows_behind: dict[int, tuple[int, ...]] = {value: (-1 - n,) for n, value in enumerate(graph.inputs)}
         self._inputs: list[tuple[int, ...]] = []
         self.row_of: dict[int, int] = {}
+        self._calls_with_layers = {graph.nodes[index].call for index in topology.source_of}
         for index, node in enumerate(graph.nodes):
             self._place(index, node)
         self._reader, self.used = self._first_readers()
@@ -120,7 +126,8 @@ class LayerTable:
 
     def _is_whole_module(self, node: Node) -> bool:
         call, module = self._graph.calls[node.call], self._graph.module_of(node)
-        return bool(module) and (call.is_leaf or module != call.module)
+        is_preamble = node.call in self._calls_with_layers and not layer_kind(self._graph.values, node)  # say, padding
+        return bool(module) and ((call.is_leaf and not is_preamble) or module != call.module)
 
     def _first_readers(self) -> tuple[dict[int, list[int]], set[int]]:
         """Each parameter goes to the first row that reads it, or anything computed from it alone."""

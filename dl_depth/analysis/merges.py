@@ -1,6 +1,5 @@
 """Residual sums and concatenations, and the places where shapes do not fit."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +9,9 @@ from dl_depth.analysis.fixes import Fix
 from dl_depth.analysis.layers import LayerTable
 from dl_depth.analysis.shortcuts import Ancestry
 from dl_depth.analysis.topology import Topology
+from dl_depth.analysis.widths import width_fault
 from dl_depth.graph import Kind, Node
 from dl_depth.shapes import Shape, show_shape
-
-_NORM_LAYERS = {"layer_norm": ("LayerNorm", "normalized_shape"), "rms_norm": ("RMSNorm", "normalized_shape")}
 
 
 @dataclass(frozen=True)
@@ -100,6 +98,8 @@ class MergeFinder:
         if kind == "projection":
             fix = self._replacement(shortcut, branch) or fix
         shapes = [self._shape(shortcut), self._shape(branch)]
+        if broadcasts and 1 in ((fix.arguments or {}).get("out_channels"), (fix.arguments or {}).get("out_features")):
+            fix = Fix(f"Have {self._producer(branch)} give as many channels as the shortcut has.", shapes[0])
         first, second = map(show_shape, shapes)
         both = f"The shortcut ({first}) and the branch ({second})" if kind else f"The terms {first} and {second}"
         message = f"{both} are added only by broadcasting." if broadcasts else f"{both} cannot be added."
@@ -128,7 +128,9 @@ class MergeFinder:
         fix = fixes.fit(source, self._shape(branch), channels_last=graph.nodes[layer].kind is Kind.PRODUCT)
         if not fix.layer or not fix.advice.startswith("Project"):
             return None
-        return fix._replace(advice=f"Replace the projection {self._producer(shortcut)}, and size any norm after it.")
+        advice = f"Replace the projection {self._producer(shortcut)}, and size any norm after it."
+        is_larger = self._shape(shortcut)[2:] > self._shape(branch)[2:] and fix.layer != "Linear"
+        return fix._replace(advice=advice + " In a feature pyramid, upsample the branch instead." * is_larger)
 
     def _is_accidental_broadcast(self, shortcut: int, branch: int) -> bool:
         if (self._ancestry[shortcut].any ^ self._ancestry[branch].any) & self._input_bits:
@@ -172,48 +174,8 @@ class MergeFinder:
             self._report("mismatch", index, [shortcut, part], shapes, message, fix)
 
     def _wrong_width(self, index: int, node: Node) -> None:
-        got, weight, result = self._shape(node.inputs[0]), self._shape(node.inputs[1]), self._shape(node.outputs[0])
-        settings = dict(node.settings)
-        if node.kind is Kind.CONVOLUTION:
-            axis, expected, unit = len(got) - len(weight) + 1, settings["in_channels"], "channels"
-            layer = f"Conv{'Transpose' * settings.pop('transposed')}{len(weight) - 2}d"
-            groups = settings["groups"]
-            if got[axis] % groups:
-                groups = got[axis] if groups == expected and settings["out_channels"] % got[axis] == 0 else 1
-            settings |= {"in_channels": got[axis], "groups": groups}
-            weights = got[axis] // groups * settings["out_channels"] * math.prod(settings["kernel_size"])
-            params, macs = (
-                weights + settings["out_channels"] * settings["bias"],
-                node.macs // math.prod(weight) * weights,
-            )
-            defaults = {"dilation": (1,) * (len(weight) - 2), "groups": 1, "bias": True}
-            settings = {name: item for name, item in settings.items() if defaults.get(name) != item}
-        elif node.kind is Kind.PRODUCT:
-            axis, expected, unit, layer = len(got) - 1, weight[-1 if node.op == "linear" else 0], "features", "Linear"
-            params, macs = (got[-1] + settings["bias"]) * result[-1], math.prod(result) * got[-1]
-            settings = {"in_features": got[-1], "out_features": result[-1]} | (
-                {} if settings["bias"] else {"bias": False}
-            )
-        else:
-            axis, expected, unit = len(got) - 1 if node.op in _NORM_LAYERS else 1, weight[0], "channels"
-            family = f"{node.op.title().replace('_', '')}{max(len(got) - 2, 1)}d"
-            layer, name = _NORM_LAYERS.get(node.op, (family, "num_features"))
-            settings = {name: got[axis]}
-            if node.op == "group_norm":
-                layer, settings = (
-                    "GroupNorm",
-                    {"num_groups": math.gcd(node.settings["groups"], got[1]), "num_channels": got[1]},
-                )
-            params, macs = got[axis] * sum(self._graph.values[value].learned for value in node.inputs[1:]), 0
-        wanted = (*got[:axis], expected, *got[axis + 1 :])
-        producer = self._producer(node.inputs[0])
-        other_way = (
-            f"use an input with {expected} {unit}" if producer == "the input" else f"have {expected} {unit} reach it"
-        )
-        advice = f"Either {other_way}, or make it take {got[axis]}."
-        message = f"The layer expects {expected} input {unit}, but gets {got[axis]} ({show_shape(got)})."
-        fix = fixes.layer_fix(advice, result, layer, settings, params, macs)
-        self._report("mismatch", index, [node.inputs[0]], [got, wanted], message, fix)
+        fault = width_fault(self._graph, node, is_fed_by_input=self._producer(node.inputs[0]) == "the input")
+        self._report("mismatch", index, [node.inputs[0]], [fault.got, fault.wanted], fault.message, fault.fix)
 
 
 def explain(problem: Problem) -> list[str]:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import dl_depth
-from dl_depth.errors import DlDepthError
+from dl_depth.errors import DlDepthError, listed
 from dl_depth.gate.config import Entry, read_config
 from dl_depth.gate.figures import Architecture
 
@@ -41,18 +41,21 @@ def profile_revision(revision: str, config: Path, entries: Sequence[Entry]) -> l
     )
     with tempfile.TemporaryDirectory() as scratch:
         tree, exchange = Path(scratch, "tree").resolve(), Path(scratch, "exchange")
-        old_folder = tree / folder.relative_to(root)
-        old_folder.mkdir(parents=True)
+        tree.mkdir()
         private = {"GIT_INDEX_FILE": str(Path(scratch, "index")), "GIT_LFS_SKIP_SMUDGE": "1"}
         for step in (
             ("read-tree", commit),
             ("checkout-index", "--all", "--ignore-skip-worktree-bits", f"--prefix={tree}/"),
         ):
             _git(root, *step, failure=f"Cannot copy the files of {revision}.", **private)
-        earlier = []
-        with suppress(DlDepthError):
-            earlier = [entry for entry, _ in read_config(old_folder / config.name)]
-        jobs = [_as_it_was(entry, earlier, len(entries), root, tree) for entry in entries]
+        old_config = _config_then(tree / folder.relative_to(root) / config.name, root, tree)
+        old_folder = old_config.parent if old_config else tree / folder.relative_to(root)
+        old_folder.mkdir(parents=True, exist_ok=True)
+        try:
+            earlier = [entry for entry, _ in read_config(old_config)] if old_config else []
+        except DlDepthError as error:
+            raise DlDepthError(f"Cannot read the config at {revision}: {str(error).replace(f'{tree}/', '')}") from error
+        jobs = [_moved(old, new, root, tree) for old, new in zip(_counterparts(entries, earlier), entries, strict=True)]
         exchange.write_bytes(pickle.dumps(jobs))
         library = str(Path(dl_depth.__file__).parent.parent)
         command = [sys.executable, "-B", "-c", _WORKER, library, str(root), str(tree), str(old_folder), str(exchange)]
@@ -65,24 +68,55 @@ def profile_revision(revision: str, config: Path, entries: Sequence[Entry]) -> l
     return [
         DlDepthError(f"Cannot profile {entry.title} at {revision}: {result} {advice}")
         if isinstance(result, str)
-        else result._replace(name=revision)
+        else result._replace(name=revision + ", which had no config" * (old_config is None))
         for entry, result in zip(entries, results, strict=True)
     ]
 
 
-def _as_it_was(entry: Entry, earlier: list[Entry], count: int, root: Path, tree: Path) -> Entry:
-    """The revision's own entry, whose arguments may differ; without one, today's."""
+def _config_then(path: Path, root: Path, tree: Path) -> Path | None:
+    """At the same place; or, if the config has been moved since, the one that is gone."""
+    if path.exists():
+        return path
+    for file in sorted(tree.rglob("*.y*ml")):
+        with suppress(DlDepthError):
+            if not (root / file.relative_to(tree)).exists() and read_config(file):
+                return file
+    return None
 
-    def likeness(other: Entry) -> tuple[bool, ...]:
-        same = [
-            getattr(entry, key) is not None and getattr(entry, key) == getattr(other, key)
-            for key in ("name", "baseline", "model")
-        ]
-        return (*same, same[-1] and entry.input == other.input, same[-1] and entry.args == other.args)
 
-    found = max(earlier, key=likeness, default=entry)
-    found = found if any(likeness(found)) or len(earlier) == count == 1 else entry
-    moved = {
-        key: text.replace(f"{root}/", f"{tree}/") for key in ("model", "inputs_from") if (text := getattr(found, key))
+def _counterparts(entries: Sequence[Entry], earlier: list[Entry]) -> list[Entry]:
+    """Each entry as the revision had it, since its arguments may have changed. A new entry stands for itself."""
+    found: dict[int, Entry] = {}
+    left = dict(enumerate(earlier))
+    for keys in (
+        ("name",),
+        ("baseline",),
+        ("model", "input", "args"),
+        ("model", "args"),
+        ("model", "input"),
+        ("model",),
+        (),
+    ):
+        for index, entry in enumerate(entries):
+            if index in found or any(getattr(entry, key) is None for key in keys):
+                continue
+
+            def is_alike(other: Entry, entry: Entry = entry, keys: tuple[str, ...] = keys) -> bool:
+                return all(getattr(entry, key) == getattr(other, key) for key in keys)
+
+            candidates = [number for number, other in left.items() if is_alike(other)]
+            rivals = [other for number, other in enumerate(entries) if number not in found and is_alike(other)]
+            if len(candidates) == len(rivals) == 1 or (candidates and len(keys) == 3):
+                found[index] = left.pop(candidates[0])
+    if left and len(found) < len(entries):
+        unsure = listed(entry.title for index, entry in enumerate(entries) if index not in found)
+        raise DlDepthError(f"Cannot tell which earlier entries became {unsure}. Give them a `name`, in both revisions.")
+    return [found.get(index, entry) for index, entry in enumerate(entries)]
+
+
+def _moved(old: Entry, new: Entry, root: Path, tree: Path) -> Entry:
+    """Absolute paths are turned to the copy. The limits say whether gradients are needed."""
+    paths = {
+        key: text.replace(f"{root}/", f"{tree}/") for key in ("model", "inputs_from") if (text := getattr(old, key))
     }
-    return found.model_copy(update={**moved, "limits": entry.limits})
+    return old.model_copy(update={**paths, "limits": new.limits})

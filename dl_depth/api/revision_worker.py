@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -15,10 +16,14 @@ from dl_depth.gate.figures import Architecture, architecture_of
 
 
 class _Redirect:
-    """A project installed with `pip install -e` is found through its own finder, whatever the path says."""
+    """An installed project is found in site-packages, or through a finder of its own, whatever the path says."""
 
     def __init__(self, root: Path, tree: Path) -> None:
         self._root, self._tree = root, tree
+        self._by_name = defaultdict(list)
+        for path in sorted(tree.rglob("*")):
+            if path.is_dir() or (path.suffix == ".py" and not (path.parent / "__init__.py").exists()):
+                self._by_name[path.name].append(path)
 
     def counterpart(self, place: str) -> Path | None:
         """Where the revision would have this file or folder of the working tree."""
@@ -35,12 +40,29 @@ class _Redirect:
         if spec is None:
             return self._ignored_module(name, path)
         place = next(iter(spec.submodule_search_locations or ()), spec.origin if spec.has_location else None)
-        if not place or not (old := self.counterpart(place)):
+        if not place or not (old := self.counterpart(place) or (path is None and self._source_of(Path(place)))):
             return spec
         found = PathFinder.find_spec(name, [str(old.parent)])
         if found is None and not self._is_ignored(place):
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)
         return found or spec
+
+    def _source_of(self, installed: Path) -> Path | None:
+        """The revision's version of a package that `pip install .` copied out of the working tree."""
+
+        def files(place: Path) -> set[Path]:
+            return {file.relative_to(place) for file in place.rglob("*.py")}
+
+        for old in self._by_name.get(installed.name, ()) if "site-packages" in installed.parts else ():
+            now = self._root / old.relative_to(self._tree)
+            if installed.is_file():
+                if now.is_file() and (
+                    now.read_bytes() == installed.read_bytes() or old.parent.name in (self._tree.name, "src")
+                ):
+                    return old
+            elif 2 * len(files(installed) & files(now)) >= len(files(installed)) > 0:
+                return old
+        return None
 
     def _ignored_module(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         """Generated and compiled modules are in no revision, so the working tree's have to do."""

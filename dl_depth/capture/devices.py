@@ -2,8 +2,10 @@
 
 import os
 import re
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from dl_depth.errors import DlDepthError
 
@@ -35,3 +37,21 @@ def memory_budget(device: torch.device) -> int:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def call_on_cpu(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls a torch function with any GPU that it names taken for the CPU, since research code often names one."""
+
+    def moved(item: Any) -> Any:
+        return "cpu" if isinstance(item, str | torch.device) and str(item).startswith("cuda") else item
+
+    if func is torch.Tensor.cuda:
+        return args[0]
+    if func is torch.Tensor.to:
+        args = tuple(map(moved, args))
+    return func(*args, **kwargs | {"device": moved(kwargs["device"])} if "device" in kwargs else kwargs)
+
+
+class GpuAsCpu(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return call_on_cpu(func, args, kwargs or {})

@@ -15,6 +15,8 @@ Expansion = Callable[[Invocation], Any]
 
 def expansion_for(call: Invocation, value_of: Callable[[torch.Tensor], Value]) -> Expansion | None:
     name = call.name
+    if name == "einsum" and not _sums_only_over_ones(call):
+        return _einsum_left_to_right
     if name in _ALWAYS:
         return _ALWAYS[name]
     if name in _PRODUCT_OF and call["beta"] != 0 and value_of(call.args[0]).carries and "out" not in call.kwargs:
@@ -98,6 +100,21 @@ def _encoder_layer(call: Invocation) -> torch.Tensor:
     return x
 
 
+def _sums_only_over_ones(call: Invocation) -> bool:
+    """Such a product is left whole, because torch would spell it as an element-wise one."""
+    terms, arrow, result = call.args[0].replace(" ", "").partition("->")
+    if len(call.tensors) != 2 or terms.count(",") != 1:
+        return False
+    sizes = []
+    for term, tensor in zip(terms.split(","), call.tensors, strict=True):
+        front, _, back = term.partition("...")
+        sizes.append(
+            dict([*zip(front, tensor.shape, strict=False), *zip(back[::-1], tensor.shape[::-1], strict=False)])
+        )
+    summed = (sizes[0].keys() & sizes[1].keys()) - set(result if arrow else "")
+    return bool(summed) and all(own[label] == 1 for label in summed for own in sizes)
+
+
 def _einsum_left_to_right(call: Invocation) -> torch.Tensor:
     """Without the contraction order from opt_einsum, so that the count is the same wherever that is installed."""
     return torch_private.decomposition(call.operator.func)(*call.args[:2])
@@ -118,7 +135,6 @@ def _while_loop(call: Invocation) -> Any:
 _ALWAYS: dict[str, Expansion] = {
     "_native_multi_head_attention": _native_attention,
     "_transformer_encoder_layer_fwd": _encoder_layer,
-    "einsum": _einsum_left_to_right,
     "higher_order::cond": _condition,
     "higher_order::while_loop": _while_loop,
 }

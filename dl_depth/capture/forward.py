@@ -125,7 +125,8 @@ class _Attempts:
             self.built_bytes = runner.built_bytes
 
     def _real_model(self) -> tuple[nn.Module, RealRunner]:
-        model = self.subject.module()
+        with devices.GpuAsCpu():
+            model = self.subject.module()
         device = self.device or next((tensor.device for tensor in model.parameters() if not tensor.is_meta), _CPU)
         tensors = isolation.own_tensors(model)
         require_weights(self.subject, model)
@@ -239,6 +240,10 @@ def _described(tensor: torch.Tensor) -> str:
 
 def _input_advice(error: BaseException) -> str:
     text = str(error)
+    if "NVIDIA" in text or "CUDA" in text:
+        return "The model names a GPU itself. Take the device from its input, or pass --device cuda."
+    if isinstance(error, IndexError) and "table of" in text:
+        return "If that is a table of positions, the input is too long; shorten it with -i."
     if "indices" in text and "Float" in text:
         return "Token inputs need an integer dtype, as in -i 1x128:int64."
     if isinstance(error, TypeError) and "forward()" in text:

@@ -48,7 +48,7 @@ def _settings(call: Invocation, kind: Kind) -> Mapping[str, Any]:
         return _rearrangement(call, rank)
     if name == "pad" or "_pad" in name:
         amounts = call["pad"] or call["padding"]
-        return {"before": tuple(reversed(amounts[::2]))} if amounts else NO_SETTINGS
+        return {"before": tuple(reversed(amounts[::2])), "mode": call["mode"]} if amounts else NO_SETTINGS
     if kind is Kind.RESIZE and (call["align_corners"] is not None):
         return {"taps": 4 if "cubic" in name else 2, "align_corners": call["align_corners"]}
     return NO_SETTINGS

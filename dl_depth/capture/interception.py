@@ -8,11 +8,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from dl_depth.capture import misfits, torch_private
+from dl_depth.capture.devices import call_on_cpu
 from dl_depth.capture.expansions import expansion_for
 from dl_depth.capture.mac_rules import RULES
 from dl_depth.capture.operators import Invocation, operator_of, tensors_in
 from dl_depth.capture.recorder import Recorder
 from dl_depth.capture.runners import RealRunner
+from dl_depth.graph import Kind
 from dl_depth.shapes import show_shape
 
 # Given a call, the nodes recorded for it and its result, returns the result that the model gets.
@@ -58,6 +60,8 @@ class Interceptor(torch_private.OperatorMode):
         if recorder and operator.signature.written:
             for tensor in call.tensors:
                 recorder.number_of(tensor)  # before the operator can change its shape
+        if operator.kind is Kind.GATHER:
+            self.runner.check_indices(call)
         misfit = False
         try:
             result = self._relayout(call) if operator.name in ("reshape", "contiguous") else self.runner.run(call)
@@ -105,6 +109,8 @@ class _DirectReads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         runner, recorder = self._interceptor.runner, self._interceptor.recorder
         read = []
+        if func is _Tensor.__deepcopy__ and recorder and recorder.value_of(args[0]).varies:
+            return args[0].clone()
         if func in _READS:
             read = [args[0]]
         elif func in _FROM_LISTS:
@@ -114,8 +120,10 @@ class _DirectReads(TorchFunctionMode):
         if read:
             runner.require(read)
             if recorder:
-                recorder.note_read(read, exported=func in _EXPORTS)
-        return func(*args, **(kwargs or {}))
+                recorder.note_read(
+                    read, exported=func in _EXPORTS or (func is _Tensor.tolist and read[0].is_floating_point())
+                )
+        return call_on_cpu(func, args, kwargs or {}) if runner.device.type == "cpu" else func(*args, **(kwargs or {}))
 
     def _show(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         """Printing a tensor is no part of the model's work."""

@@ -81,6 +81,8 @@ def _convolution_work(call: Invocation, inputs: list[Any], kernel: torch.Size, g
         "bias": given("bias") is not None,
         "transposed": transposed,
     }
+    if any(extra := per_axis(given("output_padding"), axes, 0)):
+        settings["output_padding"] = extra
     macs = pricing.convolution(source, kernel, result, transposed)
     return Work(Kind.CONVOLUTION, inputs, extras=_others(call, *inputs), macs=macs, settings=settings)
 
@@ -184,6 +186,12 @@ def _grouped_product(call: Invocation) -> list[Work]:
     if left.dim() == right.dim() == 2:
         work = work._replace(macs=pricing.product(left.shape[0], left.shape[1], right.shape[-1]))
     return [work]
+
+
+@_rule("einsum")
+def _product_over_one(call: Invocation) -> list[Work]:
+    """Every other einsum is split into products before it gets here."""
+    return [_product_work(call, call.tensors[0], call.tensors[1], 1)]
 
 
 @_rule("linalg_vecdot")

@@ -37,9 +37,12 @@ def _shape_once_fixed(call: Invocation, recorder: Recorder) -> Shape | None:
         fitted = fixes.fit_parts(recorder.values, list(map(recorder.number_of, tensors)), call["dim"] % len(shapes[0]))
         return fitted[2].result if fitted else None
     if call.name in CONVOLUTIONS.split():
-        return _convolution(call)
+        return _convolution(call, recorder)
     if call.name == "linear" and shapes[0] and len(shapes[1]) == 2 and shapes[0][-1] != shapes[1][-1]:
-        return (*shapes[0][:-1], shapes[1][0])
+        width, value = shapes[1][-1], recorder.number_of(tensors[0])
+        layout = fixes.fit_layout(recorder.values, recorder.nodes, value, width, wants_last=True)
+        fix = fixes.fit_flattening(shapes[0], width) or layout
+        return (*(fix.result if fix else shapes[0])[:-1], shapes[1][0])
     if call.name in ("matmul", "mm") and shapes[0] and len(shapes[1]) == 2 and recorder.value_of(tensors[1]).is_weight:
         return (*shapes[0][:-1], shapes[1][1]) if shapes[0][-1] != shapes[1][0] else None
     if kind is Kind.NORM and len(shapes) > 1 and len(shapes[0]) > 1 and len(shapes[1]) == 1:
@@ -48,7 +51,7 @@ def _shape_once_fixed(call: Invocation, recorder: Recorder) -> Shape | None:
     return None
 
 
-def _convolution(call: Invocation) -> Shape | None:
+def _convolution(call: Invocation, recorder: Recorder) -> Shape | None:
     source, kernel = call.args[:2]
     if source.dim() not in (kernel.dim(), kernel.dim() - 1):
         return None
@@ -57,6 +60,8 @@ def _convolution(call: Invocation) -> Shape | None:
     expected = kernel.shape[0] if transposed else kernel.shape[1] * call["groups"]
     if source.shape[axis] == expected:
         return None
-    fitting = blank(Outline((*source.shape[:axis], expected, *source.shape[axis + 1 :]), source.dtype))
+    layout = fixes.fit_layout(recorder.values, recorder.nodes, recorder.number_of(source), expected, wants_last=False)
+    shape = layout.result if layout and axis else (*source.shape[:axis], expected, *source.shape[axis + 1 :])
+    fitting = blank(Outline(shape, source.dtype))
     outline: Outline = shape_rules.quick_outlines(Invocation(call.operator, (fitting, *call.args[1:]), call.kwargs))
     return outline.shape

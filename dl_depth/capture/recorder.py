@@ -121,6 +121,8 @@ class Recorder:
             raise DlDepthError(f"The forward pass runs more than {MAX_OPERATORS:,} operators. Try a smaller input.")
         if not call.outputs and call.operator.kind is not None:
             return
+        if call.name == "set" and self._contents(call.outputs[0]):
+            return  # it is now a view of what that storage holds
         if call.name == "lift_fresh" and self._exported and self._is_new_array(call.outputs[0]):
             self._derive("numpy", Kind.UNKNOWN, tuple(self._exported), call.outputs[0], None)
             self._exported.clear()

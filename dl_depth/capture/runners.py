@@ -78,6 +78,21 @@ class RealRunner:
     def stand_in(self, outline: Outline) -> torch.Tensor:
         return torch.zeros(outline.shape, dtype=outline.dtype, device=self.device)
 
+    def check_indices(self, call: Invocation) -> None:
+        """A skipped look-up would never notice an index past its table, and on a GPU it would end the process."""
+        lookups = {"embedding": [(0, call["indices"])], "index_select": [(call["dim"], call["index"])]}.get(
+            call.name, []
+        )
+        if call.name == "index" and not call.steering:
+            lookups = list(enumerate(call["indices"]))
+        for axis, indices in lookups:
+            if indices is None or indices.is_floating_point() or not _is_plain(indices) or self.lacks_values(indices):
+                continue
+            if indices.numel() and -call.args[0].dim() <= axis < call.args[0].dim():
+                largest, rows = int(indices.max()), call.args[0].shape[axis]
+                if largest >= rows:
+                    raise IndexError(f"index {largest} is out of range for a table of {rows} rows")
+
     def run(self, call: Invocation) -> Any:
         if call.operator.kind is None and self.device.type == "cpu" and all(map(_is_plain, call.tensors)):
             self._check_size(call)

@@ -8,7 +8,10 @@ import typer
 from dl_depth.arguments import parse_args
 from dl_depth.cli import github, options
 from dl_depth.cli.printing import Printer, screen_of, tell
+from dl_depth.errors import DlDepthError
+from dl_depth.models.catalog import is_spec
 from dl_depth.render.document import Detail
+from dl_depth.shapes import show_shape
 
 
 def profile(
@@ -54,6 +57,9 @@ def profile(
             printer.show(broken.report, Detail(layers, depth))  # the picture marks where it breaks
         elif (ran := until_failure(broken.report)).blocks:
             tell(to_terminal(ran, screen_of(sys.stderr)._replace(colour=False)))
+        if inputs and is_spec(model):
+            hint = f"To build the spec for this input, add --arg input={show_shape(broken.report.inputs[0].shape)}."
+            raise DlDepthError(f"{broken}\n{hint}") from broken
         raise
     printer.show(report, Detail(layers, depth))
     if fail_on:

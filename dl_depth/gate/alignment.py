@@ -1,9 +1,10 @@
-"""Pairs the layers of two models by what they are. Names only break ties.
+"""Pairs the layers of two models by what they are. Names only choose among layers that are alike.
 
 This is sequence alignment with a cost for opening a gap, within a band around the diagonal.
 """
 
 import itertools
+import re
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
@@ -15,6 +16,12 @@ from dl_depth.graph import common_module
 
 Pair = tuple[Layer | None, Layer | None]
 
+
+def _role(layer: Layer) -> str:
+    """Its path without the numbers of blocks, which shift. This tells apart layers that are alike by chance."""
+    return re.sub(r"[0-9]+(?=\.)|(?<![^.])[0-9]+$", "", layer.module)
+
+
 _UNIT = 10**9  # the score of an equal layer without weights; one with weights has three
 # Each likeness that two layers of one kind share adds its part of that score.
 _LIKENESSES: tuple[tuple[Callable[[Layer], Hashable], float], ...] = (
@@ -23,6 +30,7 @@ _LIKENESSES: tuple[tuple[Callable[[Layer], Hashable], float], ...] = (
     (lambda layer: (layer.kind, repr(layer.output_shape)), 0.1),
     (own_facts, 0.3),
     (all_facts, 0.1),
+    (_role, 0.6),
 )
 _GAP = _UNIT * 3 // 4
 _CUT_THROUGH_MODULE = 10**6  # for each level, at each end of a gap: whole modules are what gets added
@@ -42,11 +50,33 @@ def align(old: list[Layer], new: list[Layer]) -> list[Pair]:
     start, end = max(start - _CONTEXT, 0), max(end - _CONTEXT, 0)
     first, second = old[start : len(old) - end], new[start : len(new) - end]
     middle = _banded(first, second) if len(first) >= len(second) else [(a, b) for b, a in _banded(second, first)]
+    for side in (0, 1):
+        middle = _modules_kept_together(_modules_kept_together(middle, side)[::-1], side)[::-1]
     return [
         *zip(old[:start], new, strict=False),
         *middle,
         *zip(old[len(old) - end :], new[len(new) - end :], strict=True),
     ]
+
+
+def _modules_kept_together(pairs: list[Pair], side: int) -> list[Pair]:
+    """One gap is cheaper than two, so a module's last layers may have been paired with their twins in a later one."""
+    pairs, last = list(pairs), 0
+    for at, pair in enumerate(pairs):
+        own, other = pair[side], pair[1 - side]
+        if not own or not other:
+            continue
+        before, other_before = pairs[last][side], pairs[last][1 - side]
+        gap, last = range(last + 1, at), at
+        if not before or not other_before or other_before.holder != other.holder or before.holder == own.holder:
+            continue
+        for place in itertools.takewhile(lambda place: pairs[place][side], gap):
+            twin = pairs[place][side]
+            if twin and twin.holder == before.holder and all_facts(twin) == all_facts(own):
+                pairs[place], pairs[at] = ((twin, other), (own, None)) if side == 0 else ((other, twin), (None, own))
+                last = place
+                break
+    return pairs
 
 
 def _shared_run(old: list[Layer], new: list[Layer]) -> int:
@@ -67,7 +97,7 @@ def _encode(long: list[Layer], short: list[Layer]) -> tuple[_Side, _Side, Callab
     examples: dict[str, tuple[int, Layer]] = {}
 
     def side(layers: list[Layer]) -> _Side:
-        codes = [examples.setdefault(all_facts(layer), (len(examples), layer))[0] for layer in layers]
+        codes = [examples.setdefault(all_facts(layer) + _role(layer), (len(examples), layer))[0] for layer in layers]
         shared = (common_module([a.module, b.module]) for a, b in itertools.pairwise(layers))
         cuts = [0, *(_CUT_THROUGH_MODULE * (path.count(".") + bool(path)) for path in shared), 0][: len(layers) + 1]
         return _Side(

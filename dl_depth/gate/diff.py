@@ -12,6 +12,7 @@ from dl_depth.gate.edits import NEW, OLD, Edits
 from dl_depth.gate.figures import Architecture
 from dl_depth.gate.ordering import own_facts, plain_settings, usual_setting
 from dl_depth.gate.renames import find_renames
+from dl_depth.gate.resizing import only_adapts
 from dl_depth.gate.results import Change
 from dl_depth.graph import ancestors, common_module, is_within
 from dl_depth.shapes import show_shape
@@ -46,6 +47,8 @@ def _change(edits: Edits, group: list[int]) -> Change:
         sum(getattr(b, cost) for _, b in pairs if b) - sum(getattr(a, cost) for a, _ in pairs if a)
         for cost in ("params", "macs")
     )
+    resized = altered if bool(added) != bool(removed) and all(only_adapts(a, b) for a, b in altered) else []
+    altered = [] if resized else altered
     # Layers whose shapes only follow from the edit say nothing about where it is.
     made = [*altered, *rewired, *((a, None) for a in removed), *((None, b) for b in added)] or paired
     before, after = ([layer for pair in made if (layer := pair[side])] for side in (OLD, NEW))
@@ -58,6 +61,7 @@ def _change(edits: Edits, group: list[int]) -> Change:
         kind, detail = "rewired", f"moved {_named(added, module)}"
     elif not altered and bool(added) != bool(removed):
         kind, detail = "added" if added else "removed", _summary(added or removed)
+        detail += f"; {counted(len(resized), 'later layer')} resized" * bool(resized)
     else:
         kind = "changed"
         parts = [_alteration(a, b, module) for a, b in (altered or paired[: not added])[:2]]
@@ -120,7 +124,7 @@ def _rewiring(merges: int, rewired: list[Any]) -> str:
 
 def _alteration(old: Layer, new: Layer, module: str) -> str:
     before, after = plain_settings(old), plain_settings(new)
-    values = [(old.type, new.type, "")] if old.op != new.op else []
+    values = [(old.op, new.op, "") if old.type == new.type else (old.type, new.type, "")] * (old.op != new.op)
     values += [
         (before.get(key, usual_setting(key)), after.get(key, usual_setting(key)), f"{key} ")
         for key in before | after

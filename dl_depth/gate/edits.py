@@ -8,6 +8,7 @@ from dl_depth.analysis.layers import Layer, input_name
 from dl_depth.gate.alignment import Pair, align
 from dl_depth.gate.figures import Architecture
 from dl_depth.gate.ordering import all_facts, in_flow_order, own_facts
+from dl_depth.gate.resizing import linked_by_shapes
 from dl_depth.graph import ancestors
 
 OLD, NEW = 0, 1
@@ -36,11 +37,13 @@ class Edits:
         self.rewired = set(self._find_rewired())
         touched = [at for at, (a, b) in enumerate(self.pairs) if not a or not b or all_facts(a) != all_facts(b)]
         self._parent = {at: at for at in sorted({*touched, *self.rewired})}
-        self._join_by_shapes()
+        for first, second in linked_by_shapes(self.pairs, lambda at: self.feeding(at, OLD) + self.feeding(at, NEW)):
+            self._join(first, second)
         for side in (OLD, NEW):
             self._join_unpaired(side)
         self._join_replacements()
         self._join_moves()
+        self._join_bystanders()
         groups = defaultdict(list)
         for at in self._parent:
             groups[self._root(at)].append(at)
@@ -68,7 +71,7 @@ class Edits:
     def _find_new_paths(self) -> dict[str, str]:
         """Where each old module is now, if any of its layers is left. Layers with weights are the surest guide."""
         found = {"": ""}
-        for old, new in sorted(self.pairs, key=lambda pair: not (pair[OLD] and pair[OLD].params)):
+        for old, new in sorted(self.pairs, key=lambda pair: not getattr(pair[OLD], "params", 0)):
             if old and new and old.module not in found:
                 for was, now in zip(ancestors(old.module), ancestors(new.module), strict=False):
                     found.setdefault(was, now)
@@ -90,21 +93,6 @@ class Edits:
                 for source in direct[side]
             ):
                 yield at
-
-    def _shapes_into(self, at: int, side: int) -> set[str]:
-        return {repr(layer.output_shape) for source in self.feeding(at, side) if (layer := self.pairs[source][side])}
-
-    def _join_by_shapes(self) -> None:
-        for at in self._parent:
-            is_fed_otherwise = self.is_paired(at) and self._shapes_into(at, OLD) != self._shapes_into(at, NEW)
-            for source in self.feeding(at, OLD) + self.feeding(at, NEW):
-                a, b = self.pairs[source]
-                if a.output_shape != b.output_shape if a and b else is_fed_otherwise or self._has_other_operands(at):
-                    self._join(at, source)
-
-    def _has_other_operands(self, at: int) -> bool:
-        a, b = self.pairs[at]
-        return bool(a and b and len(a.inputs) != len(b.inputs))
 
     def _join_unpaired(self, side: int) -> None:
         """A module that only one model has is an edit. Loose layers make one with those that they touch."""
@@ -147,9 +135,26 @@ class Edits:
         for side in (OLD, NEW):
             for at, layer in self.layers(side):
                 if not self.is_paired(at):
-                    holder = layer.module if layer.is_function else layer.module.rpartition(".")[0]
-                    key = (self.new_paths.get(holder) if side == OLD else holder, own_facts(layer))
+                    key = (self.new_paths.get(layer.holder) if side == OLD else layer.holder, own_facts(layer))
                     if side == OLD:
                         removed[key].append(at)
                     elif removed[key]:
                         self._join(at, removed[key].pop())
+
+    def _join_bystanders(self) -> None:
+        """Shapes that changed for no visible reason, such as a router's indices, go with an edit in their module."""
+
+        def is_edited(at: int) -> bool:
+            old, new = self.pairs[at]
+            return not old or not new or at in self.rewired or own_facts(old) != own_facts(new)
+
+        edited = {self._root(at) for at in self._parent if is_edited(at)}
+        nearby: dict[str, int] = {}
+        for at in sorted(self._parent, key=lambda at: self._root(at) not in edited):
+            if layer := self.pairs[at][NEW]:
+                places = ancestors(layer.module)[:-1][:2] or [""]
+                neighbour = next((nearby[place] for place in places if place in nearby), None)
+                if neighbour is not None and self._root(at) not in edited:
+                    self._join(at, neighbour)
+                if is_edited(at) or self._root(at) not in edited:
+                    nearby.update(dict.fromkeys(places, at))

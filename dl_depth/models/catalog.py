@@ -21,6 +21,10 @@ def bare_name(name: str) -> str:
     return re.sub(r"[-_\s]", "", name.lower())
 
 
+def is_spec(model: str) -> bool:
+    return model.lower().endswith((".yaml", ".yml")) or bare_name(model) in map(bare_name, builtin_files())
+
+
 def find_builtin(name: str) -> Path:
     files = builtin_files()
     for stem, file in files.items():

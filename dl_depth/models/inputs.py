@@ -48,7 +48,8 @@ def read_inputs(inputs: Inputs) -> Arguments:
     if isinstance(inputs, Mapping):
         return Arguments((), {name: _keyword(name, item) for name, item in inputs.items()})
     args, kwargs = [], {}
-    for item in [inputs] if isinstance(inputs, str | torch.Tensor) else inputs or ():
+    items = [inputs] if isinstance(inputs, str | torch.Tensor) or _is_shape(inputs) else inputs or ()
+    for item in map(str, items) if all(map(_is_shape, items)) else items:
         item = parse_input(item) if isinstance(item, str) else item
         if not isinstance(item, Input) or item.name is None:
             args.append(item)
@@ -57,6 +58,10 @@ def read_inputs(inputs: Inputs) -> Arguments:
         else:
             kwargs[item.name] = item
     return Arguments(tuple(args), kwargs)
+
+
+def _is_shape(item: Any) -> bool:
+    return isinstance(item, tuple | list) and bool(item) and all(type(size) is int for size in item)
 
 
 def _keyword(name: str, item: Any) -> Any:

@@ -17,8 +17,8 @@ from dl_depth.errors import DlDepthError, did_you_mean, listed
 
 _PROJECT_MARKERS = (".git", "pyproject.toml", "setup.py", "dldepth.yaml")
 
-# Importing a file twice can fail (operators and registries refuse a second definition), so modules are kept
-# here between uses, for as long as their files are unchanged.
+# Each use imports afresh, so that no model sees what another did to a module's globals. But a second import can fail,
+# where operators or registries refuse a second definition. Then the modules kept here serve, if they are unchanged.
 _set_aside: dict[tuple[Path, ...], tuple[dict[str, ModuleType], dict[Path, int]]] = {}
 
 
@@ -51,10 +51,25 @@ def imported(target: str) -> Iterator[ModuleType]:
             (folder for folder in root.parents if any((folder / mark).exists() for mark in _PROJECT_MARKERS)), root
         )
         folders += [file.resolve().parent, Path.cwd(), project]
-    with _isolated(tuple(dict.fromkeys(folders))):
-        try:
+    key = tuple(dict.fromkeys(folders))
+
+    def load(stack: ExitStack, reused: dict[str, ModuleType]) -> ModuleType:
+        with ExitStack() as attempt:
+            attempt.enter_context(_isolated(key, reused))
             with _no_command_line(target):
                 module = _import_file(file.resolve(), root) if file else importlib.import_module(target)
+            stack.push(attempt.pop_all())
+        return module
+
+    with ExitStack() as stack:
+        kept, stamps = _set_aside.get(key, ({}, {}))
+        try:
+            try:
+                module = load(stack, {})
+            except Exception:
+                if not kept or _stamps(kept) != stamps:
+                    raise
+                module = load(stack, kept)
         except DlDepthError:
             raise
         except (Exception, SystemExit) as error:
@@ -123,7 +138,7 @@ def _stamps(modules: dict[str, ModuleType]) -> dict[Path, int]:
 
 
 @contextmanager
-def _isolated(folders: tuple[Path, ...]) -> Iterator[None]:
+def _isolated(folders: tuple[Path, ...], reused: dict[str, ModuleType]) -> Iterator[None]:
     def is_the_users(module: ModuleType) -> bool:
         return any(
             place.is_relative_to(folder) and "site-packages" not in place.parts and place.suffix != ".so"
@@ -132,9 +147,7 @@ def _isolated(folders: tuple[Path, ...]) -> Iterator[None]:
         ) and not any(place.is_relative_to(sys.base_prefix + "/lib") for place in _places(module))
 
     before, path, writes = set(sys.modules), sys.path.copy(), sys.dont_write_bytecode
-    kept, stamps = _set_aside.pop(folders, ({}, {}))
-    if _stamps(kept) == stamps:
-        sys.modules.update({name: module for name, module in kept.items() if name not in before})
+    sys.modules.update({name: module for name, module in reused.items() if name not in before})
     sys.path[:0] = map(str, folders)
     sys.dont_write_bytecode = True
     importlib.invalidate_caches()
@@ -144,7 +157,8 @@ def _isolated(folders: tuple[Path, ...]) -> Iterator[None]:
         added = [name for name in set(sys.modules) - before if name.partition(".")[0] not in before]
         tops = {name for name in added if "." not in name and is_the_users(sys.modules[name])}
         own = {name: sys.modules.pop(name) for name in added if name.partition(".")[0] in tops}
-        _set_aside[folders] = (own, _stamps(own))
+        kept, stamps = _set_aside.get(folders, ({}, {}))
+        _set_aside[folders] = (kept | own, stamps | _stamps(own))
         sys.path[:], sys.dont_write_bytecode = path, writes
 
 

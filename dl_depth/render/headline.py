@@ -92,12 +92,30 @@ def notes(report: Report) -> list[Text]:
     if report.params.unused:
         owners = dict.fromkeys(_unused_owner(report, name) for name in report.params.unused_names)
         found.append(f"Unused in eval mode: {listed(owners, most=4)}.")
+    if stranded := _stranded(report):
+        found.append(
+            f"No path leads from {listed(stranded, most=3)} to an output, so the depths leave that out. A result "
+            "that is dropped, compared or turned into indices ends a path."
+        )
     if report.params.unregistered:
         found.append(
             f"The count includes {report.params.unregistered:,} parameters that model.parameters() lacks, so no "
             "optimizer would see them. Are some modules in a plain list?"
         )
     return [Text(note, "warning") for note in found]
+
+
+def _stranded(report: Report) -> list[str]:
+    """Weight layers that an input feeds, but that reach no output."""
+    reaching = set(report.outputs)
+    for layer in reversed(report.layers):
+        if layer.name in reaching:
+            reaching.update(layer.inputs, [layer.fused_with or layer.name])
+    return [
+        layer.label
+        for layer in report.layers
+        if layer.length is not None and reaching.isdisjoint((layer.name, layer.fused_with))
+    ]
 
 
 def _unused_owner(report: Report, name: str) -> str:

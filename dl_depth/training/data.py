@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 import random
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -30,6 +32,7 @@ class ImageData(NamedTuple):
     classes: list[str]
     train: list[Sample]
     test: list[Sample]
+    skipped: Sequence[Path] = ()  # files that are not images
 
 
 def find_data(name: str, limit: int | None = None) -> ImageData:
@@ -37,7 +40,7 @@ def find_data(name: str, limit: int | None = None) -> ImageData:
     datasets = import_extra("torchvision.datasets", "torchvision")
     root = Path(name).expanduser()
     is_cifar = name.lower().replace("-", "") == "cifar10" and not root.is_dir()
-    data = _cifar10(datasets) if is_cifar else _folder(name, root, datasets.folder.IMG_EXTENSIONS)
+    data = _cifar10(datasets) if is_cifar else _folder(name, root, (*datasets.folder.IMG_EXTENSIONS, ".gif", ".jfif"))
     return data._replace(train=_limited(data.train, limit), test=_limited(data.test, limit))
 
 
@@ -49,11 +52,8 @@ def _cifar10(datasets: Any) -> ImageData:
         raise DlDepthError(
             f"Cannot download CIFAR-10 into {cache}: {error}. Check the network, or pass a folder of images."
         ) from error
-    return ImageData("cifar10", splits[0].classes, *(list(map(Sample, split.data, split.targets)) for split in splits))
-
-
-def _visible(path: Path) -> bool:
-    return not path.name.startswith((".", "__MACOSX"))
+    train, test = (list(map(Sample, split.data, split.targets)) for split in splits)
+    return ImageData("cifar10", splits[0].classes, train, test)
 
 
 def _folder(name: str, root: Path, suffixes: Sequence[str]) -> ImageData:
@@ -66,7 +66,8 @@ def _folder(name: str, root: Path, suffixes: Sequence[str]) -> ImageData:
             "--data takes cifar10, or a folder with train/ and test/ (or val/) that hold a folder for each class. "
             f"{name} {state}.{f' Did you mean {inner}?' if inner else ''}"
         )
-    by_split = [_images_by_class(split, suffixes) for split in (splits["train"], test)]
+    skipped: list[Path] = []
+    by_split = [_images_by_class(split, suffixes, skipped) for split in (splits["train"], test)]
     classes = sorted(by_split[0])
     if len(classes) < 2 or not by_split[1]:
         needed = f"{test} needs images" if len(classes) > 1 else f"{splits['train']} needs at least two classes"
@@ -79,22 +80,17 @@ def _folder(name: str, root: Path, suffixes: Sequence[str]) -> ImageData:
         [Sample(file, label) for label, kind in enumerate(classes) for file in files.get(kind, ())]
         for files in by_split
     )
-    return ImageData(name, classes, *samples)
+    return ImageData(name, classes, next(samples), next(samples), skipped)
 
 
-def _images_by_class(split: Path, suffixes: Sequence[str]) -> dict[str, list[Path]]:
-    found = {
-        folder.name: sorted(
-            file
-            for file in folder.rglob("*")
-            if file.suffix.lower() in suffixes
-            and all(map(_visible, map(Path, file.relative_to(split).parts)))
-            and not file.is_dir()
-        )
-        for folder in split.iterdir()
-        if folder.is_dir()
-    }
-    return {name: files for name, files in found.items() if files}
+def _images_by_class(split: Path, suffixes: Sequence[str], skipped: list[Path]) -> dict[str, list[Path]]:
+    found: dict[str, list[Path]] = defaultdict(list)
+    for folder, inner, names in os.walk(split, followlinks=True):
+        inner[:] = sorted(name for name in inner if not name.startswith((".", "__MACOSX")))
+        for file in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
+            is_sample = file.suffix.lower() in suffixes and file.parent != split
+            (found[file.relative_to(split).parts[0]] if is_sample else skipped).append(file)
+    return found
 
 
 def _limited(samples: list[Sample], limit: int | None) -> list[Sample]:
@@ -109,12 +105,16 @@ def _limited(samples: list[Sample], limit: int | None) -> list[Sample]:
 
 def _open(image: Any) -> Any:
     from PIL import Image
-    from torchvision.datasets.folder import pil_loader
 
     try:
-        return pil_loader(image) if isinstance(image, Path) else Image.fromarray(image)
+        with Image.open(image) if isinstance(image, Path) else Image.fromarray(image) as opened:
+            if opened.mode in ("I", "F"):
+                raise ValueError("its pixels have 32 bits, and no known range")
+            # PIL would clip 16-bit pixels to white.
+            scaled = Image.fromarray((np.asarray(opened) >> 8).astype(np.uint8)) if "16" in opened.mode else opened
+            return scaled.convert("RGB")
     except Exception as error:
-        raise DlDepthError(f"Cannot read the image {image} ({type(error).__name__}). Remove or replace it.") from error
+        raise DlDepthError(f"Cannot read the image {image} ({error}). Remove or replace it.") from error
 
 
 def check_images(data: ImageData, progress: Progress) -> str:

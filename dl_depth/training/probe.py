@@ -14,7 +14,7 @@ from dl_depth.analysis.bitsets import members
 from dl_depth.analysis.layers import LayerTable
 from dl_depth.analysis.receptive_field import ReceptiveFields
 from dl_depth.analysis.shortcuts import find_projections, trace_ancestry
-from dl_depth.analysis.topology import Topology
+from dl_depth.analysis.topology import Topology, layer_kind
 from dl_depth.capture import containers, isolation
 from dl_depth.capture.subject import Arguments, Subject
 from dl_depth.errors import DlDepthError
@@ -126,6 +126,9 @@ def _measure(
         verdict=verdict,
         log10_first_to_last=ratio,
         zero_initialised=list(dict.fromkeys(graph.module_of(graph.nodes[node]) for node in passed.zero_scaled)),
+        layers_skipped=max(
+            sum(bool(layer_kind(eval_graph.values, node)) for node in eval_graph.nodes) - len(topology.node_of), 0
+        ),
         layers=layers,
     )
 
@@ -181,16 +184,12 @@ def _layer(name: str, depth: int, log: float) -> LayerGradient:
 
 
 def _verdict(layers: list[LayerGradient]) -> tuple[str, float | None]:
-    first, last = (
-        (layer.log10_norm for layer in (layers[0], max(reversed(layers), key=lambda layer: layer.depth)))
-        if layers
-        else (None, None)
-    )
-    live = [layer.log10_norm for layer in layers if layer.log10_norm is not None]
-    if first is None:
+    """Of layers at one depth, the one with the most gradient speaks for all."""
+    live = sorted((max(layer.depth, 1), layer.log10_norm) for layer in layers if layer.log10_norm is not None)
+    by_depth = dict(live)
+    if 1 not in by_depth:
         return "blocked", None
-    # A zero-initialised branch may leave the deepest layer without a gradient.
-    ratio, median = first - (live[-1] if last is None else last), statistics.median(live)
+    ratio, median = by_depth[1] - live[-1][1], statistics.median(log for _, log in live)
     if ratio > RATIO_LIMIT or median > MEDIAN_LIMIT:
         return "exploding", ratio
     return "vanishing" if ratio < -RATIO_LIMIT or median < -MEDIAN_LIMIT else "healthy", ratio

@@ -2,6 +2,7 @@
 
 results.json            the settings, and every finished run
 MODEL/profile.json      the architecture that was trained
+MODEL/settings.json     what else its training depends on
 MODEL/seed0.checkpoint  an unfinished run, after its last whole epoch
 MODEL/seed0.json, .pt   a finished run, and its weights
 """
@@ -22,11 +23,17 @@ from dl_depth.protocol import TrainingResults
 from dl_depth.report import Report
 from dl_depth.result import Result
 from dl_depth.stored import load_stored
+from dl_depth.training.fingerprint import first_difference
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class _SavedRun(Result):
     run: Run
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class _SavedSettings(Result):
+    settings: dict[str, str]
 
 
 class RunFiles:
@@ -63,7 +70,7 @@ def _save(path: Path, state: dict[str, Any]) -> None:
 class RunFolder:
     """Holds runs of one protocol on one data set, and refuses any other."""
 
-    def __init__(self, root: Path, planned: TrainingResults) -> None:
+    def __init__(self, root: Path, planned: TrainingResults, fingerprints: list[dict[str, str]]) -> None:
         self._root, self._planned = root, planned
         self._results = root / "results.json"
         if self._results.exists():
@@ -73,16 +80,24 @@ class RunFolder:
                 raise DlDepthError(f"{root} holds runs made with {listed(differences)}. Choose another --out.")
         elif any(root.glob("*/seed*.*")):
             raise DlDepthError(f"{root} holds runs, but no results.json to give their settings. Choose another --out.")
-        for report in planned.models:
-            file = self._folder(report) / "profile.json"
-            if file.exists() and _architecture(load_stored(Report, file, "a dldepth report")) != _architecture(report):
-                raise DlDepthError(
-                    f"{file.parent} holds runs of another architecture named {report.model}. Choose another --out."
+        for report, own in zip(planned.models, fingerprints, strict=True):
+            folder = self._folder(report)
+            if any(folder.glob("seed*.*")):
+                trained = load_stored(Report, folder / "profile.json", "a dldepth report")
+                settings = load_stored(_SavedSettings, folder / "settings.json", "a model's settings").settings
+                changed = (
+                    "its layers" if _architecture(trained) != _architecture(report) else first_difference(settings, own)
                 )
+                if changed:
+                    raise DlDepthError(
+                        f"{folder} holds runs of another architecture named {report.model}; "
+                        f"it differs in {changed}. Choose another --out."
+                    )
         if not self._results.exists():
             write_text(self._results, replace(planned, models=[]).to_json())
-        for report in planned.models:
+        for report, own in zip(planned.models, fingerprints, strict=True):
             write_text(self._folder(report) / "profile.json", report.to_json())
+            write_text(self._folder(report) / "settings.json", _SavedSettings(settings=own).to_json())
 
     def _folder(self, report: Report) -> Path:
         plain = re.sub(r"[^a-z0-9_]+", "-", report.model.lower()).strip("-")[-60:]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dl_depth.capture.forward import capture
+from dl_depth.capture.forward import capture, ready_to_run
 from dl_depth.capture.subject import Subject
 from dl_depth.errors import DlDepthError, listed
 from dl_depth.graph import Graph
@@ -23,8 +23,10 @@ from dl_depth.report import Report, build_report
 from dl_depth.shapes import show_shape
 from dl_depth.training import ranks as torchrun
 from dl_depth.training.data import ImageData, check_images, find_data, image_size
+from dl_depth.training.fingerprint import fingerprint
 from dl_depth.training.loop import Trainer, class_scores
 from dl_depth.training.run_folder import RunFiles, RunFolder
+from dl_depth.units import counted
 
 
 class Study:
@@ -46,13 +48,17 @@ class Study:
             device = ranks.device(device_name)
             with ranks.first_on_each_machine():
                 data = find_data(data_name, self._protocol.limit)
-            reports = self._profiles(data)
+            if data.skipped and ranks.rank == 0:
+                self._log(
+                    f"Skipped {counted(len(data.skipped), 'stray file')}: {listed(map(str, data.skipped), most=3)}."
+                )
+            reports, fingerprints = self._profiles(data)
             summary = DataSummary(
                 len(data.classes), len(data.train), len(data.test), check_images(data, self._progress)
             )
             planned = TrainingResults(protocol=self._protocol, data=summary, models=reports)
             with ranks.first_on_each_machine():
-                folder = RunFolder(out, planned)
+                folder = RunFolder(out, planned, fingerprints)
             jobs = [(index, seed) for index in range(len(reports)) for seed in range(seeds)][ranks.rank :: ranks.size]
             runs = {(index, seed): folder.files(reports[index], seed).finished() for index, seed in jobs}
             waiting = [job for job in jobs if runs[job] is None]
@@ -75,12 +81,14 @@ class Study:
         with open_model(self._models[index], self._inputs, self._args, fit=fit) as subject:
             yield subject, capture(subject)
 
-    def _profiles(self, data: ImageData) -> list[Report]:
+    def _profiles(self, data: ImageData) -> tuple[list[Report], list[dict[str, str]]]:
         """Every model is checked before any is trained."""
         reports: list[Report] = []
+        fingerprints = []
         for index in range(len(self._models)):
             with self._opened(index, data) as (subject, graph):
                 report = build_report(graph, subject.name, subject.args).unbroken()
+                fingerprints.append(fingerprint(ready_to_run(subject, graph, torch.device("cpu"), "Training")[0]))
             image_size(report.model, report.inputs)
             outputs = [graph.values[value] for value in graph.outputs]
             if class_scores(outputs, len(data.classes)) is None:
@@ -91,7 +99,7 @@ class Study:
             if any(report.model == other.model for other in reports):
                 raise DlDepthError(f"{report.model} is given twice. Name each model once, and use --seeds for repeats.")
             reports.append(report)
-        return reports
+        return reports, fingerprints
 
     def _train(
         self,

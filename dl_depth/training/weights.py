@@ -19,8 +19,8 @@ _WRAPPING_KEYS = ("state_dict", "model_state_dict", "model")
 
 @torch.no_grad()
 def initialise_he(model: nn.Module, graph: Graph) -> None:
-    """He-normal weights and zero biases in every layer that the graph shows, and 1 for each scale that was 0."""
-    tensors = dict(enumerate(model.parameters()))
+    """He-normal weights and zero biases in every layer that is not frozen, and 1 for each scale that was 0."""
+    tensors = {index: tensor for index, tensor in enumerate(model.parameters()) if tensor.requires_grad}
 
     def behind(values: tuple[int, ...], through: tuple[Kind, ...] = (Kind.VIEW,)) -> list[nn.Parameter]:
         found = []
@@ -61,9 +61,16 @@ def load_weights(model: nn.Module, path: Path) -> None:
         for name in wanted
         if name in given and getattr(given[name], "shape", None) != getattr(wanted[name], "shape", None)
     ]
-    if missing or misfits:
-        fault = f"lacks {listed(missing, most=3)}" if missing else f"has other shapes for {listed(misfits, most=3)}"
-        raise DlDepthError(f"{path} {fault}. It must come from this model, built with the same arguments.")
+    foreign = [
+        name
+        for name, item in given.items()
+        if name not in wanted and torch.is_tensor(item) and item.is_floating_point()
+    ]
+    for names, fault in ((missing, "lacks"), (misfits, "has other shapes for"), (foreign, "also holds")):
+        if names:
+            raise DlDepthError(
+                f"{path} {fault} {listed(names, most=3)}. It must come from this model, built with the same arguments."
+            )
     model.load_state_dict(given, strict=False)
 
 

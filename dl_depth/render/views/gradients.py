@@ -47,6 +47,9 @@ def document(found: Gradients, detail: Detail) -> Document:
         names = listed((name or "(model)" for name in found.zero_initialised), most=4)
         remedy = "To measure past them, use --init he, or --weights with trained ones."
         blocks.append(Text(f"Weights of zero block the gradient in {names}. {remedy}", "warning"))
+    if found.layers_skipped:
+        skipped = counted(found.layers_skipped, "weight layer")
+        blocks.append(Text(f"This pass skipped {skipped}, and the depths are of the rest. --eval runs all.", "warning"))
     blocks += [charts.gradient_norms({found.model: found}), charts.path_lengths(found.depth, depth)]
     step = max((len(found.layers) - 1) / (_ROWS - 1), 1)
     ordered = sorted(found.layers, key=lambda layer: layer.depth)

@@ -40,7 +40,11 @@ def document(report: Report, detail: Detail) -> Document:
         PageOnly(lambda: Text("Cost by stage", "heading")),
         _stage_table(report, shown, detail),
     ]
-    blocks += [Text("* The window is wider than the input. + It also has global context.", "faint")] * detail.layers
+    marks = "".join(map(_field, shown)) if detail.layers else ""
+    legend = [
+        text for text in ("* The window is wider than the input.", "+ It also has global context.") if text[0] in marks
+    ]
+    blocks += [Text(" ".join(legend), "faint")] * bool(legend)
     blocks += [_opinion(opinion) for opinion in report.verification or ()]
     blocks += [Text(violation.message, "bad") for violation in report.violations or ()]
     blocks += [Text("Within the limits.", "good")] * (report.violations == [])
