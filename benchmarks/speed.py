@@ -2,11 +2,14 @@
 
     python benchmarks/speed.py [startup] [scale] [gradients] [training]
 
-Commands are whole processes, run in turn so that all meet the same noise, and each figure is a median.
+Commands are whole processes, run in shuffled rounds so that all meet the same noise, and each figure is a median.
 """
 
+import compileall
+import importlib.util
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -75,6 +78,7 @@ def timed(work, rounds=3):
 
 
 def startup():
+    compileall.compile_dir(Path(importlib.util.find_spec("dl_depth").origin).parent, quiet=1)  # as pip does
     keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
     for name, sizes in LLAMAS.items():
         config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_key_value_heads": 8}
@@ -83,7 +87,8 @@ def startup():
     for name in ("resnet50", "resnet101"):
         run(f"profile {name} -o {name}.json")
     names = dict.fromkeys(name for command, reference, _ in STARTUP for name in (reference, command))
-    rounds = [{name: run(name) for name in names} for _ in range(ROUNDS)]
+    orders = (random.Random(seed).sample(list(names), len(names)) for seed in range(ROUNDS))
+    rounds = [{name: run(name) for name in order} for order in orders]
     seconds, megabytes = ({name: statistics.median(done[name][n] for done in rounds) for name in names} for n in (0, 1))
     show("`import torch`", seconds["import torch"], None, " s")
     for command, reference, target in STARTUP:
@@ -147,12 +152,12 @@ def training():
     from dl_depth.models.catalog import find_builtin
     from dl_depth.models.spec import load_spec
 
-    random = np.random.default_rng(0)
+    pixels = np.random.default_rng(0)
     for split, count in (("train", 2560), ("test", 256)):
         for number in range(count):
             file = Path("images", split, str(number % 10), f"{number}.jpg")
             file.parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(random.integers(0, 256, (32, 32, 3), dtype=np.uint8)).save(file)
+            Image.fromarray(pixels.integers(0, 256, (32, 32, 3), dtype=np.uint8)).save(file)
     plain = [transforms.ToTensor(), transforms.Normalize(0.5, 0.25)]
     steps = {"train": [transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip(), *plain], "test": plain}
     loaders = {

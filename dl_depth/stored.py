@@ -1,7 +1,8 @@
 """Opens the JSON that dldepth wrote: reports, baselines and training results."""
 
+import functools
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from dl_depth.errors import DlDepthError
 from dl_depth.files import read_json
@@ -25,12 +26,19 @@ def check_version(data: Any, path: Path, what: str) -> None:
         )
 
 
+@functools.cache
+def _reader(kind: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
+
+
 def parse_stored(kind: type[T], data: Any, path: Path, what: str) -> T:
-    from pydantic import TypeAdapter, ValidationError
+    from pydantic import ValidationError
 
     check_version(data, path, what)
     try:
-        return TypeAdapter(kind).validate_python(data)
+        parsed: T = _reader(cast(Any, kind)).validate_python(data)
     except ValidationError as error:
         fault = error.errors()[0]
         cause = f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
@@ -39,3 +47,4 @@ def parse_stored(kind: type[T], data: Any, path: Path, what: str) -> T:
         if "protocol" in data and what != "training results":
             raise DlDepthError(f"{path} holds training results, not {what}. `dldepth compare` reads them.") from error
         raise DlDepthError(f"{path} is damaged, or is not {what} ({cause}). Write it again with dldepth.") from error
+    return parsed

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 from dl_depth.analysis.layers import Layer, input_name
-from dl_depth.gate.alignment import Pair, align
+from dl_depth.gate.alignment import align
 from dl_depth.gate.figures import Architecture
-from dl_depth.gate.ordering import all_facts, in_flow_order, own_facts
+from dl_depth.gate.ordering import Pair, all_facts, in_flow_order, own_facts
 from dl_depth.gate.resizing import linked_by_shapes
 from dl_depth.graph import ancestors
 

@@ -6,6 +6,8 @@ from typing import Any
 from dl_depth.analysis.layers import Layer
 from dl_depth.graph import ancestors
 
+Pair = tuple[Layer | None, Layer | None]  # in the old model and the new
+
 _USUAL_SETTINGS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "transposed": False}
 _COMMUTATIVE = ("sum", "multiply")
 _LOOK_BACK = 6

@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from difflib import SequenceMatcher
 
-from dl_depth.gate.alignment import Pair
-from dl_depth.gate.ordering import own_facts
+from dl_depth.gate.ordering import Pair, own_facts
 from dl_depth.graph import common_module
 
 

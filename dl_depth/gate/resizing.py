@@ -7,8 +7,7 @@ layer, but other edits made there stay edits of their own.
 from collections.abc import Callable, Iterator, Sequence
 
 from dl_depth.analysis.layers import Layer
-from dl_depth.gate.alignment import Pair
-from dl_depth.gate.ordering import all_facts, own_facts, plain_settings
+from dl_depth.gate.ordering import Pair, all_facts, own_facts, plain_settings
 
 _WIDTHS_IN, _WIDTHS_OUT = {"in_channels", "in_features"}, {"out_channels", "out_features"}
 

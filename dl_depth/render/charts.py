@@ -3,7 +3,6 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal
 
 from dl_depth.analysis.depth import Depth
 from dl_depth.measurements import Epoch, GradientDepth, Gradients, Training
@@ -85,18 +84,12 @@ def _percent(training: Training | None) -> float | None:
 
 
 def _training_charts(trained: Mapping[str, Training]) -> list[Chart]:
-    def curves(figure: Callable[[Epoch], float | None], style: Literal["line", "dashed"] = "line") -> list[Series]:
-        return [
-            Series(
-                name,
-                _means(
-                    (epoch.epoch, figure(epoch)) for run in training.runs if not run.diverged for epoch in run.epochs
-                ),
-                style,
-                colour,
-            )
-            for colour, (name, training) in enumerate(trained.items())
-        ]
+    def curves(figure: Callable[[Epoch], float | None]) -> list[Series]:
+        series = []
+        for colour, (name, training) in enumerate(trained.items()):
+            epochs = (epoch for run in training.runs if not run.diverged for epoch in run.epochs)
+            series.append(Series(name, _means((epoch.epoch, figure(epoch)) for epoch in epochs), colour=colour))
+        return series
 
     def norms(index: int, when: str) -> Chart:
         lines = {
@@ -110,12 +103,18 @@ def _training_charts(trained: Mapping[str, Training]) -> list[Chart]:
         }
         return _norm_chart(lines, when)
 
-    # Before training, batch norm has no statistics, and the loss can be huge.
-    losses = curves(lambda epoch: epoch.train_loss) + curves(
-        lambda epoch: epoch.validation_loss if epoch.epoch else None, "dashed"
-    )
+    training = curves(lambda epoch: epoch.train_loss)
+    # Until batch norm has its statistics, the validation loss can be so high that it would flatten every curve.
+    ceiling = 2 * max((loss for series in training for _, loss in series.points), default=0)
+    validation = [
+        series._replace(points=[(epoch, loss) for epoch, loss in series.points if epoch and loss <= ceiling])
+        for series in curves(lambda epoch: epoch.validation_loss)
+    ]
     return [
-        Chart("Loss", "Epoch", "Cross-entropy", losses, caption="Training solid, validation dashed; means over seeds."),
+        Chart("Training loss", "Epoch", "Cross-entropy", training, caption="Means over seeds."),
+        Chart(
+            "Validation loss", "Epoch", "Cross-entropy", validation, caption=f"Losses above {ceiling:.2g} are left out."
+        ),
         Chart("Gradient-weighted depth", "Epoch", "Depth", curves(lambda epoch: epoch.gradient_depth)),
         norms(0, ", at the start"),
         norms(-1, ", at the end"),

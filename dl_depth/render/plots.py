@@ -55,7 +55,7 @@ def _draw(axes: Any, chart: Chart) -> None:
         elif len(xs) == 1:
             drawn = axes.errorbar(xs, ys, series.error, fmt="os^D"[series.colour // 10 % 4], color=colour, capsize=3)
         else:
-            drawn = axes.plot(xs, ys, "--" if series.style == "dashed" else "-", color=colour)[0]
+            drawn = axes.plot(xs, ys, color=colour)[0]
         legend.setdefault(printable(series.name), drawn)
     axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
     axes.set_title("\n".join(filter(None, (chart.title, chart.caption))), fontsize=10)

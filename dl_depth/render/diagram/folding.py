@@ -80,9 +80,7 @@ class _Folder:
             names = [path for path, _ in children[at : at + period * times] if path] or [parent]
             if times > 1:
                 self._frames[framed:] = [frame for frame in self._frames[framed:] if frame.times > 1]
-                name = (
-                    parent if len(drawn) == 1 else names[0] if names[0] == names[-1] else span_name(names[0], names[-1])
-                )
+                name = "" if len(drawn) == 1 else names[0] if names[0] == names[-1] else span_name(names[0], names[-1])
                 self._frames.append(
                     Frame(f"{name}  ×{times}{'' if is_chain else ' side by side'}".strip(), drawn, times)
                 )
@@ -109,7 +107,7 @@ def _likeness(box: Box) -> Hashable:
             tuple((box.shape or [])[2:]),
             box.layers[-1].params,
         )
-    return box.title, tuple((box.shape or [])[2:])
+    return box.title, tuple((box.shape or [])[2:]), tuple(box.after if box.kind != "merge" else ())
 
 
 def _longest_repeat(children: list[list[Box]], likeness: list[tuple[Hashable, ...]], at: int) -> tuple[int, int, bool]:
