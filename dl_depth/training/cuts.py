@@ -52,6 +52,8 @@ class Station(NamedTuple):
     length: int
     feeds: list[int]
     is_lookup: bool = False  # of tokens, which have no gradient: a path's is measured here
+    is_attended: bool = False  # it makes the queries, keys or values of an attention
+    history: int = 0  # for sampling: how many attentions the gradient has crossed on its way here
 
 
 class CutPass:
@@ -159,11 +161,18 @@ class CutPass:
         def feeding(frontier: int) -> list[int]:
             return sorted({number[leader] for leader in map(topology.leader, members(frontier)) if leader in number})
 
+        attended = union(
+            topology.frontier[value]
+            for index, node in enumerate(self.graph.nodes)
+            if node.kind in (Kind.ATTENTION, Kind.PRODUCT) and index not in topology.source_of
+            for value in node.inputs
+        )
         for leader, cuts in sorted(fused.items()):
             first = min(cuts[0].weights)
             if feed := topology.feed.get(topology.leader(topology.source_of[first])):
                 ports = [port for cut in cuts for port in cut.ports]
                 length = len(cuts[0].weights) - (leader in projections)
-                stations.append(Station(ports, length, feeding(feed), self.graph.nodes[first].kind is Kind.GATHER))
+                is_lookup = self.graph.nodes[first].kind is Kind.GATHER
+                stations.append(Station(ports, length, feeding(feed), is_lookup, bool(attended >> leader & 1)))
                 number[leader] = len(stations) - 1
         return [*stations, Station(list(loss), 0, feeding(union(topology.frontier[end] for end in topology.ends)))]

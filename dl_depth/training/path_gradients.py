@@ -14,8 +14,9 @@ from dl_depth.training.scaling import NOTHING, Arrivals, log_norm, to_unit
 
 TARGET_ERROR = 0.01
 MAX_CONNECTIONS = 2_000_000
-_PILOT_PATHS = 8
-_FEWEST_SAMPLES = 40  # with fewer, the standard error is itself too uncertain
+_HISTORIES = 4
+_PILOT_PATHS = 16
+_FEWEST_SAMPLES = 100  # with fewer, the standard error is itself too uncertain
 _RESCALE_PAST = 10.0
 _NO_GRADIENT = GradientDepth(None, None, True, 0)
 
@@ -38,8 +39,8 @@ class PathGradients:
                 "Measure a shallower version of the model."
             )
         self._pass = passed
-        self._stations = stations
-        self._start = _Flow(len(stations) - 1, start, 0.0, 0.0, 0)
+        self._stations = _by_history(stations)
+        self._start = _Flow(len(self._stations) - 1, start, 0.0, 0.0, 0)
         self._progress = progress
 
     def depth(self, max_paths: int, seed: int) -> GradientDepth:
@@ -89,19 +90,19 @@ class PathGradients:
     def _typical_gains(self, random: np.random.Generator) -> list[np.ndarray]:
         """For each connection, the log of how much it scales a gradient: a random mix of all that reach it."""
         gains = [np.full(len(station.feeds), NOTHING) for station in self._stations]
-        arrivals = Arrivals()
-        arrivals.add(self._start.signal, 0.0)
+        arrivals = [Arrivals() for _ in range(_HISTORIES)]
+        arrivals[0].add(self._start.signal, 0.0)
         for number in range(self._start.station, INPUTS, -1):
             self._progress("Sizing up the layers", self._start.station - number, self._start.station)
             feeds = self._stations[number].feeds
-            signal, log = arrivals.take(self._stations[number].ports)
+            signal, log = arrivals[self._stations[number].history].take(self._stations[number].ports)
             flows = self._step(_Flow(number, signal, log, log, 0), feeds) if signal and feeds else []
             gains[number][np.searchsorted(feeds, [flow.station for flow in flows])] = [f.log_norm - log for f in flows]
             # Random factors keep paths from cancelling, or from reinforcing one another.
             factors = random.uniform(0.5, 1.5, len(flows)) * random.choice([-1, 1], len(flows))
             for flow, factor in zip(flows, factors.tolist(), strict=True):
                 if flow.station != INPUTS:
-                    arrivals.add(flow.signal, flow.log_scale, factor)
+                    arrivals[self._stations[flow.station].history].add(flow.signal, flow.log_scale, factor)
         return gains
 
     def _walk(self, guess: "_Guess", random: np.random.Generator) -> tuple[int, dict[int, float]]:
@@ -162,6 +163,25 @@ class _Guess:
             if self.chances[number].size:
                 shares[number] = np.roll(self.chances[number] @ shares[station.feeds], station.length)
         return shares[-1]
+
+
+def _by_history(stations: list[Station]) -> list[Station]:
+    """The same paths, through a copy of each station for each count of attentions crossed so far.
+
+    Attention averages over tokens, so it passes far more of a gradient that an earlier one has already averaged.
+    """
+    if not any(station.is_attended for station in stations):
+        return stations
+
+    def copy_of(station: Station, history: int) -> Station:
+        feeds = [
+            feed and 1 + (feed - 1) * _HISTORIES + min(history + stations[feed].is_attended, _HISTORIES - 1)
+            for feed in station.feeds
+        ]
+        return station._replace(feeds=feeds, history=history)
+
+    layers = [copy_of(station, history) for station in stations[1:-1] for history in range(_HISTORIES)]
+    return [stations[INPUTS], *layers, copy_of(stations[-1], 0)]
 
 
 def _count(feeds: list[list[int]]) -> int:
