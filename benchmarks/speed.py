@@ -109,10 +109,18 @@ def scale():
         "def tower(blocks): return nn.Sequential(*(Block(8) for _ in range(blocks)))\n"
         "def edited(blocks): return nn.Sequential(Block(4), *(Block(8 + (n % 500 == 250)) for n in range(blocks)))\n"
     )
-    commands = [f"profile tower.py:tower -i 1x8x8x8 --arg blocks={blocks}" for blocks in (1, 300, 3000)]
-    rounds = [[run(command)[0] for command in commands] for _ in range(ROUNDS)]
-    one, short, long = map(statistics.median, zip(*rounds, strict=True))
-    show("A tower of 3,000 blocks / one of 300, start-up aside", (long - one) / (short - one), 12)
+    # Start-up varies by more than the short tower takes, so each process times only what comes after it.
+    script = (
+        "import gc, sys, time; gc.set_threshold(1_000_000); from dl_depth.cli.main import main\n"
+        "def profile(blocks): main(f'profile tower.py:tower -i 1x8x8x8 --arg blocks={blocks} -o out.txt'.split())\n"
+        "profile(1); start = time.perf_counter(); profile(sys.argv[1]); print(time.perf_counter() - start)"
+    )
+    rounds = [
+        [float(subprocess.check_output([sys.executable, "-c", script, n])) for n in ("300", "3000")]
+        for _ in range(ROUNDS)
+    ]
+    short, long = map(statistics.median, zip(*rounds, strict=True))
+    show("A tower of 3,000 blocks / one of 300, start-up aside", long / short, 12)
 
     import dl_depth
 
@@ -179,22 +187,17 @@ def training():
             for images, _ in loaders["test"]:
                 model.eval()(images)
 
-    ends = []
-    dl_depth.train(
-        ["resnet20"],
-        "images",
-        device="cpu",
-        epochs=6,
-        seeds=1,
-        probes=False,
-        log=lambda _: ends.append(time.perf_counter()),
-    )
-    show(
-        "Throughput of `train resnet20` / a bare loop's",
-        timed(bare_epoch, 5) / statistics.median(np.diff(ends)),
-        0.9,
-        at_least=True,
-    )
+    ratios, resumed = [], []
+
+    def between_epochs(_):
+        """The two loops take turns, so that both meet the same noise."""
+        ended = time.perf_counter()
+        bare = timed(bare_epoch, 1)
+        ratios.extend(bare / (ended - start) for start in resumed[-1:])
+        resumed.append(time.perf_counter())
+
+    dl_depth.train(["resnet20"], "images", device="cpu", epochs=ROUNDS + 1, seeds=1, probes=False, log=between_epochs)
+    show("Throughput of `train resnet20` / a bare loop's", statistics.median(ratios), 0.9, at_least=True)
 
 
 if __name__ == "__main__":

@@ -260,7 +260,7 @@ def test_a_deeper_models_weights_are_refused():
 
 def test_sampling_through_attention():
     torch.manual_seed(0)
-    model = nn.Sequential(*(nn.TransformerEncoderLayer(8, 1, 8, 0, norm_first=True) for _ in range(4)))
-    exact, sampled = (dl_depth.gradients(model, ["16x2x8"], max_paths=most).gradient_depth for most in (256, 200))
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(64, 2, 64, 0, norm_first=True) for _ in range(4)))
+    exact, sampled = (dl_depth.gradients(model, ["16x8x64"], max_paths=most).gradient_depth for most in (256, 200))
     assert (exact.paths_measured, sampled.exact) == (256, False)
     assert abs(sampled.value - exact.value) < 3 * sampled.standard_error < 0.03 * exact.value
