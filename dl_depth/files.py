@@ -29,11 +29,14 @@ def read_bytes(path: Path, limit: int) -> bytes:
     return data
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, *, allow_nan: bool = False) -> Any:
     import json
 
+    def refuse(name: str) -> float:
+        raise ValueError(f"{name} is no figure")
+
     try:
-        return json.loads(read_bytes(path, MAX_JSON_BYTES))
+        return json.loads(read_bytes(path, MAX_JSON_BYTES), parse_constant=None if allow_nan else refuse)
     except (ValueError, RecursionError) as error:
         raise DlDepthError(f"{path} is not valid JSON ({error}). Write it again with dldepth.") from error
 
@@ -76,6 +79,7 @@ def read_yaml(path: Path) -> YamlFile:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        advice += " It has no-break spaces; type them again as plain ones." * ("\xa0".encode() in data)
         raise DlDepthError(
             f"{path}:{mark.line + 1 if mark else 1}: not valid YAML: {error.problem}.{advice}"
         ) from error

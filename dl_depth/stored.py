@@ -17,7 +17,7 @@ def load_stored(kind: type[T], path: Path, what: str) -> T:
 
 def check_version(data: Any, path: Path, what: str) -> None:
     version = data.get("schema_version") if isinstance(data, dict) else None
-    if not isinstance(version, int):
+    if not isinstance(version, int | float):
         hint = " For a Hugging Face config, pass hf:FOLDER." if isinstance(data, dict) and "model_type" in data else ""
         raise DlDepthError(f"{path} has no schema_version: it is not {what}.{hint}")
     if version > SCHEMA_VERSION:

@@ -123,6 +123,7 @@ def test_a_saved_report_opens_whole(cli):
     ("text", "says"),
     [
         ("{", "not valid JSON"),
+        ('{"schema_version": 1, "macs": NaN}', "NaN is no figure"),
         ("[]", "schema_version"),
         ('{"schema_version": 2}', "Upgrade"),
         ('{"schema_version": 1}', "damaged"),

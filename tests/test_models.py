@@ -99,9 +99,10 @@ def test_a_spec_reads_the_same_however_it_was_saved(saved):
             "counting aliases",
         ),
         ("#" * 2**19, "larger than the limit"),
+        (SPEC.replace("input: ", "input:\xa0"), "no-break spaces"),
         ("", "is empty"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_spec_gets_its_cause(refused, write, text, says):
     assert says in refused("profile", write("net.yaml", text))

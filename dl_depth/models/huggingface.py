@@ -63,7 +63,7 @@ def _read_config(reference: str) -> dict[str, Any]:
                 f"{reference} is not a folder here, and its config.json could not be fetched from the Hugging Face Hub "
                 f"({type(error).__name__}). Check the name and your access, or save the file and pass hf:FOLDER."
             ) from error
-    settings = read_json(path)
+    settings = read_json(path, allow_nan=True)
     if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
         raise DlDepthError(f"{path} is not a transformers config: it has no model_type.")
     return settings

@@ -120,7 +120,7 @@ Blocks = Annotated[
 class Spec(Section):
     """An architecture. `norm`, `activation` and `shortcut` are defaults for every block."""
 
-    description: str = ""
+    description: str | None = None
     input: str = "1x3x224x224"
     num_classes: Width = 1000
     norm: Norm = "batch"

@@ -3,6 +3,7 @@
 from typing import Any
 
 from dl_depth.analysis.depth import Depth
+from dl_depth.analysis.layers import WEIGHT_KINDS
 from dl_depth.analysis.receptive_field import ReceptiveField
 from dl_depth.errors import listed
 from dl_depth.render.document import Facts, Histogram, Text
@@ -59,9 +60,8 @@ def _cost_facts(report: Report, in_full: bool) -> list[Fact]:
             f"{show_share(count, macs.total)} {_MAC_WORDS.get(kind, kind)}" for kind, count in macs.by_kind.items()
         )
         rows.append(("MACs by kind", ", ".join(kinds) or "none"))
-    counts = (
-        (kind, count) for kind, count in report.layer_counts.items() if count or kind in ("convolution", "linear")
-    )
+    every = ((kind, report.layer_counts.get(kind, 0)) for kind in WEIGHT_KINDS)
+    counts = ((kind, count) for kind, count in every if count or kind in ("convolution", "linear"))
     return [*rows, ("Weight layers", ", ".join(f"{count} {_LAYER_WORDS.get(kind, kind)}" for kind, count in counts))]
 
 
