@@ -16,6 +16,7 @@ from dl_depth.capture.mac_rules import RULES
 from dl_depth.capture.operators import operator_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+needs_higher_order = pytest.mark.skipif(torch.__version__ < "2.9", reason="older torch hides these operators")
 ATTENTION = 4 * 5 * 16 * 16 + 2 * 5 * 5 * 16  # four projections and two products, on 5 tokens of 16
 
 
@@ -120,7 +121,9 @@ CASES = {
 
 
 @pytest.mark.parametrize("device", [None, "cpu"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[needs_higher_order] * (name == "torch.cond")) for name in CASES]
+)
 def test_macs(name, device):
     build, shape, macs = CASES[name]
     report = dl_depth.profile(build(), [shape], device=device)
@@ -129,6 +132,7 @@ def test_macs(name, device):
     assert sum(layer.params for layer in report.layers) == report.params.total
 
 
+@needs_higher_order
 def test_flex_attention():
     from torch.nn.attention.flex_attention import flex_attention
 

@@ -262,3 +262,15 @@ def test_a_file_that_cannot_be_imported_twice(write):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "LIBRARY", torch.library.Library("dldepth_once", "FRAGMENT"), raising=False)
         assert [dl_depth.profile("net.py", ["1x4"]).params.total for _ in range(3)] == [10] * 3
+
+
+def test_what_a_late_import_computes_is_not_counted(write):
+    write("table.py", "import torch\nTABLE = torch.ones(4, 4) @ torch.ones(4, 4)")
+    write("net.py", """
+        import torch
+        class Net(torch.nn.Module):
+            def forward(self, x):
+                from table import TABLE
+                return x @ TABLE
+    """)  # fmt: skip
+    assert dl_depth.profile("net.py", ["1x4"]).macs.total == 16

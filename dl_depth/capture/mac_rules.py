@@ -178,7 +178,7 @@ def _added_product(call: Invocation) -> list[Work]:
     return [_product_work(call, left, right, inner, repeats=left.shape[0] if call.name == "addbmm" else 1)]
 
 
-@_rule("_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
+@_rule("_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2 transformers::grouped_mm_fallback")
 def _grouped_product(call: Invocation) -> list[Work]:
     """The groups partition one axis, so the cost is that of one product, whichever group a row falls in."""
     left, right = call.args[:2]

@@ -129,6 +129,8 @@ class Recorder:
             return
         rule = RULES.get(call.name)
         works = rule(call) if rule else [free_rules.describe(call)]
+        if (works[0].macs or works[0].kind is Kind.UNKNOWN) and self._is_part_of_an_import(call):
+            return
         written = call.written if call.operator.touches_elements else []
         if works[0].kind is not Kind.VIEW and not written:
             self._flag_unwritten(works[0].inputs)
@@ -228,6 +230,10 @@ class Recorder:
             if contents is not None and contents.is_unwritten:
                 contents.is_unwritten = False
                 self._derive(OUTSIDE_TORCH, Kind.UNKNOWN, (contents.latest,), tensor, contents)
+
+    def _is_part_of_an_import(self, call: Invocation) -> bool:
+        """What a lazily imported module computes for itself is no work of the model's."""
+        return not any(self.value_of(tensor).varies for tensor in call.tensors) and self.sources.is_importing()
 
     def _is_new_array(self, tensor: torch.Tensor) -> bool:
         return tensor.is_floating_point() and tensor.dim() > 0 and self._contents(tensor) is None

@@ -1,5 +1,6 @@
 """Which line of the user's code is running."""
 
+import itertools
 import os
 import sys
 import traceback
@@ -26,6 +27,13 @@ class SourceFinder:
                 return f"{name}:{frame.f_lineno}"
             frame = frame.f_back
         return None
+
+    def is_importing(self) -> bool:
+        """Whether the forward pass is in the middle of importing a module."""
+        frames = itertools.takewhile(
+            lambda frame: frame is not self.outermost, (frame for frame, _ in traceback.walk_stack(None))
+        )
+        return any(frame.f_globals.get("__name__") == "importlib._bootstrap" for frame in frames)
 
     def of_error(self, error: BaseException) -> str | None:
         for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
