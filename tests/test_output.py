@@ -13,7 +13,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
-from nets import Block, conv, tower
+from nets import Block, Net, conv, tower
 from torch import nn
 
 import dl_depth
@@ -253,3 +253,11 @@ def test_a_closed_pipe_a_full_disk_and_ctrl_c_end_cleanly(write):
         running.stderr.readline()
         running.send_signal(signal.SIGINT)
         assert (running.wait(), running.stderr.read().strip()) == (130, b"")
+
+
+def test_blocks_that_are_wired_differently_do_not_fold():
+    def block():
+        return Net(lambda m, x, other: x + m.a(other), a=conv())
+
+    model = Net(lambda m, x, y: m.second(m.first(x, x), y), first=block(), second=block())
+    assert [frame.times for frame in diagram_of(dl_depth.profile(model, ["1x8x4x4"] * 2)).frames] == [1, 1]

@@ -67,6 +67,8 @@ def main(arguments: list[str] | None = None) -> int:
             traceback.print_exc()
         if isinstance(error, DlDepthError):
             tell(f"Error: {error}")
+        elif isinstance(error, OSError) and error.strerror:
+            tell(f"Error: {error.strerror}{f': {error.filename}' if error.filename else ''}.")
         else:
             cause = f"{type(error).__name__}: {error}"
             tell(f"Error: dldepth itself failed ({cause}). Please report it, with the output of --debug.")

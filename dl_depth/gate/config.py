@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from dl_depth.arguments import parse_value
-from dl_depth.errors import DlDepthError
+from dl_depth.errors import DlDepthError, did_you_mean
 from dl_depth.files import read_yaml
 from dl_depth.gate.limits import Limit, parse_amount
 from dl_depth.shapes import parse_input
@@ -157,7 +157,10 @@ class Placed(NamedTuple):
 
 def read_config(path: Path) -> list[Placed]:
     if not path.exists():
-        raise DlDepthError(f"There is no {path}. Write one with: dldepth check --init MODEL")
+        others = did_you_mean(str(path), map(str, path.parent.glob("*.y*ml")), 1)
+        raise DlDepthError(
+            f"There is no {path}.{others} Name a config with --config, or write one with: dldepth check --init MODEL"
+        )
     file = read_yaml(path)
     config = validate(Config, file, "a dldepth config")
     return [Placed(entry, file.place(["models", index])) for index, entry in enumerate(config.models)]

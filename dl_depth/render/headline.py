@@ -57,7 +57,9 @@ def _cost_facts(report: Report, in_full: bool) -> list[Fact]:
     ]
     if in_full or macs.by_kind.keys() - {"convolution", "linear"}:
         kinds = (
-            f"{show_share(count, macs.total)} {_MAC_WORDS.get(kind, kind)}" for kind, count in macs.by_kind.items()
+            f"{show_share(count, macs.total)} {_MAC_WORDS.get(kind, kind)}"
+            for kind, count in macs.by_kind.items()
+            if in_full or count > macs.total / 2000
         )
         rows.append(("MACs by kind", ", ".join(kinds) or "none"))
     every = ((kind, report.layer_counts.get(kind, 0)) for kind in WEIGHT_KINDS)

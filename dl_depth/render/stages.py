@@ -1,6 +1,7 @@
 """Groups layers by module for the tables, folding blocks that repeat. Rows always add up to the totals."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from string import digits
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from dl_depth.report import Report
 
 MOST_STAGES = 8
 _DOMINANT_SHARE = 0.6
+_LONGEST_LABEL = 30
 
 
 class Stage(NamedTuple):
@@ -36,6 +38,14 @@ class Stage(NamedTuple):
         return (span_name(self.name, self.last_name) if self.last_name else self.name) + f" x{self.times}" * (
             self.times > 1
         )
+
+    @property
+    def short_label(self) -> str:
+        """Without as many of the outer modules as it takes to fit a summary."""
+        label = self.label
+        while len(label) > _LONGEST_LABEL and (inner := re.fullmatch(r"(?:\.\.\.)?[^.]+\.([^.].*)", label)):
+            label = f"...{inner[1]}"
+        return label
 
 
 def span_name(first: str, last: str) -> str:
@@ -134,7 +144,7 @@ def summary(report: Report) -> list[Stage]:
     runs: list[list[Stage]] = []
     for stage in stages:
         is_minor = not stage.macs and share(stage) < 0.01
-        if runs and is_minor and len(stages) > MOST_STAGES and runs[-1][-1].times == 1:
+        if runs and is_minor and len(stages) > MOST_STAGES and runs[-1][0].times == 1:
             runs[-1].append(stage)
         else:
             runs.append([stage])

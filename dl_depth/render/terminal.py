@@ -25,6 +25,7 @@ from dl_depth.render.document import (
 )
 
 _STYLES = {"plain": "", "good": "green", "warning": "yellow", "bad": "bold red", "faint": "dim", "heading": "bold"}
+_NARROWEST_NAMES = 16
 _RULES = box.Box("    \n    \n ── \n    \n    \n ── \n    \n    \n")
 _ASCII_RULES = box.Box("    \n    \n -- \n    \n    \n -- \n    \n    \n", ascii=True)
 
@@ -99,6 +100,22 @@ def _table(table: Table, screen: Screen) -> RichTable:
             width=width if is_numeric or is_bar else None,  # names fold; a figure is never cut
             no_wrap=is_bar,
         )
+    room = screen.width - sum(
+        max(width, len(heading)) + 2 for width, heading in zip(widths[1:], table.headings[1:], strict=True)
+    )
     for index, row in enumerate(table.rows):
-        result.add_row(*map(shown, row), style=_STYLES[table.tones[index]] if table.tones else "")
+        cells = list(map(shown, row))
+        cells[0] = RichText(_broken_at_dots(cells[0].plain, room)) if isinstance(row[0], str) else cells[0]
+        result.add_row(*cells, style=_STYLES[table.tones[index]] if table.tones else "")
     return result
+
+
+def _broken_at_dots(name: str, room: int) -> str:
+    """A long path goes on in the next line after a dot, where rich would cut a word."""
+    if room < _NARROWEST_NAMES:
+        return name
+    lines = [""]
+    for part in re.split(r"(?<=[.:])(?![.:])", name):
+        lines += [" "] * (bool(lines[-1]) and len(lines[-1] + part) > room)
+        lines[-1] += part
+    return "\n".join(lines)

@@ -118,9 +118,10 @@ def _longest_repeat(children: list[list[Box]], likeness: list[tuple[Hashable, ..
         while likeness[at + times * period : at + (times + 1) * period] == unit:
             times += 1
         first = {box for members in children[:period] for box in members}
-        is_chain = times > 1 and any(
-            source in first for members in children[period : 2 * period] for box in members for source in box.inputs
-        )
-        if times > (1 if is_chain else _WIDEST_UNFOLDED) and period * times > best[0] * best[1]:
+        second = {box for members in children[period : 2 * period] for box in members}
+        sources = [{source for box in boxes for source in box.inputs} - boxes for boxes in (first, second)]
+        is_chain = not sources[1].isdisjoint(first)
+        is_wired_alike = sources[1] <= sources[0] | first  # self-attention and cross-attention are not
+        if times > (1 if is_chain else _WIDEST_UNFOLDED) and is_wired_alike and period * times > best[0] * best[1]:
             best = (period, times, is_chain)
     return best

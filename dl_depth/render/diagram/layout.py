@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from dl_depth.graph import common_module
@@ -22,7 +23,7 @@ class Panel(NamedTuple):
 
 def panels(diagram: Diagram) -> list[Panel]:
     """A tall diagram is cut where one tensor carries everything. Each later panel starts with that tensor's box."""
-    boxes, rows = diagram.boxes, _rows(diagram.boxes)
+    boxes, rows = diagram.boxes, _rows(diagram.boxes, diagram.frames)
     index = {box: at for at, box in enumerate(boxes)}
     crossed = {at for box in boxes for source in box.inputs for at in range(index[source] + 1, index[box])}
     crossed |= {at for frame in diagram.frames for at in range(index[frame.boxes[0]], index[frame.boxes[-1]])}
@@ -49,10 +50,16 @@ def _shared_levels(first: Box, second: Box) -> int:
     return shared.count(".") + bool(shared)
 
 
-def _rows(boxes: list[Box]) -> dict[Box, int]:
+def _rows(boxes: list[Box], frames: Sequence[Frame] = ()) -> dict[Box, int]:
+    """Each box stands just below its sources. A repeated block has its rows to itself."""
+    repeated = [frame.boxes for frame in frames if frame.times > 1]
+    firsts, lasts = {own[0] for own in repeated}, {own[-1] for own in repeated}
     rows: dict[Box, int] = {}
-    for box in boxes:
-        rows[box] = 1 + max((rows[source] for source in box.inputs if source in rows), default=-1)
+    floor = 0
+    for previous, box in zip([None, *boxes], boxes, strict=False):
+        if box in firsts or previous in lasts:
+            floor = max(rows.values(), default=-1) + 1
+        rows[box] = max([floor, *(rows[source] + 1 for source in box.inputs if source in rows)])
     return rows
 
 
@@ -70,7 +77,7 @@ def _chains(boxes: list[Box]) -> list[list[Box]]:
 
 
 def _placed(boxes: list[Box], frames: list[Frame]) -> Panel:
-    row, readers = _rows(boxes), defaultdict(list)
+    row, readers = _rows(boxes, frames), defaultdict(list)
     for box in boxes[1:]:
         for source in box.inputs:
             readers[source].append(box)

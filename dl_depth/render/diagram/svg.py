@@ -47,8 +47,8 @@ class _Drawing:
     def __init__(self, panel: Panel, number: int, count: int) -> None:
         self._panel, self._number, self._count = panel, number, count
         self._carried = panel.boxes[0] if number > 1 else None
-        # A frame around rows that hold other boxes too would mislead, but a repeat must be shown.
-        self._frames = [frame for frame in panel.frames if frame.times > 1 or self._is_alone(frame)]
+        # A frame around rows that hold other boxes too would mislead.
+        self._frames = [frame for frame in panel.frames if self._is_alone(frame)]
         columns = range(max([*panel.column.values(), *panel.lane.values()]) + 1)
         widths = [_WIDTH if column in panel.column.values() else _LANE for column in columns]
         edges = list(itertools.accumulate((width + _BESIDE for width in widths), initial=_MARGIN))
@@ -111,9 +111,6 @@ class _Drawing:
         top = self._top[rows[0]] - _LABEL * (1 + sum(other[0] == rows[0] for other in inner)) - 2
         bottom = self._bottom[rows[-1]] + _PADDING * (1 + sum(other[-1] == rows[-1] for other in inner))
         left, right = (5, self._width - 5) if inner else (9, self._width - 9)
-        if not self._is_alone(frame):
-            xs = [self._middle(box)[0] for box in frame.boxes]
-            left, right = round(min(xs) - _WIDTH / 2) - 4, round(max(xs) + _WIDTH / 2) + 4
         style = "frame repeated" if frame.times > 1 else "frame"
         rectangle = element("rect", x=left, y=top, width=right - left, height=bottom - top, rx=8, class_=style)
         return rectangle, element(

@@ -27,6 +27,7 @@ from dl_depth.shapes import show_shape
 from dl_depth.units import show_bytes, show_count, show_share
 
 _EXACT_BELOW = 10**12
+_ROOM_BESIDE_EXACT = 20  # letters of a name, on 80 columns
 
 
 def document(report: Report, detail: Detail) -> Document:
@@ -85,7 +86,9 @@ def _shape(shape: list[int] | None) -> str:
 
 def _stage_table(report: Report, shown: list[Stage], detail: Detail) -> Table:
     params, macs = report.params.total, report.macs.total
-    is_exact = max(params, macs) < _EXACT_BELOW
+    is_summary = not detail.layers and detail.depth is None
+    needs_room = is_summary and any(len(stage.label) > _ROOM_BESIDE_EXACT for stage in shown)
+    is_exact = max(params, macs) < _EXACT_BELOW and not needs_room
 
     def number(count: int) -> Number:
         return exact(count) if is_exact else Number(show_count(count), count)
@@ -99,7 +102,16 @@ def _stage_table(report: Report, shown: list[Stage], detail: Detail) -> Table:
         )
         return [label, shape, number(own_params), next(shares), number(own_macs), next(shares)]
 
-    rows = [row(stage.label, _shape(stage.output_shape), stage.params, stage.macs, _field(stage)) for stage in shown]
+    rows = [
+        row(
+            stage.short_label if is_summary else stage.label,
+            _shape(stage.output_shape),
+            stage.params,
+            stage.macs,
+            _field(stage),
+        )
+        for stage in shown
+    ]
     rows += [row(label, "", count, 0, "") for label, count in _idle(report, each=detail.layers).items()]
     headings = (
         ["Layer", "Output", "Params", "MACs", "Field"]
