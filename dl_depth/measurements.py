@@ -34,10 +34,10 @@ class Setup:
     weights: str  # own, he, or a file
     data: str | None  # null for random inputs and labels
     mode: str  # training or eval
-    loss: str  # cross-entropy or projection
-    dtype: str
     device: str
     seed: int
+    loss: str = "cross-entropy"  # or projection; this and the dtype follow from the model
+    dtype: str = "float32"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -77,12 +77,11 @@ def compare(
         from dl_depth.gate.diff import diff
 
         changes = diff(base, architecture_of(kept[1]))
-    found = []
-    for report in kept:
-        if report is not reference or len(kept) == 1:
-            found += violations(limits, architecture_of(report), None if report is reference else base, changes)
-        elif not is_diff:
-            found += violations([limit for limit in limits if not limit.is_growth], base)
+    # The first of two is the past, which no ceiling binds. Among more, it has nothing to grow from.
+    first_limits = [] if is_diff else [limit for limit in limits if not limit.is_growth or len(kept) == 1]
+    found = violations(first_limits, base) if kept and kept[0] is reference else []
+    for report in (report for report in kept if report is not reference):
+        found += violations(limits, architecture_of(report), base, changes)
     return Comparison(
         models=sorted(kept, key=lambda report: _rank(report, key)) if key and not is_diff else kept,
         reference=reference.model,

@@ -55,7 +55,7 @@ def gradients(
 
     # A file that happens to be called "he" must not read as the initialisation.
     source = init if weights is None else f"./{weights}" if str(weights) in ("own", "he") else str(weights)
-    setup = Setup(source, data, "training" if training else "eval", "", "", str(parse_device(device or "cpu")), seed)
+    setup = Setup(source, data, "training" if training else "eval", str(parse_device(device or "cpu")), seed)
     images = find_data(data) if data else None
     classes = len(images.classes) if images and not weights else None
     fit = Fit(classes, batch=lambda given: batch or (DEFAULT_BATCH if given == 1 else given))

@@ -8,7 +8,7 @@ from dl_depth.analysis.layers import Layer, input_name
 from dl_depth.gate.alignment import align
 from dl_depth.gate.figures import Architecture
 from dl_depth.gate.ordering import Pair, all_facts, in_flow_order, own_facts
-from dl_depth.gate.resizing import linked_by_shapes
+from dl_depth.gate.resizing import ShapeTrace
 from dl_depth.graph import ancestors
 
 OLD, NEW = 0, 1
@@ -37,7 +37,7 @@ class Edits:
         self.rewired = set(self._find_rewired())
         touched = [at for at, (a, b) in enumerate(self.pairs) if not a or not b or all_facts(a) != all_facts(b)]
         self._parent = {at: at for at in sorted({*touched, *self.rewired})}
-        for first, second in linked_by_shapes(self.pairs, lambda at: self.feeding(at, OLD) + self.feeding(at, NEW)):
+        for first, second in ShapeTrace(self.pairs, lambda at: self.feeding(at, OLD) + self.feeding(at, NEW)).links:
             self._join(first, second)
         for side in (OLD, NEW):
             self._join_unpaired(side)

@@ -127,7 +127,7 @@ class Trainer:
             return epoch
         images, labels = self._train.sample(PROBE_BATCH, 0)
         batch = Batch(with_images(self._template, images.to(self.device)), labels)
-        setup = Setup(self.protocol.init, self.data.name, "training", "", "", str(self.device), run.seed)
+        setup = Setup(self.protocol.init, self.data.name, "training", str(self.device), run.seed)
         try:
             found = probe(self.subject, self.subject.copy_of(model), self.graph, batch, setup, PROBE_PATHS)
         except DlDepthError as error:
