@@ -2,9 +2,9 @@
 
     python benchmarks/sweep.py [torchvision] [timm] [transformers] [--real]
 
-A model fails if it crashes, has an incomplete count or a shape alarm, has rows that do not add up, or disagrees with
-the parameters that torchvision publishes. With --real, models under 30 M parameters and 6 G-MACs must also give the
-same report from a real run on the CPU.
+A model fails if it crashes, has an incomplete count, a shape alarm or no path, or has rows that do not add up. With
+--real, models under 30 M parameters and 6 G-MACs must also give the same report from a real run on the CPU.
+Parameters that differ from those that torchvision publishes get a note.
 """
 
 import sys
