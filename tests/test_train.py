@@ -137,34 +137,50 @@ def test_augmentation_shifts_and_flips():
     assert rows == {(0, 1, 2), (1, 2, 3), (2, 3, 0), (2, 1, 0), (3, 2, 1), (0, 3, 2)}
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
-def test_torchrun_shares_the_runs(program):
+RANK_ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+def torchrun(*command):
+    if sys.platform != "linux":
+        pytest.skip("names the loopback interface")
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-        f"--master-port={port}",
-    ]
-    command = ["train", "net.yaml", "plain.yaml", *map(str, OPTIONS), "--json"]
-    environment = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     done = subprocess.run(
-        [*launcher, "-m", "dl_depth", *command],
+        [sys.executable, "-m", "torch.distributed.run", *options, *command],
         capture_output=True,
         text=True,
-        env=os.environ | environment,
-        check=True,
+        env=os.environ | RANK_ENVIRONMENT,
     )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_torchrun_shares_the_runs(program):
+    command = ["train", "net.yaml", "plain.yaml", *map(str, OPTIONS), "--json"]
+    done = torchrun("-m", "dl_depth", *command)
     assert done.stderr.count("epoch 2/2") == 4
     assert (
         json.loads(done.stdout)
         == json.loads(Path("dldepth-runs/results.json").read_text())
-        == program(*command, "--out", "alone", **environment).json
+        == program(*command, "--out", "alone", **RANK_ENVIRONMENT).json
     )
+
+
+def test_the_group_that_ranks_talk_over_ends_before_the_process(write):
+    script = """
+        import weakref
+        from dl_depth.training.ranks import joined
+        with joined() as ranks:
+            import torch.distributed.nn  # as the first optimizer does; it keeps the default group alive
+            assert ranks.gather([ranks.rank]) == [0, 1]
+            group = weakref.ref(ranks.group)
+        del ranks
+        print("alive" if group() else "ended")
+    """
+    write("talk.py", script)
+    assert torchrun("talk.py").stdout.count("ended") == 2
 
 
 OWN = """

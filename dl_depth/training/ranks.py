@@ -19,6 +19,7 @@ class Ranks(NamedTuple):
     rank: int = 0
     size: int = 1
     local: int = 0
+    group: "dist.ProcessGroup | None" = None
 
     def device(self, name: str | None) -> torch.device:
         name = name or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -29,7 +30,7 @@ class Ranks(NamedTuple):
         if self.size == 1:
             return own
         parts: list[list[T]] = [[] for _ in range(self.size)]
-        dist.all_gather_object(parts, own)
+        dist.all_gather_object(parts, own, self.group)
         return [item for part in parts for item in part]
 
     @contextmanager
@@ -49,6 +50,9 @@ def joined() -> Iterator[Ranks]:
         return
     dist.init_process_group("gloo", timeout=_PATIENCE)
     try:
-        yield Ranks(dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_RANK", 0)))
+        # Modules that torch imports later keep the default group alive, and a thread of a live group that still
+        # holds a tensor aborts the process at exit. A group of our own ends when we let go of it.
+        group = dist.new_group(timeout=_PATIENCE)
+        yield Ranks(dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_RANK", 0)), group)
     finally:
         dist.destroy_process_group()
