@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -52,7 +52,7 @@ def joined() -> Iterator[Ranks]:
     try:
         # Modules that torch imports later keep the default group alive, and a thread of a live group that still
         # holds a tensor aborts the process at exit. A group of our own ends when we let go of it.
-        group = dist.new_group(timeout=_PATIENCE)
+        group = cast("dist.ProcessGroup", dist.new_group(timeout=_PATIENCE))  # every rank is a member
         yield Ranks(dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_RANK", 0)), group)
     finally:
         dist.destroy_process_group()
