@@ -1,6 +1,7 @@
 """The structural diff."""
 
 from collections import OrderedDict
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from nets import Block, Net, conv, pair, tower
 from torch import nn
 
 import dl_depth
+from dl_depth.gate import pairing
 
 
 def compared(old, new, shape="1x3x8x8"):
@@ -123,6 +125,16 @@ BLOCKS = st.lists(st.tuples(st.integers(2, 5), st.booleans()), max_size=6)
 @given(BLOCKS, BLOCKS)
 def test_shares_add_up_and_only_equal_models_have_no_changes(old, new):
     assert bool(compared(*(tower(*(Block(*block) for block in blocks)) for blocks in (old, new)))) == (old != new)
+
+
+@given(BLOCKS, BLOCKS)
+def test_small_and_large_models_are_aligned_by_the_same_rules(old, new):
+    models = [
+        dl_depth.profile(tower(*(Block(*block) for block in blocks)), ["1x3x8x8"]).layers for blocks in (old, new)
+    ]
+    cell_by_cell = pairing.best_pairs(*models)
+    with mock.patch.object(pairing, "_FEW_CELLS", 0):
+        assert pairing.best_pairs(*models) == cell_by_cell
 
 
 def test_long_towers():

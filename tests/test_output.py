@@ -211,19 +211,20 @@ def test_standard_output_holds_the_result_alone(program, write):
     assert (outcome.json["model"], outcome.err) == ("net.py", "importing\nfrom C")
 
 
-def test_light_commands_never_import_torch(cli, program):
-    cli("profile", "lenet", "-o", "a.json")
+def test_light_commands_never_import_torch_or_numpy(cli, program):
+    cli("profile", "resnet18", "-o", "a.json")
+    cli("profile", "resnet34", "-o", "b.json")
     for command in (
         "--help",
         "--version",
         "models",
         "shapecheck 4x4 4x4",
         "bottleneck --in-channels 8 --out-channels 8",
-        "compare a.json a.json",
+        "compare a.json b.json",
         "schema config",
     ):
         outcome = program(*command.split(), PYTHONPROFILEIMPORTTIME="1")
-        assert outcome.code == 0 and not re.search(r"(?m)\| +torch$", outcome.err)
+        assert outcome.code == 0 and not re.search(r"(?m)\| +(torch|numpy)$", outcome.err)
 
 
 def test_an_ascii_terminal(cli, program):

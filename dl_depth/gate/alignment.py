@@ -4,6 +4,7 @@ import itertools
 
 from dl_depth.analysis.layers import Layer
 from dl_depth.gate.ordering import Pair, all_facts
+from dl_depth.gate.pairing import best_pairs
 
 _CONTEXT = 64
 
@@ -14,8 +15,6 @@ def align(old: list[Layer], new: list[Layer]) -> list[Pair]:
     end = _shared_run(old[start:][::-1], new[start:][::-1])
     if start == len(old) == len(new):
         return list(zip(old, new, strict=True))
-    from dl_depth.gate.banded import best_pairs  # numpy takes longer to import than all the rest takes to run
-
     start, end = max(start - _CONTEXT, 0), max(end - _CONTEXT, 0)
     first, second = old[start : len(old) - end], new[start : len(new) - end]
     middle = best_pairs(first, second)
