@@ -100,7 +100,7 @@ def fit(shortcut: Shape, branch: Shape, *, channels_last: bool, is_strided: bool
             )  # fmt: skip
             advice += " Move its channels to axis 1 first, and back after." * channels_last
             return layer_fix(advice, branch, f"Conv{len(after)}d", arguments, params, positions * params)
-    for moved in ((0, *range(2, len(branch)), 1), (0, len(branch) - 1, *range(1, len(branch) - 1))):
+    for moved in (_channels_moved(len(branch), to_last=True), _channels_moved(len(branch), to_last=False)):
         if tuple(branch[dim] for dim in moved) == shortcut:
             return Fix(
                 "The same sizes stand in another order. Move the branch's channels back.",
@@ -228,24 +228,32 @@ def _only_slides(values: Sequence[Value], nodes: Sequence[Node], value: int, sha
     return True
 
 
+def _channels_moved(rank: int, *, to_last: bool) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1) if to_last else (0, rank - 1, *range(1, rank - 1))
+
+
 def fit_layout(
-    values: Sequence[Value], nodes: Sequence[Node], value: int, width: int, *, wants_last: bool
+    values: Sequence[Value],
+    nodes: Sequence[Node],
+    value: int,
+    width: int,
+    *,
+    wants_last: bool,
+    may_flatten: bool = False,
 ) -> Fix | None:
     """For a layer that would get the width it expects if its input were rearranged. The result is that input."""
     shape = values[value].shape
-    if len(shape) < 3 or is_channels_last(values, nodes, value) == wants_last:
+    if len(shape) < 3:
         return None
-    order = (0, *range(2, len(shape)), 1) if wants_last else (0, len(shape) - 1, *range(1, len(shape) - 1))
+    if may_flatten and math.prod(shape[1:]) == width:
+        return Fix("Flatten its input first.", (shape[0], width), "Flatten", code="nn.Flatten()")
+    if is_channels_last(values, nodes, value) == wants_last:
+        return None
+    order = _channels_moved(len(shape), to_last=wants_last)
     if shape[1 if wants_last else -1] != width:
         return None
     advice = f"It reads its channels from {'the last axis' if wants_last else 'axis 1'}. Move them there first."
     return Fix(advice, tuple(shape[axis] for axis in order), code=f"x.permute{order}")
-
-
-def fit_flattening(shape: Shape, width: int) -> Fix | None:
-    if len(shape) < 3 or math.prod(shape[1:]) != width:
-        return None
-    return Fix("Flatten its input first.", (shape[0], width), "Flatten", code="nn.Flatten()")
 
 
 def fit_parts(values: Sequence[Value], parts: Sequence[int], axis: int) -> tuple[int, int, Fix] | None:

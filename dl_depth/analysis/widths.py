@@ -37,8 +37,8 @@ def width_fault(graph: Graph, node: Node, *, is_fed_by_input: bool) -> WidthFaul
     unit = "features" if node.kind is Kind.PRODUCT else "channels"
     other_way = f"use an input with {expected} {unit}" if is_fed_by_input else f"have {expected} {unit} reach it"
     advice = f"Either {other_way}, or make it take {got[axis]}."
-    rearranged = (node.op == "linear" and fixes.fit_flattening(got, expected)) or fixes.fit_layout(
-        graph.values, graph.nodes, source, expected, wants_last=axis == len(got) - 1
+    rearranged = fixes.fit_layout(
+        graph.values, graph.nodes, source, expected, wants_last=axis == len(got) - 1, may_flatten=node.op == "linear"
     )
     if padding := _own_padding(graph, node):
         got = graph.values[padding.inputs[0]].shape

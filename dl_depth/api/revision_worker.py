@@ -60,7 +60,7 @@ class _Redirect:
                     now.read_bytes() == installed.read_bytes() or old.parent.name in (self._tree.name, "src")
                 ):
                     return old
-            elif 2 * len(files(installed) & files(now)) >= len(files(installed)) > 0:
+            elif (copied := files(installed)) and 2 * len(copied & files(now)) >= len(copied):
                 return old
         return None
 

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from dl_depth.errors import DlDepthError
 
+CPU = torch.device("cpu")
 _ASSUMED_MEMORY = 16 * 2**30
 
 
@@ -18,7 +19,7 @@ def parse_device(name: "str | torch.device") -> torch.device:
     if not match:
         raise DlDepthError(f"Unknown device {str(name)!r}. Use cpu, cuda or cuda:N.")
     if text == "cpu":
-        return torch.device("cpu")
+        return CPU
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if int(match[1] or 0) >= count:
         found = f"only {count} CUDA device(s), numbered from 0" if count else "no CUDA device"

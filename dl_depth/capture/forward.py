@@ -21,7 +21,6 @@ from dl_depth.graph import Graph
 from dl_depth.units import show_bytes
 
 SEED = 0
-_CPU = torch.device("cpu")
 # Kernels need scratch space, and Python holds tensors past their last use.
 _ACTIVATION_HEADROOM = 2
 
@@ -76,7 +75,7 @@ class _Attempts:
         needed = self.built_bytes
         if self.recorder:
             needed = _bytes_to_run(self.recorder.finish([]), has_weights=self.subject.borrowed)
-        budget = devices.memory_budget(self.device or _CPU)
+        budget = devices.memory_budget(self.device or devices.CPU)
         if needed <= budget:
             return
         if failure:
@@ -127,7 +126,9 @@ class _Attempts:
     def _real_model(self) -> tuple[nn.Module, RealRunner]:
         with devices.GpuAsCpu():
             model = self.subject.module()
-        device = self.device or next((tensor.device for tensor in model.parameters() if not tensor.is_meta), _CPU)
+        device = self.device or next(
+            (tensor.device for tensor in model.parameters() if not tensor.is_meta), devices.CPU
+        )
         tensors = isolation.own_tensors(model)
         require_weights(self.subject, model)
         is_elsewhere = any(tensor.device != device for tensor in tensors)

@@ -40,8 +40,7 @@ def _shape_once_fixed(call: Invocation, recorder: Recorder) -> Shape | None:
         return _convolution(call, recorder)
     if call.name == "linear" and shapes[0] and len(shapes[1]) == 2 and shapes[0][-1] != shapes[1][-1]:
         width, value = shapes[1][-1], recorder.number_of(tensors[0])
-        layout = fixes.fit_layout(recorder.values, recorder.nodes, value, width, wants_last=True)
-        fix = fixes.fit_flattening(shapes[0], width) or layout
+        fix = fixes.fit_layout(recorder.values, recorder.nodes, value, width, wants_last=True, may_flatten=True)
         return (*(fix.result if fix else shapes[0])[:-1], shapes[1][0])
     if call.name in ("matmul", "mm") and shapes[0] and len(shapes[1]) == 2 and recorder.value_of(tensors[1]).is_weight:
         return (*shapes[0][:-1], shapes[1][1]) if shapes[0][-1] != shapes[1][0] else None

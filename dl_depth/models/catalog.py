@@ -7,6 +7,7 @@ from pathlib import Path
 from dl_depth.errors import DlDepthError, did_you_mean
 from dl_depth.result import Result
 
+SPEC_SUFFIXES = (".yaml", ".yml")
 _FOLDER = Path(__file__).with_name("builtin")
 
 
@@ -22,7 +23,7 @@ def bare_name(name: str) -> str:
 
 
 def is_spec(model: str) -> bool:
-    return model.lower().endswith((".yaml", ".yml")) or bare_name(model) in map(bare_name, builtin_files())
+    return model.lower().endswith(SPEC_SUFFIXES) or bare_name(model) in map(bare_name, builtin_files())
 
 
 def find_builtin(name: str) -> Path:

@@ -80,7 +80,7 @@ def _source(model: "str | Path | nn.Module", args: dict[str, Any], fit: Fit, sta
         return stack.enter_context(from_huggingface(name.strip(), args))
     target, attribute = user_code.split_reference(reference)
     suffix = Path(target).suffix.lower()
-    if suffix in (".yaml", ".yml"):
+    if suffix in catalog.SPEC_SUFFIXES:
         return _from_spec(reference, Path(target).expanduser(), args, fit)
     if suffix in _CHECKPOINTS and attribute is None:
         raise DlDepthError(

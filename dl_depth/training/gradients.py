@@ -7,6 +7,7 @@ import torch
 
 from dl_depth.analysis.topology import layer_kind
 from dl_depth.capture import isolation
+from dl_depth.capture.devices import CPU
 from dl_depth.capture.forward import ForwardFailed, ready_to_run, run_forward
 from dl_depth.capture.subject import Arguments, Subject
 from dl_depth.graph import Graph, Kind
@@ -15,8 +16,6 @@ from dl_depth.progress import Progress
 from dl_depth.training import weights
 from dl_depth.training.data import ImageData, Images, image_size
 from dl_depth.training.probe import Batch, probe
-
-_CPU = torch.device("cpu")
 
 
 def measure_gradients(
@@ -67,11 +66,11 @@ def _draw_tokens(subject: Subject, arguments: Arguments, graph: Graph) -> None:
         if value in rows
     ]
     # With offsets added, only part of a table is valid. That is tried on the CPU, where a bad index does no harm.
-    model = ready_to_run(subject, graph, _CPU, "Choosing tokens")[0] if is_computed and tokens else None
+    model = ready_to_run(subject, graph, CPU, "Choosing tokens")[0] if is_computed and tokens else None
     for halvings in range(64):
         for tensor, count in tokens:
             tensor.copy_(torch.randint(max(min(count, torch.iinfo(tensor.dtype).max) >> halvings, 1), tensor.shape))
         with suppress(ForwardFailed), torch.no_grad():
             if model:
-                run_forward(subject, model, arguments.to(_CPU))
+                run_forward(subject, model, arguments.to(CPU))
             return

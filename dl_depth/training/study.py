@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from dl_depth.capture.devices import CPU
 from dl_depth.capture.forward import capture, ready_to_run
 from dl_depth.capture.subject import Subject
 from dl_depth.errors import DlDepthError, listed
@@ -88,7 +89,7 @@ class Study:
         for index in range(len(self._models)):
             with self._opened(index, data) as (subject, graph):
                 report = build_report(graph, subject.name, subject.args).unbroken()
-                fingerprints.append(fingerprint(ready_to_run(subject, graph, torch.device("cpu"), "Training")[0]))
+                fingerprints.append(fingerprint(ready_to_run(subject, graph, CPU, "Training")[0]))
             image_size(report.model, report.inputs)
             outputs = [graph.values[value] for value in graph.outputs]
             if class_scores(outputs, len(data.classes)) is None:
