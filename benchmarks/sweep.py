@@ -128,7 +128,7 @@ def faults(case, real):
     if report.depth.nominal is None:
         yield "no path"
     if case.needs_image and not any(item.dtype.startswith(("float", "bfloat")) for item in report.inputs):
-        yield "no image"
+        yield f"no image: {' '.join(report.notes)}"
     if sum(layer.params for layer in report.layers) != report.params.total:
         yield "rows do not add up"
     # Some published weights lack the auxiliary heads that the model is built with, or were made for a larger input.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dl_depth.analysis.caches import CACHE_NAMES
 from dl_depth.analysis.experts import find_routing
 from dl_depth.capture import containers, parameters
 from dl_depth.capture.execution import ForwardFailed, run_forward
@@ -18,8 +19,6 @@ from dl_depth.graph.nodes import Graph, Kind
 from dl_depth.results.decoding import Decode
 from dl_depth.results.roofline import Hardware, decoding_roofline
 from dl_depth.support.errors import DlDepthError
-
-_CACHES = ("cache", "past_key_values", "cache_params", "state", "mems")
 
 
 @dataclass
@@ -34,7 +33,7 @@ def record_step(subject: Subject, device: torch.device | None) -> tuple[Graph, i
 
     def make_inputs(model: nn.Module, fills: Fills) -> Arguments:
         accepted = _accepted(subject, model)
-        name = next((name for name in _CACHES if name in accepted), None)
+        name = next((name for name in CACHE_NAMES if name in accepted), None)
         given = subject.make_inputs(model, subject.fills).to(next(model.parameters(), torch.empty(0)).device)
         named = dict(zip(accepted, given.args, strict=False)) | given.kwargs
         tokens = "decoder_input_ids" if "decoder_input_ids" in named else "input_ids"
@@ -44,7 +43,7 @@ def record_step(subject: Subject, device: torch.device | None) -> tuple[Graph, i
         shortcut = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
         outputs = run_forward(subject, model, Arguments((), named | options | shortcut))
         outputs = outputs if isinstance(outputs, Mapping) else {}
-        cache = next((outputs[key] for key in (name, *_CACHES) if outputs.get(key) is not None), None)
+        cache = next((outputs[key] for key in (name, *CACHE_NAMES) if outputs.get(key) is not None), None)
         # Integers in a cache count its positions.
         held = [tensor for tensor in containers.find_tensors(cache) if tensor.is_floating_point() and tensor.numel()]
         if not held:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from dl_depth.render.document import Cell, Number
 from dl_depth.results.metrics import Metric, Totals
-from dl_depth.support.units import BYTES, prefix_for
+from dl_depth.support.units import BYTES, PARAMS, prefix_for
 
 _MOST_DECIMALS = 6
 
@@ -35,4 +35,6 @@ def metric_column(metric: Metric, totals: Sequence[Totals]) -> tuple[str, list[C
     for value, own in zip(values, totals, strict=True):
         text = "none" if value is None else f"{value / size:,.{decimals}f}"
         cells.append(Number(f">= {text}" if metric.is_counted and own.uncounted else text, value))
-    return f"{prefix.replace('K', 'k')}B" if metric.unit is BYTES else prefix, cells
+    if metric.unit is BYTES:
+        return f"{prefix.replace('K', 'k')}B", cells
+    return prefix.replace("G", "B") if metric.unit is PARAMS else prefix, cells

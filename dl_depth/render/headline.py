@@ -11,7 +11,7 @@ from dl_depth.render.problems import verdict
 from dl_depth.results.decoding import ContextFit
 from dl_depth.results.report import Report
 from dl_depth.results.warnings import warnings_about
-from dl_depth.support.units import counted, show_bytes, show_count, show_depth, show_macs, show_share
+from dl_depth.support.units import counted, show_bytes, show_count, show_depth, show_macs, show_params, show_share
 
 Fact = tuple[str, str | Text | Histogram]
 _LAYER_WORDS = {"convolution": "convolutional", "lookup": "look-up"}
@@ -29,14 +29,17 @@ def _once(sizes: list[Any]) -> list[Any]:
 def facts(report: Report, *, in_full: bool) -> Facts:
     rows = _cost_facts(report, in_full) + _depth_facts(report.depth, in_full)
     field, memory = report.receptive_field, report.memory
-    if field.size and field.stride:
+    # In a sequence of tokens that are all mixed, the width of a short convolution says nothing.
+    is_of_tokens = report.macs.per_token and field.global_context and len(field.size or ()) == 1
+    if field.size and field.stride and not is_of_tokens:
         remarks = ", wider than the input" if field.exceeds_input else ""
         remarks += ", with global context" if field.global_context else ""
         rows.append(("Receptive field", f"{show_shape(field.size)}, stride {show_shape(_once(field.stride))}{remarks}"))
     weights, activations = show_bytes(memory.weight_bytes), show_bytes(memory.peak_activation_bytes)
     weights = weights if memory.weights_known else "an unknown size"
-    cache = f", with a cache of {show_bytes(report.decode.cache_bytes)}" if report.decode else ""
-    rows.append(("Memory", f"{weights} of weights, {activations} of activations at inference{cache}"))
+    cache = report.decode.cache_bytes if report.decode else memory.cache_bytes
+    remark = f" ({show_bytes(cache)} is cache)" if cache else " at inference"
+    rows.append(("Memory", f"{weights} of weights, {activations} of activations{remark}"))
     if step := report.decode:
         cost = f"{'' if step.complete else 'at least '}{show_macs(step.macs)}"
         rows.append(("Next token", cost))
@@ -66,12 +69,12 @@ def _context(fit: ContextFit) -> str:
 def _cost_facts(report: Report, in_full: bool) -> list[Fact]:
     params, macs = report.params, report.macs
     parts = ((params.total - params.trainable, "frozen"), (params.unused, "unused"))
-    total = f"{show_count(params.total)} ({params.total:,})" if params.total >= 1000 else str(params.total)
+    total = f"{show_params(params.total)} ({params.total:,})" if params.total >= 1000 else str(params.total)
     if params.active not in (None, params.total):
-        total += f", {show_count(params.active or 0)} active"
+        total += f", {show_params(params.active or 0)} active"
     cost = show_macs(macs.total) + (f", {show_count(macs.per_token)} MACs per token" if macs.per_token else "")
     rows: list[Fact] = [
-        ("Parameters", ", ".join([total, *(f"{show_count(count)} {word}" for count, word in parts if count)])),
+        ("Parameters", ", ".join([total, *(f"{show_params(count)} {word}" for count, word in parts if count)])),
         ("Compute", cost if macs.complete else Text(f"at least {cost}", "warning")),
     ]
     if in_full or macs.by_kind.keys() - {"convolution", "linear"}:

@@ -1,7 +1,6 @@
 """Groups layers by module for the tables, folding blocks that repeat. Rows always add up to the totals."""
 
 import itertools
-import re
 from collections.abc import Sequence
 from string import digits
 from typing import NamedTuple
@@ -9,10 +8,6 @@ from typing import NamedTuple
 from dl_depth.analysis.layers import Layer
 from dl_depth.graph.module_paths import show_module
 from dl_depth.results.report import Report
-
-MOST_STAGES = 8
-_DOMINANT_SHARE = 0.6
-_LONGEST_LABEL = 30
 
 
 class Stage(NamedTuple):
@@ -41,14 +36,6 @@ class Stage(NamedTuple):
     def label(self) -> str:
         name = span_name(self.name, self.last_name) if self.last_name else show_module(self.name, self.type)
         return f"{name} x{self.times}" if self.times > 1 else name
-
-    @property
-    def short_label(self) -> str:
-        """Without as many of the outer modules as it takes to fit a summary."""
-        label = self.label
-        while len(label) > _LONGEST_LABEL and (inner := re.fullmatch(r"(?:\.\.\.)?[^.]+\.([^.].*)", label)):
-            label = f"...{inner[1]}"
-        return label
 
 
 def span_name(first: str, last: str) -> str:
@@ -132,57 +119,3 @@ def to_depth(report: Report, depth: int | None) -> list[Stage]:
             break
         stages = [child for stage in stages for child in opened(report, stage, in_order=depth is None)]
     return stages
-
-
-def summary(report: Report) -> list[Stage]:
-    """A few stages: modules that hold most of the cost are opened, and small neighbours are joined."""
-
-    def share(stage: Stage) -> float:
-        return max(stage.params / max(report.params.total, 1), stage.macs / max(report.macs.total, 1))
-
-    def one_level_down(stage: Stage, room: int) -> list[Stage]:
-        if stage.path is None or stage.times > 1 or share(stage) <= _DOMINANT_SHARE:
-            return [stage]
-        parts = opened(report, stage)
-        holds_the_work = stage.macs > _DOMINANT_SHARE * report.macs.total
-        is_one_layer = sum(bool(layer.macs) for layer in stage.layers) == 1 and stage.path != ""
-        return parts if (holds_the_work or len(parts) <= room) and not is_one_layer else [stage]
-
-    stages, before = opened(report, whole_model(report)), None
-    while before != (before := [stage.name for stage in stages]):
-        stages = [part for stage in stages for part in one_level_down(stage, MOST_STAGES + 1 - len(stages))]
-    runs: list[list[Stage]] = []
-    for stage in stages:
-        is_minor = not stage.macs and share(stage) < 0.01
-        if runs and is_minor and len(stages) > MOST_STAGES and runs[-1][0].times == 1:
-            runs[-1].append(stage)
-        else:
-            runs.append([stage])
-    while len(runs) > 8 * MOST_STAGES:
-        runs = [[stage for run in runs[start : start + 2] for stage in run] for start in range(0, len(runs), 2)]
-
-    def reluctance(index: int) -> tuple[bool, bool, float]:
-        first, second = runs[index][0], runs[index + 1][0]
-        cost = sum(share(stage) for stage in runs[index] + runs[index + 1])
-        is_apart = first.name.rpartition(".")[0] != second.name.rpartition(".")[0]
-        return is_apart, (first.output_shape or [])[2:] != (second.output_shape or [])[2:], cost
-
-    while len(runs) > MOST_STAGES:
-        index = min(range(len(runs) - 1), key=reluctance)
-        runs[index : index + 2] = [runs[index] + runs[index + 1]]
-    return [run[0] if len(run) == 1 else _joined(run) for run in runs]
-
-
-def _joined(run: list[Stage]) -> Stage:
-    """Named for its first and last module; a function called after them needs no mention."""
-    last = next(
-        (stage for stage in reversed(run) if stage.macs or ":" not in stage.layers[0].name or stage.path), run[0]
-    )
-    layers = [layer for stage in run for _ in range(stage.times) for layer in stage.layers]
-    return Stage(
-        run[0].name,
-        "",
-        layers,
-        run[-1].output_shape,
-        last_name=last.last_name or (None if last is run[0] else last.name),
-    )

@@ -8,7 +8,7 @@ from dl_depth.analysis.layers import Layer
 from dl_depth.analysis.traits import Output
 from dl_depth.graph.shapes import Input
 from dl_depth.results.report import Report
-from dl_depth.support.units import BYTES, DEPTH, PIXELS, Unit, count_of
+from dl_depth.support.units import BYTES, DEPTH, MACS, PARAMS, PIXELS, Unit
 
 
 class Metric(NamedTuple):
@@ -63,9 +63,9 @@ def _decode_macs(report: Report) -> int | None:
 _OLD = "it was stored without one (save it again, or run `dldepth check --update`)"
 _NO_STEP = "it was saved without a training step (save it again, or run `dldepth check --update`)"
 _ROWS = (
-    Metric("params", "Parameters", count_of("params"), lambda r: r.params.total, "26M", in_layer=lambda x: x.params),
-    Metric("active_params", "Active parameters", count_of("params"), lambda r: r.params.active, "3B", why_missing=_OLD),
-    Metric("macs", "MACs", count_of("mac", "macs"), lambda r: r.macs.total, "4.2G", in_layer=lambda x: x.macs,
+    Metric("params", "Parameters", PARAMS, lambda r: r.params.total, "26M", in_layer=lambda x: x.params),
+    Metric("active_params", "Active parameters", PARAMS, lambda r: r.params.active, "3B", why_missing=_OLD),
+    Metric("macs", "MACs", MACS, lambda r: r.macs.total, "4.2G", in_layer=lambda x: x.macs,
            is_counted=True),
     Metric("nominal_depth", "Nominal depth", DEPTH, lambda r: r.depth.nominal, "26"),
     Metric("effective_depth", "Effective depth", DEPTH, lambda r: r.depth.effective, "26"),
@@ -77,10 +77,10 @@ _ROWS = (
            at_layer=lambda x: x.live_bytes),
     Metric("gradient_depth", "Gradient depth", DEPTH, _gradient_depth, "26", needs_gradients=True,
            why_missing="it was saved without one, or no gradient reaches its input (see `dldepth gradients`)"),
-    Metric("train_macs", "Training MACs", count_of("mac", "macs"), _train_macs, "800G", needs_step=True,
+    Metric("train_macs", "Training MACs", MACS, _train_macs, "800G", needs_step=True,
            is_counted=True, why_missing=f"no rule counts an operator in its step, or {_NO_STEP}"),
     Metric("train_memory", "Training memory", BYTES, _train_memory, "24GB", needs_step=True, why_missing=_NO_STEP),
-    Metric("decode_macs", "Next token's MACs", count_of("mac", "macs"), _decode_macs, "8G", needs_decoding=True,
+    Metric("decode_macs", "Next token's MACs", MACS, _decode_macs, "8G", needs_decoding=True,
            why_missing=f"no rule counts an operator in its step, or {_OLD}"),
     Metric("cache_memory", "Cache", BYTES, lambda r: r.decode.cache_bytes if r.decode else None, "4GB",
            needs_decoding=True, why_missing=_OLD),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dl_depth.analysis import memory
+from dl_depth.analysis.caches import cache_bytes
 from dl_depth.analysis.depth.paths import Depth
 from dl_depth.analysis.depth.shortcuts import find_projections, trace_ancestry
 from dl_depth.analysis.depth.topology import Topology
@@ -54,6 +55,7 @@ class Memory:
     buffer_bytes: int
     peak_activation_bytes: int
     weights_known: bool = True  # if not, `weight_bytes` is their size before an unknown quantization
+    cache_bytes: int | None = None  # the part of the activations that the pass returns as its cache
 
 
 @dataclass(frozen=True)
@@ -213,6 +215,7 @@ def build_report(graph: Graph, model: str, args: dict[str, Any], hardware: Hardw
             graph.buffer_bytes,
             memory.peak_activation_bytes(graph, live),
             weights_known=all(parameter.is_size_known for parameter in graph.parameters),
+            cache_bytes=cache_bytes(graph),
         ),
         layer_counts={kind: counts[kind] for kind in WEIGHT_KINDS},
         shapes=Shapes(not merges.problems, merges.merges, merges.problems, graph.failure),

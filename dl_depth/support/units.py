@@ -14,6 +14,14 @@ def show_count(count: float, digits: int = 2) -> str:
     return _scaled(count, 1000, ("", " K", " M", " G", " T", " P", " E"), digits)
 
 
+def show_params(count: float) -> str:
+    """
+    >>> show_params(671_026_404_352), show_params(25_557_032)
+    ('671.03 B', '25.56 M')
+    """
+    return show_count(count).replace("G", "B")
+
+
 def show_bytes(count: float) -> str:
     """
     >>> show_bytes(102_228_128)
@@ -99,11 +107,13 @@ class Unit(NamedTuple):
     is_whole: bool = True
 
 
-def count_of(*nouns: str) -> Unit:
+def count_of(*nouns: str, show: Callable[[float], str] = show_count) -> Unit:
     scales = _PREFIXES | {"b": 10**9, "million": 10**6, "billion": 10**9}
-    return Unit(show_count, {scale + noun: size for scale, size in scales.items() for noun in ("", *nouns)})
+    return Unit(show, {scale + noun: size for scale, size in scales.items() for noun in ("", *nouns)})
 
 
+PARAMS = count_of("params", show=show_params)
+MACS = count_of("mac", "macs")
 _BINARY = {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
 BYTES = Unit(show_bytes, _PREFIXES | {f"{prefix}b": size for prefix, size in _PREFIXES.items()} | _BINARY)
 DEPTH = Unit(show_depth, {"": 1}, is_whole=False)

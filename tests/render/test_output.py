@@ -21,6 +21,7 @@ from dl_depth.render import stages
 from dl_depth.render.diagram.folding import diagram_of
 from dl_depth.render.document import Detail
 from dl_depth.render.output import render
+from dl_depth.render.summary import summary
 
 NAMES = ["[bold]", "<script>", "=1+1", "a|b", "50%_x", "::error::", 'say "hi"\\', "new\nline"]
 COMMAND = [sys.executable, "-m", "dl_depth"]
@@ -37,7 +38,7 @@ def test_the_summary_fits_one_screen_and_every_table_adds_up(name):
     report = dl_depth.profile(name)
     lines = render(report, "table").splitlines()
     assert len(lines) <= 24 and max(map(len, lines)) <= 80
-    for rows in (stages.summary(report), *(stages.to_depth(report, depth) for depth in (1, 2, 3, None))):
+    for rows in (summary(report), *(stages.to_depth(report, depth) for depth in (1, 2, 3, None))):
         assert (sum(row.params for row in rows), sum(row.macs for row in rows)) == (
             report.params.total,
             report.macs.total,

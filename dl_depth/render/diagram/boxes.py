@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from dl_depth.analysis.layers import WEIGHT_KINDS, Layer, input_name
 from dl_depth.graph.shapes import show_shape
 from dl_depth.results.report import Report
-from dl_depth.support.units import show_count
+from dl_depth.support.units import show_count, show_params
 
 _SYMBOLS = {"sum": "+", "multiply": "×", "concatenation": "concat"}
 _NAMES = {"attention": "Attention", "matmul": "Matmul", "lookup": "Embedding", "filter": "Filter"}
@@ -42,7 +42,8 @@ class Box:
     def description(self) -> str:
         if not self.layers:
             return self.title
-        params, macs = (show_count(sum(getattr(layer, cost) for layer in self.layers)) for cost in ("params", "macs"))
+        params = show_params(sum(layer.params for layer in self.layers))
+        macs = show_count(sum(layer.macs for layer in self.layers))
         name = self.module if self.kind == "module" else self.layers[0].label
         return f"{name}: {params} parameters, {macs} MACs, output {show_shape(self.shape or ())}"
 

@@ -8,7 +8,7 @@ from dl_depth.render.timing import rewrite_time_blocks, time_blocks, with_times
 from dl_depth.render.views import document
 from dl_depth.results.bottlenecks import Bottlenecks, LayerCost
 from dl_depth.support.errors import listed
-from dl_depth.support.units import show_bytes, show_count, show_depth, show_share
+from dl_depth.support.units import show_bytes, show_count, show_depth, show_params, show_share
 
 _REWRITES = {
     "reduction": "1x1 reduction",
@@ -53,7 +53,7 @@ def _view(found: Bottlenecks, _: Detail) -> Document:
     )
     blocks += ranking(f"By MACs (of {show_count(found.macs)})", "MACs", by_macs, "macs", found.macs, show_count)
     blocks += ranking(
-        f"By parameters (of {show_count(found.params)})", "Params", by_params, "params", found.params, show_count
+        f"By parameters (of {show_params(found.params)})", "Params", by_params, "params", found.params, show_params
     )
     peak = found.peak_activation_bytes
     blocks += ranking(
@@ -125,7 +125,7 @@ def _block_table(found: Bottlenecks) -> Table:
     rows: list[list[Cell]] = [
         [
             cost.name, Number(show_count(cost.macs), cost.macs), _share(cost.macs, found.macs),
-            Bar(cost.macs / max(by_macs[0].macs, 1)), Number(show_count(cost.params), cost.params),
+            Bar(cost.macs / max(by_macs[0].macs, 1)), Number(show_params(cost.params), cost.params),
             _share(cost.params, found.params), Number(show_bytes(cost.activation_bytes), cost.activation_bytes),
         ]
         for cost in by_macs

@@ -1,6 +1,7 @@
 """A profile: the headline figures, then cost by stage or by layer."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from dl_depth.analysis.layers import Layer
@@ -24,10 +25,11 @@ from dl_depth.render.headline import facts, notes, show_field
 from dl_depth.render.problems import problem_blocks
 from dl_depth.render.roofline import roofline_blocks, with_roofline
 from dl_depth.render.stages import Stage
+from dl_depth.render.summary import short_labels, summary
 from dl_depth.render.train_step import step_blocks
 from dl_depth.render.views import document
 from dl_depth.results.report import Opinion, Report
-from dl_depth.support.units import show_bytes, show_count, show_share
+from dl_depth.support.units import show_bytes, show_count, show_params, show_share
 
 _MARKS = {
     "exceeds_input": ("*", "The window is wider than the input."),
@@ -40,7 +42,7 @@ _ROOM_BESIDE_EXACT = 20  # letters of a name, on 80 columns
 @document.register
 def _view(report: Report, detail: Detail) -> Document:
     is_open = detail.layers or detail.depth is not None
-    shown = stages.to_depth(report, None if detail.layers else detail.depth) if is_open else stages.summary(report)
+    shown = stages.to_depth(report, None if detail.layers else detail.depth) if is_open else summary(report)
     blocks: list[Block] = [facts(report, in_full=is_open), *notes(report)]
     for problem in report.shapes.problems:
         blocks += problem_blocks(problem)
@@ -101,30 +103,26 @@ def _stage_table(report: Report, shown: list[Stage], detail: Detail) -> Table:
     params, macs = report.params.total, report.macs.total
     is_summary = not detail.layers and detail.depth is None
     needs_room = is_summary and any(len(stage.label) > _ROOM_BESIDE_EXACT for stage in shown)
-    needs_room |= report.train_step is not None
+    needs_room |= report.train_step is not None or (is_summary and (params >= 10**9 or macs >= 10**11))
     is_exact = max(params, macs) < _EXACT_BELOW and not needs_room
 
-    def number(count: int) -> Number:
-        return exact(count) if is_exact else Number(show_count(count), count)
+    def number(count: int, show: Callable[[float], str]) -> Number:
+        return exact(count) if is_exact else Number(show(count), count)
 
     def row(label: str, shape: str, own_params: int, own_macs: int, field: str) -> list[Cell]:
+        counts = number(own_params, show_params), number(own_macs, show_count)
         if detail.layers:
-            return [label, shape, number(own_params), number(own_macs), Number(field, None)]
+            return [label, shape, *counts, Number(field, None)]
         shares = (
             Number(show_share(part, whole), part, part / (whole or 1))
             for part, whole in ((own_params, params), (own_macs, macs))
         )
-        return [label, shape, number(own_params), next(shares), number(own_macs), next(shares)]
+        return [label, shape, counts[0], next(shares), counts[1], next(shares)]
 
+    labels = [stage.label for stage in shown]
     rows = [
-        row(
-            stage.short_label if is_summary else stage.label,
-            _shape(stage.output_shape),
-            stage.params,
-            stage.macs,
-            _field(stage),
-        )
-        for stage in shown
+        row(label, _shape(stage.output_shape), stage.params, stage.macs, _field(stage))
+        for label, stage in zip(short_labels(labels) if is_summary else labels, shown, strict=True)
     ]
     rows += [row(label, "", count, 0, "") for label, count in _idle(report, each=detail.layers).items()]
     headings = (

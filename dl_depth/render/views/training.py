@@ -11,7 +11,7 @@ from dl_depth.results.measurements import Training
 from dl_depth.results.metrics import totals_of
 from dl_depth.results.report import Report
 from dl_depth.results.training import TrainingResults
-from dl_depth.support.units import counted, show_count, show_depth
+from dl_depth.support.units import counted, show_depth, show_params
 
 FRONT_NOTE = "* No other model is as accurate with fewer MACs."
 
@@ -36,7 +36,7 @@ def _row(report: Report, macs: Cell, is_on_front: bool) -> list[Cell]:
     return [
         report.model,
         *(Number(show_depth(depth), depth) for depth in depths),
-        Number(show_count(report.params.total), report.params.total),
+        Number(show_params(report.params.total), report.params.total),
         macs,
         accuracy(report.training, is_on_front),
     ]

@@ -1,0 +1,143 @@
+"""The few stages that a profile shows by default, and names for them that fit a terminal."""
+
+from collections.abc import Callable
+
+from dl_depth.render.stages import Stage, opened, whole_model
+from dl_depth.results.report import Report
+
+MOST_STAGES = 8
+_DOMINANT_SHARE = 0.6
+_TOWER_SHARE = 0.125
+_FEW_COSTLY_STAGES = 4
+_FEWEST_REPEATS = 3
+_LONGEST_LABEL = 30
+
+
+def summary(report: Report) -> list[Stage]:
+    """Modules that hold most of the cost are opened, and small neighbours are joined."""
+    stages = _with_dominant_opened(report)
+    if sum(bool(stage.macs) for stage in stages) <= _FEW_COSTLY_STAGES:
+        stages = [part for stage in stages for part in _down_to_blocks(report, stage)]
+    position = {layer.name: index for index, layer in enumerate(report.layers)}
+    stages.sort(key=lambda stage: position[stage.layers[0].name])
+    if len(stages) > MOST_STAGES:
+        stages = [_joined(run) for run in _runs(stages, _are_blocks_of_one_stack)]
+    is_crowded = len(stages) > MOST_STAGES
+
+    def adds_nothing(previous: Stage, stage: Stage) -> bool:
+        is_minor = not stage.macs and _share(report, stage) < 0.01
+        is_plain_function = not stage.params and _is_function(stage) and stage.output_shape == previous.output_shape
+        return is_minor and not previous.last_name and (is_crowded or is_plain_function)
+
+    runs = _runs(stages, adds_nothing)
+    while len(runs) > 8 * MOST_STAGES:
+        runs = [[stage for run in runs[start : start + 2] for stage in run] for start in range(0, len(runs), 2)]
+
+    def reluctance(index: int) -> tuple[bool, bool, bool, float]:
+        first, second = runs[index][0], runs[index + 1][0]
+        is_apart = _parent(first) != _parent(second)
+        breaks_a_stack = is_apart and bool(first.last_name or second.last_name)
+        is_resized = (first.output_shape or [])[2:] != (second.output_shape or [])[2:]
+        cost = sum(_share(report, stage) for stage in runs[index] + runs[index + 1])
+        return breaks_a_stack, is_apart, is_resized, cost
+
+    while len(runs) > MOST_STAGES:
+        index = min(range(len(runs) - 1), key=reluctance)
+        runs[index : index + 2] = [runs[index] + runs[index + 1]]
+    return list(map(_joined, runs))
+
+
+def short_labels(labels: list[str]) -> list[str]:
+    """If some are too long, all lose the outer modules that they share, and then those lose the ones in the middle.
+
+    >>> short_labels(["model.vision_tower.encoder.layers.0-23 x24", "model.language_model.norm", "lm_head"])
+    ['vision_tower...layers.0-23 x24', 'language_model.norm', 'lm_head']
+    """
+    if all(len(label) <= _LONGEST_LABEL for label in labels):
+        return labels
+    splits = [label.partition(".") for label in labels if "." in label]
+    # What is left of a name must not be a bare number, or the end of a range.
+    if len({outer for outer, _, _ in splits}) == 1 and all(rest[0].isalpha() for _, _, rest in splits):
+        return short_labels([label.split(".", 1)[-1] for label in labels])
+    return list(map(_elided, labels))
+
+
+def _elided(label: str) -> str:
+    start, dots, end = label.partition("..")
+    names = start.split(".")
+    inner = [".".join(names[count:]) + dots + end for count in range(1, len(names))]
+    named = [rest for rest in inner if not rest[0].isdigit()]
+    choices = [label, *(f"{names[0]}...{rest}" for rest in named[1:]), *(f"...{rest}" for rest in inner)]
+    return next((choice for choice in choices if len(choice) <= _LONGEST_LABEL), choices[-1])
+
+
+def _share(report: Report, stage: Stage) -> float:
+    return max(stage.params / max(report.params.total, 1), stage.macs / max(report.macs.total, 1))
+
+
+def _with_dominant_opened(report: Report) -> list[Stage]:
+    def one_level_down(stage: Stage, room: int) -> list[Stage]:
+        if stage.path is None or stage.times > 1:
+            return [stage]
+        is_list = stage.type == "ModuleList"
+        if not is_list and _share(report, stage) <= _DOMINANT_SHARE:
+            return [stage]
+        parts = opened(report, stage)
+        if len(parts) == 1:
+            return parts
+        holds_the_work = stage.macs > _DOMINANT_SHARE * report.macs.total
+        is_one_layer = sum(bool(layer.macs) for layer in stage.layers) == 1
+        fits = len(parts) <= room and _share(report, stage) > _DOMINANT_SHARE
+        return parts if (holds_the_work or fits) and not is_one_layer else [stage]
+
+    stages, before = opened(report, whole_model(report)), None
+    while before != (before := [stage.name for stage in stages]):
+        stages = [part for stage in stages for part in one_level_down(stage, MOST_STAGES + 1 - len(stages))]
+    return stages
+
+
+def _down_to_blocks(report: Report, stage: Stage) -> list[Stage]:
+    """A tower, such as an encoder, is opened as far as its repeated blocks."""
+    if stage.path is None or stage.times > 1 or stage.macs <= _TOWER_SHARE * report.macs.total:
+        return [stage]
+    parts = [inner for part in opened(report, stage) for inner in _down_to_blocks(report, part)]
+    return parts if any(part.path and part.times >= _FEWEST_REPEATS for part in parts) else [stage]
+
+
+def _runs(stages: list[Stage], belongs: Callable[[Stage, Stage], bool]) -> list[list[Stage]]:
+    """A stage joins the run before it if it belongs with that run's first."""
+    runs: list[list[Stage]] = []
+    for stage in stages:
+        if runs and belongs(runs[-1][0], stage):
+            runs[-1].append(stage)
+        else:
+            runs.append([stage])
+    return runs
+
+
+def _parent(stage: Stage) -> str:
+    return stage.name.rpartition(".")[0]
+
+
+def _are_blocks_of_one_stack(first: Stage, second: Stage) -> bool:
+    are_blocks = all(stage.path and stage.name.rpartition(".")[2].isdigit() for stage in (first, second))
+    return are_blocks and _parent(first) == _parent(second) and first.output_shape == second.output_shape
+
+
+def _is_function(stage: Stage) -> bool:
+    return ":" in stage.layers[0].name and not stage.path
+
+
+def _joined(run: list[Stage]) -> Stage:
+    """Named for its first and last module; a function called after them needs no mention."""
+    if len(run) == 1:
+        return run[0]
+    last = next((stage for stage in reversed(run) if stage.macs or not _is_function(stage)), run[0])
+    layers = [layer for stage in run for _ in range(stage.times) for layer in stage.layers]
+    return Stage(
+        run[0].name,
+        "",
+        layers,
+        run[-1].output_shape,
+        last_name=last.last_name or (None if last is run[0] else last.name),
+    )
