@@ -4,7 +4,8 @@
                                [text-generation] [image-text] [--real]
 
 torch-geometric, diffusers and monai take their models from zoo.py. They need those packages, and MONAI's transformers
-need einops. The last two are every such architecture that transformers registers; image-text ones must get an image.
+need einops. The last two are every such architecture that transformers registers; one that takes an image must get one.
+If it fails at its default config, it is tried again with the settings in registered.py, and counted apart.
 
 A model fails if it crashes, has an incomplete count, a shape alarm or no path, or has rows that do not add up. With
 --real, models under 30 M parameters and 6 G-MACs must also give the same report from a real run on the CPU.
@@ -12,10 +13,11 @@ A graph network must have the same depths with an edge list as with a sparse adj
 Parameters that differ from those that torchvision publishes get a note.
 """
 
-import json
+import inspect
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,6 +45,7 @@ class Case(NamedTuple):
     published_params: int | None = None
     sparse_inputs: str | None = None  # the same graph again, as an adjacency matrix
     needs_image: bool = False
+    completed: str | None = None  # the same architecture, with what its default config lacks
 
     def __str__(self):
         return " ".join([self.model, *(self.options or {}).get("args", {}).values()])
@@ -77,21 +80,21 @@ def transformers_models():
             yield Case(f"hf:{Path(folder, name)}")
 
 
-def registered_models(table):
+def registered_models(has_images):
     """Every architecture in one of transformers' tables, at its default config."""
+    import registered
     import transformers
-    from transformers.models.auto import modeling_auto
 
     with tempfile.TemporaryDirectory() as folder:
-        for kind, name in getattr(modeling_auto, table).items():
-            name = name if isinstance(name, str) else name[0]
-            place = Path(folder, kind, name)
-            place.mkdir(parents=True)
-            own = getattr(getattr(transformers, name, None), "config_class", None)
-            if own and own.model_type and "text_config" in transformers.CONFIG_MAPPING[kind].sub_configs:
-                kind = kind if "text_config" in own.sub_configs else own.model_type  # a class for the text part alone
-            (place / "config.json").write_text(json.dumps({"model_type": kind, "architectures": [name]}))
-            yield Case(f"hf:{place}", needs_image="IMAGE" in table)
+        for kind, name in registered.architectures(registered.IMAGE_TEXT if has_images else registered.TEXT_GENERATION):
+            model = getattr(transformers, name)
+            named = {*inspect.signature(model.forward).parameters, *model.config_class.sub_configs}
+            changes = registered.COMPLETIONS.get(kind)
+            yield Case(
+                f"hf:{registered.write_config(folder, kind, name)}",
+                needs_image=has_images and not named.isdisjoint(("pixel_values", "vision_config")),
+                completed=changes and f"hf:{registered.write_config(folder, kind, name, changes)}",
+            )
 
 
 def in_zoo(function):
@@ -146,24 +149,34 @@ def faults(case, real):
             yield f"an edge list and a sparse adjacency differ in depth: {', '.join(differing)}"
 
 
+def passes(case, real):
+    try:
+        found = list(faults(case, real))
+    except Exception as error:
+        found = [f"{type(error).__name__}: {error}"]
+    if found:
+        print(f"{case}: {'; '.join(found)}", flush=True)
+    return not found
+
+
 def main(arguments):
     suites = {"torchvision": torchvision_models, "timm": timm_models, "transformers": transformers_models}
     suites |= {"torch-geometric": geometric_models, "diffusers": diffusers_models, "monai": monai_models}
-    suites["text-generation"] = lambda: registered_models("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES")
-    suites["image-text"] = lambda: registered_models("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES")
+    suites["text-generation"] = lambda: registered_models(has_images=False)
+    suites["image-text"] = lambda: registered_models(has_images=True)
     failures = 0
     for suite in [name for name in arguments if name in suites] or suites:
-        start, count, failed = time.perf_counter(), 0, 0
+        start, real, tally = time.perf_counter(), "--real" in arguments, Counter(passed=0, failed=0)
         for case in suites[suite]():
-            try:
-                found = list(faults(case, "--real" in arguments))
-            except Exception as error:
-                found = [f"{type(error).__name__}: {error}"]
-            count, failed = count + 1, failed + bool(found)
-            if found:
-                print(f"{case}: {'; '.join(found)}", flush=True)
-        print(f"{suite}: {count - failed} passed, {failed} failed, in {time.perf_counter() - start:.0f} s", flush=True)
-        failures += failed
+            if passes(case, real):
+                tally["passed"] += 1
+            elif case.completed and passes(case._replace(model=case.completed), real):
+                tally["passed with a completed config"] += 1
+            else:
+                tally["failed"] += 1
+        counts = ", ".join(f"{count} {verdict}" for verdict, count in tally.items())
+        print(f"{suite}: {counts}, in {time.perf_counter() - start:.0f} s", flush=True)
+        failures += tally["failed"]
     return 1 if failures else 0
 
 

@@ -6,25 +6,29 @@ that the model's arguments allow are tried on its own encoder, and what that ret
 
 import inspect
 import math
-import traceback
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
 
-from dl_depth.capture.containers import find_tensors
+from dl_depth.capture.containers import find_tensors, with_tensors
 from dl_depth.capture.integers import widest_span
 from dl_depth.capture.subject import Arguments
 from dl_depth.graph.shapes import Input, Shape
-from dl_depth.loaders.hf_inputs import TOKENS, default_inputs, placeholder_of, setting, spectrogram
+from dl_depth.loaders.hf_arrangements import Arrangement, arrangements, picture_shape, sound_shape, tensors_for
+from dl_depth.loaders.hf_inputs import TOKENS, default_inputs, placeholder_of, setting, text_config
 from dl_depth.support.errors import DlDepthError
 
-_SIDE = 448  # for an encoder that takes any size
-_FRAMES = 8
-_MOST_TILES = 5
-_MARKERS = ("mm_token_type_ids", "token_type_ids", "moe_mm_token_type_ids")  # 1 at each placeholder
+# These are 1 at each placeholder.
+_MARKERS = ("mm_token_type_ids", "token_type_ids", "moe_mm_token_type_ids", "image_embeds_position_mask")
+# A model with one of these joins an image to its text without a placeholder token.
+_OTHER_JOINS = ("image_embeds_position_mask", "image_attention_mask", "visual_bbox", "flattened_patches")
+_TEXTS = ("input_ids", "decoder_input_ids")
 
 Tensors = dict[str, torch.Tensor]
+T = TypeVar("T")
 
 
 class Medium(NamedTuple):
@@ -36,6 +40,7 @@ class Medium(NamedTuple):
 _MEDIA = (
     Medium("image", "pixel_values", "get_image_features"),
     Medium("image", "pixel_values_images", "get_image_features"),
+    Medium("image", "flattened_patches", "get_image_features"),
     Medium("video", "pixel_values", "get_video_features"),
     Medium("audio", "input_features", "get_audio_features"),
 )
@@ -50,13 +55,14 @@ class MediaInputs:
         inputs = default_inputs(model)
         if not (medium := _medium_of(model)):
             return inputs
-        text = [item for item in inputs if item.name in ("input_ids", "decoder_input_ids")]
-        if not any(item.name == "input_ids" for item in text):
-            text.insert(0, Input((1, TOKENS), "int64", "input_ids"))
-        if not getattr(model.config, "is_encoder_decoder", False):
-            text = text[:1]
-        shape = spectrogram(model.config) if medium.word == "audio" else _picture(model.config)
-        return [*text, Input((1, *shape), None, medium.argument)]
+        accepted, config = _arguments(model), model.config
+        names = _TEXTS if getattr(config, "is_encoder_decoder", False) else _TEXTS[:1]
+        given = {item.name: item for item in inputs}
+        text = [given.get(name) or Input((1, TOKENS), "int64", name) for name in names if name in accepted]
+        shape = sound_shape(config) if medium.word == "audio" else picture_shape(config)
+        others = [item for item in inputs if item.name not in (*_TEXTS, medium.argument)]
+        needed = [item for item in others if _is_required(accepted[item.name])]
+        return [*text, Input((1, *shape), None, medium.argument), *needed]
 
     def complete(self, model: Any, wanted: Arguments, given: Arguments) -> Arguments:
         medium, kwargs = _medium_of(model), dict(wanted.kwargs)
@@ -64,17 +70,17 @@ class MediaInputs:
             return wanted
         has_text = bool(given.args) or not given.kwargs.keys().isdisjoint(("input_ids", "inputs_embeds"))
         has_source = medium.argument in given.kwargs or len(given.args) > 1
-        text = kwargs.get("input_ids")
+        text = kwargs.get("input_ids") if "input_ids" in _arguments(model) else Input((source.shape[0], 0))
         rest = {name: item for name, item in kwargs.items() if name != medium.argument}
-        if has_text and not has_source and not _is_required(model.forward, medium.argument):
+        if has_text and not has_source and not _is_required(_arguments(model)[medium.argument]):
             self._notes.append(f"The input is text alone. To add one {medium.word}, give -i {source} too.")
             return Arguments(wanted.args, rest)
         if not isinstance(text, Input) or len(text.shape) != 2:
             return wanted
         if source.shape not in self._found:
-            self._found[source.shape] = _find_arrangement(model, medium, source.shape)
+            self._found[source.shape] = _find_arrangement(model, medium, source.shape, rest)
         if isinstance(found := self._found[source.shape], str):
-            if has_source or _is_required(model.forward, medium.argument):
+            if has_source or _is_required(_arguments(model)[medium.argument]):
                 return wanted
             self._notes.append(
                 f"The input is text alone, since no made-up {medium.word} fits this config ({found}). "
@@ -87,7 +93,7 @@ class MediaInputs:
             raise DlDepthError(
                 f"{source} takes {count} placeholder tokens, and input_ids has only {length}. Make it longer."
             )
-        media = _made(list(_arrangements(model, medium, source.shape))[index], model)
+        media = tensors_for(_arrangements(model, medium, source.shape)[index], model.dtype)
         made = _text(model, medium, (text.shape[0], length), count) | media
         return Arguments(wanted.args, made | {name: item for name, item in rest.items() if name != "input_ids"})
 
@@ -96,140 +102,121 @@ def _accepted(function: Any) -> Any:
     return inspect.signature(function).parameters
 
 
-def _is_required(function: Any, argument: str) -> bool:
-    parameter = _accepted(function)[argument]
+def _arguments(model: Any) -> Any:
+    """Those of its forward. If that names no medium and passes keywords on, those of the part that does as well."""
+    own, media = _accepted(model.forward), {medium.argument for medium in _MEDIA}
+    if not media.isdisjoint(own) or not any(item.kind is item.VAR_KEYWORD for item in own.values()):
+        return own
+    parts = (part for part in model.modules() if any(hasattr(part, medium.encoder) for medium in _MEDIA))
+    inner = next((named for part in parts if not media.isdisjoint(named := _accepted(part.forward))), {})
+    return {**inner, **own}
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
     return parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
 
 
 def _encoder(model: Any, medium: Medium) -> Any:
     """The inner model's is the one that the forward pass calls."""
-    owners = (getattr(model, "model", None), model.base_model, model)
+    owners = (getattr(model, "model", None), model.base_model, *model.modules())
     return next((getattr(owner, medium.encoder) for owner in owners if hasattr(owner, medium.encoder)), None)
 
 
 def _medium_of(model: Any) -> Medium | None:
-    accepted = _accepted(model.forward)
-    for medium in _MEDIA if "input_ids" in accepted else ():
-        if medium.argument in accepted and placeholder_of(model.config, medium.word) is not None:
+    accepted, config = _arguments(model), model.config
+    for medium in _MEDIA if not accepted.keys().isdisjoint(_TEXTS) else ():
+        has_tower = getattr(config, "audio_config" if medium.word == "audio" else "vision_config", True) is not None
+        is_joined = placeholder_of(config, medium.word) is not None or not accepted.keys().isdisjoint(_OTHER_JOINS)
+        if medium.argument in accepted and has_tower and is_joined:
             return medium
     return None
 
 
-def _pair(size: Any) -> tuple[int, int]:
-    return (size, size) if isinstance(size, int) else (size[-2], size[-1])
+def _arrangements(model: Any, medium: Medium, shape: Shape) -> list[Arrangement]:
+    return arrangements(model.config, _arguments(model), medium.argument, shape, medium.word == "video")
 
 
-def _patch(config: Any) -> int:
-    return _pair(setting(config, "patch_size", "spatial_patch_size", default=14))[0]
+class _Trials:
+    """Tries arrangements in turn, and keeps the failure of the one that got furthest."""
+
+    def __init__(self, model: Any, options: list[Arrangement]) -> None:
+        self._model, self._options = model, options
+        self._furthest = -1
+        self.failure = ""
+
+    def first(self, work: Callable[[Tensors], T], start: int = 0) -> tuple[int, T] | None:
+        finished: list[nn.Module] = []
+        for index, arrangement in enumerate(self._options[start:], start):
+            finished.clear()
+            try:
+                with torch.no_grad(), register_module_forward_hook(lambda module, *_: finished.append(module)):
+                    return index, work(_on(self._model.device, tensors_for(arrangement, self._model.dtype)))
+            except Exception as error:
+                if len(finished) > self._furthest:
+                    self._furthest = len(finished)
+                    self.failure = f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
+        return None
 
 
-def _merge(config: Any) -> int:
-    """The side of the square of patches that becomes one token."""
-    names = ("spatial_merge_size", "merge_size", "merge_kernel_size", "pooling_kernel_size", "downsample_factor")
-    return _pair(setting(config, *names, "hidden_stride", default=1))[0]
-
-
-def _picture(config: Any) -> Shape:
-    sides = _pair(setting(config, "image_size", "img_size", "resolution", default=_SIDE))
-    step = _patch(config) * _merge(config) if _merge(config) > 1 else 1
-    return setting(config, "num_channels", "in_channels", default=3), *(math.ceil(side / step) * step for side in sides)
-
-
-def _arrangements(model: Any, medium: Medium, shape: Shape) -> Iterator[dict[str, Any]]:
-    """Ways to pass a batch of this shape, likeliest first. A tuple is a shape to draw; a list holds integers."""
-    accepted, name, batch = _accepted(model.forward), medium.argument, shape[0]
-    if len(shape) != 4:
-        yield {name: shape}
-        return
-    config, (channels, height, width) = model.config, shape[1:]
-    patch, merge, frames = _patch(config), _merge(config), setting(config, "temporal_patch_size", default=1)
-    rows, columns, area = height // patch, width // patch, channels * patch * patch
-    count, sizes = rows * columns, [[height, width]] * batch
-    options: list[dict[str, Any]] = []
-    if "image_grid_thw" in accepted:
-        grid: dict[str, Any] = {"image_grid_thw": [[1, rows, columns]] * batch}
-        grid |= {"image_merge_sizes": [merge] * batch} if "image_merge_sizes" in accepted else {}
-        forms = ((frames * area,), (channels, patch, patch), (frames, patch, patch, channels))
-        options += [{name: (batch * count, *form), **grid} for form in forms]
-    for side in dict.fromkeys((1, merge)):  # some take their patches already merged
-        places = [[x, y] for y in range(rows // side) for x in range(columns // side)]
-        options.append({name: (batch, len(places), area * side * side), "image_position_ids": [places] * batch})
-    options += [
-        {
-            name: (batch, count, area),
-            "spatial_shapes": [[rows, columns]] * batch,
-            "pixel_attention_mask": [[1] * count] * batch,
-        },
-        {name: (batch, channels, patch, count * patch), "target_sizes": [[rows, columns]] * batch},
-        {name: shape, "num_local_patches": [0] * batch},
-    ]
-    if fine := getattr(config, "high_res_vision_config", None):
-        options.append({name: shape, "high_res_pixel_values": (batch, channels, *_pair(fine.image_size))})
-    if tiles := setting(config, "max_num_tiles"):  # padded to the most, of which one is real
-        masks = {"aspect_ratio_ids": [[1]] * batch, "aspect_ratio_mask": [[[1] + [0] * (tiles - 1)]] * batch}
-        options.append({name: (batch, 1, tiles, *shape[1:]), **masks})
-    if medium.word == "video":
-        options.append({name: (batch, setting(config, "num_frames", default=_FRAMES), *shape[1:])})
-    options += [{name: shape}, {name: shape, "image_sizes": sizes}, {name: (batch, 1, *shape[1:])}]
-    options += [{name: (batch, count, area)}]
-    options += [{name: (batch, tiles, *shape[1:]), "image_sizes": sizes} for tiles in range(2, _MOST_TILES + 1)]
-    if "qformer_input_ids" in accepted:
-        options = [option | {"qformer_input_ids": [[1] * TOKENS] * batch} for option in options]
-    yield from (option for option in options if option.keys() <= accepted.keys())
-
-
-def _made(arrangement: dict[str, Any], model: Any) -> Tensors:
-    return {
-        name: torch.randn(item, dtype=model.dtype, device="cpu")
-        if isinstance(item, tuple)
-        else torch.tensor(item, device="cpu")
-        for name, item in arrangement.items()
-    }
-
-
-def _find_arrangement(model: Any, medium: Medium, shape: Shape) -> tuple[int, int] | str:
+def _find_arrangement(model: Any, medium: Medium, shape: Shape, others: dict[str, Any]) -> tuple[int, int] | str:
     """Which arrangement the model takes and its count of placeholders, or else why there is none."""
-    if (encoder := _encoder(model, medium)) is None:
-        # The text attends to the image across layers, and one token marks its place.
-        return (0, 1) if "cross_attention_mask" in _accepted(model.forward) else "it has no encoder to call"
-    failures, named, table = [], _accepted(encoder), model.get_input_embeddings().weight
-    for index, arrangement in enumerate(_arrangements(model, medium, shape)):
-        count = None
-        try:
-            with torch.no_grad():
-                tensors = _on(model.device, _made(arrangement, model))
-                others = {name: tensors[name] for name in tensors.keys() & named.keys() - {medium.argument}}
-                unset = {name: None for name in list(named)[1:] if _is_required(encoder, name)}
-                features = _features(encoder(tensors[medium.argument], **unset | others, return_dict=True))
-                vectors = sum(math.prod(part.shape[:-1]) for part in features)
-                count = setting(model.config, "num_query_tokens") or vectors // shape[0]
-                token = placeholder_of(model.config, medium.word) or 0
-                if features[0].shape[-1] != table.shape[1] or token >= len(table):  # only some models allow for that
-                    model(**tensors, **_on(model.device, _text(model, medium, (shape[0], count + 2), count)))
+    trials = _Trials(model, _arrangements(model, medium, shape))
+    token, table = placeholder_of(model.config, medium.word), model.get_input_embeddings().weight
+    index, count = 0, int(token is not None)  # if the text attends to the image, one token may mark its place
+    if encoder := _encoder(model, medium):
+        if not (encoded := trials.first(lambda tensors: _encode(encoder, medium, tensors))):
+            return trials.failure
+        index, features = encoded
+        vectors = sum(math.prod(part.shape[:-1]) for part in features)
+        count = setting(model.config, "num_query_tokens") or vectors // shape[0]
+        # Only some models allow for features of another width, or a placeholder outside the table.
+        if features[0].shape[-1] == table.shape[1] and (token or 0) < len(table):
             return index, count
-        except Exception as error:
-            reached = len(traceback.extract_tb(error.__traceback__)) if count is None else math.inf
-            failures.append((reached, f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"))
-            if count is not None:
-                break  # the encoder took this one, so the fault is in the config
-    return max(failures, key=lambda failure: failure[0])[1]  # the one that got furthest
+    rest = {name: _ones(item, model.dtype) for name, item in others.items()}
+    rest = _on(model.device, rest | _text(model, medium, (shape[0], count + 2), count))
+    passed = trials.first(lambda tensors: model(**rest | tensors), index)
+    return (passed[0], count) if passed else trials.failure
 
 
-def _on(device: torch.device, tensors: Tensors) -> Tensors:
-    return {name: tensor.to(device) for name, tensor in tensors.items()}
+def _ones(item: Any, dtype: torch.dtype) -> torch.Tensor:
+    if not isinstance(item, Input):
+        return item
+    return torch.ones(item.shape, dtype=getattr(torch, item.dtype) if item.dtype else dtype, device="cpu")
 
 
-def _features(encoded: Any) -> list[torch.Tensor]:
+def _encode(encoder: Any, medium: Medium, tensors: Tensors) -> list[torch.Tensor]:
+    named = _accepted(encoder)
+    pixels = tensors[medium.argument]
+    others = {name: tensors[name] for name in tensors.keys() & named.keys() - {medium.argument}}
+    unset = {name: None for name in list(named)[1:] if _is_required(named[name])}
+    encoded = encoder(pixels, **unset | others, return_dict=True)
     if isinstance(encoded, Mapping):
-        pooled = encoded.get("pooler_output")
-        encoded = encoded["last_hidden_state"] if pooled is None else pooled
+        key = next(key for key in ("pooler_output", "last_hidden_state", "deepstack_features") if key in encoded)
+        encoded = encoded[key][0] if key == "deepstack_features" else encoded[key]  # one for each of several layers
     return find_tensors(encoded)
 
 
+def _on(device: torch.device, tensors: Tensors) -> Tensors:
+    return with_tensors(tensors, lambda tensor: tensor.to(device))
+
+
 def _text(model: Any, medium: Medium, shape: Shape, count: int) -> Tensors:
-    """Placeholders, then ordinary tokens. The first token is an ordinary one, where a processor puts its marker."""
-    config, start = model.config, min(1, shape[1] - count)
-    words = config.get_text_config()
+    """Placeholders, then ordinary tokens, and the arguments that have an entry for each token."""
+    accepted, start = _arguments(model), min(1, shape[1] - count)
+    if "input_ids" not in accepted:
+        return {}
+    marks = torch.zeros(shape, dtype=torch.int64, device="cpu")
+    marks[:, start : start + count] = 1
+    beside = {name: marks.clone() for name in _MARKERS if medium.word == "image"}
+    beside |= {"attention_mask": torch.ones_like(marks)} if medium.word == "audio" else {}
+    beside["image_attention_mask"] = torch.ones((*shape, 1), dtype=torch.bool, device="cpu")
+    beside["bbox"] = torch.zeros((*shape, 4), dtype=model.dtype, device="cpu")
+    tokens = _tokens(model.config, medium, shape, range(start, start + count))
+    return {"input_ids": tokens} | {name: tensor for name, tensor in beside.items() if name in accepted}
+
+
+def _tokens(config: Any, medium: Medium, shape: Shape, places: range) -> torch.Tensor:
+    words = text_config(config)
     special = {
         value
         for part in (config, words)
@@ -237,8 +224,10 @@ def _text(model: Any, medium: Medium, shape: Shape, count: int) -> Tensors:
         if "token_i" in key and type(value) is int
     }
     tokens = widest_span(words.vocab_size, special | {0}).spread(torch.empty(shape, dtype=torch.int64, device="cpu"))
-    tokens[:, start : start + count] = placeholder_of(config, medium.word) or 0
-    marks = torch.zeros_like(tokens)
-    marks[:, start : start + count] = 1
-    markers = [name for name in _MARKERS if name in _accepted(model.forward) and medium.word == "image"]
-    return {"input_ids": tokens} | {name: marks.clone() for name in markers}
+    if (placeholder := placeholder_of(config, medium.word)) is not None:
+        tokens[:, places.start : places.stop] = placeholder
+    for place, edge in ((places.start - 1, "start"), (places.stop, "end")):
+        marker = getattr(config, f"{medium.word}_{edge}_token_id", None)
+        if isinstance(marker, int) and marker < words.vocab_size and 0 <= place < shape[1]:
+            tokens[:, place] = marker
+    return tokens

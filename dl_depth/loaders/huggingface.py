@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from dl_depth.loaders import quantization
+from dl_depth.loaders.hf_inputs import text_config
 from dl_depth.loaders.hf_media import MediaInputs
 from dl_depth.loaders.hub import ConfigFile, offline, read_config
 from dl_depth.loaders.kinds import Context, Loaded
@@ -66,9 +67,7 @@ def _from_transformers(
     config = configuration.config
     model_class = _model_class(transformers, config, head)
     notes = _own_code_notes(settings.get("auto_map"), model_class.__name__)
-    scheme = getattr(config, "quantization_config", None) or getattr(
-        config.get_text_config(), "quantization_config", None
-    )
+    scheme = getattr(config, "quantization_config", None) or getattr(text_config(config), "quantization_config", None)
 
     def build() -> nn.Module:
         model = _built_in(config.dtype, lambda: model_class(copy.deepcopy(config)))

@@ -87,7 +87,7 @@ def with_defaults(given: Arguments, defaults: list[Input]) -> Arguments:
     batch = next((item.shape[0] for item in (*args, *kwargs.values()) if isinstance(item, Input) and item.shape), 1)
     covered = {*kwargs, *(_SAME_ROLE.get(name) for name in kwargs)}
     for default in defaults[len(given.args) :]:
-        default = replace(default, shape=(batch, *default.shape[1:]))
+        default = replace(default, shape=(batch * default.shape[0], *default.shape[1:]))
         if default.name is None and not given.kwargs:
             args.append(default)
         elif default.name is not None and default.name not in covered:
