@@ -1,6 +1,6 @@
 """Every speed and memory target, as a ratio to a reference that is measured in the same run.
 
-    python benchmarks/speed.py [startup] [scale] [steps] [train_step] [gradients] [training]
+    python benchmarks/speed.py [startup] [scale] [steps] [language] [train_step] [gradients] [training]
 
 Commands are whole processes, run in shuffled rounds so that all meet the same noise, and each figure is a median.
 """
@@ -23,7 +23,10 @@ PEER = "import torch, torchvision; m, x = torchvision.models.resnet50().eval(), 
 SCRIPTS = {
     "import torch": "import torch",
     "import torchvision": "import torchvision",
-    "import LlamaForCausalLM": "from transformers import LlamaForCausalLM",
+    **{
+        f"import {name}ForCausalLM": f"from transformers import {name}ForCausalLM"
+        for name in ("Llama", "DeepseekV3", "Mamba")
+    },
     "fvcore script": PEER + "from fvcore.nn import FlopCountAnalysis; FlopCountAnalysis(m, x).total()",
     "torchinfo script": PEER + "import torchinfo; torchinfo.summary(m, input_data=x)",
     "FlopCounterMode script": PEER
@@ -92,6 +95,10 @@ STARTUP = [
     ("profile hf:llama-70b -i 1x2048", "import LlamaForCausalLM", 1.5),
     ("profile hf:llama-405b -i 1x8192", "import LlamaForCausalLM", 1.5),
 ]
+LANGUAGE = [
+    ("profile hf:deepseek-v3 -i 1x32768 --decode", "import DeepseekV3ForCausalLM", 3),
+    ("profile hf:mamba-130m -i 1x4096", "import MambaForCausalLM", None),
+]
 TRAIN_STEP = [
     ("profile resnet50 -i 64x3x224x224 --train-step", "MemTracker script", 0.5),
     ("profile hf:llama-70b -i 1x4096 --train-step", "import LlamaForCausalLM", 2),
@@ -130,16 +137,20 @@ def timed(work, rounds=3):
 def prepare():
     compileall.compile_dir(Path(importlib.util.find_spec("dl_depth").origin).parent, quiet=1)  # as pip does
     keys = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
-    for name, sizes in LLAMAS.items():
-        config = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_key_value_heads": 8}
+    llama = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_key_value_heads": 8}
+    configs = {name: llama | dict(zip(keys, sizes, strict=True)) for name, sizes in LLAMAS.items()}
+    configs["deepseek-v3"] = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
+    configs["deepseek-v3"] |= {"dtype": "bfloat16", "max_position_embeddings": 163_840}
+    configs["mamba-130m"] = {"model_type": "mamba", "architectures": ["MambaForCausalLM"], "num_hidden_layers": 24}
+    for name, config in configs.items():
         Path(name).mkdir(exist_ok=True)
-        Path(name, "config.json").write_text(json.dumps(config | dict(zip(keys, sizes, strict=True))))
+        Path(name, "config.json").write_text(json.dumps(config))
 
 
-def race(targets):
+def race(targets, count=ROUNDS):
     """Shows each ratio, and returns the seconds and megabytes of each command."""
     names = dict.fromkeys(name for command, reference, _ in targets for name in (reference, command))
-    orders = (random.Random(seed).sample(list(names), len(names)) for seed in range(ROUNDS))
+    orders = (random.Random(seed).sample(list(names), len(names)) for seed in range(count))
     rounds = [{name: run(name) for name in order} for order in orders]
     seconds, megabytes = ({name: statistics.median(done[name][n] for done in rounds) for name in names} for n in (0, 1))
     for command, reference, target in targets:
@@ -151,6 +162,12 @@ def train_step():
     prepare()
     llama = TRAIN_STEP[1][0]
     show(f"Memory of `{llama}`", race(TRAIN_STEP)[1][llama], 2000, " MB")
+
+
+def language():
+    prepare()
+    for target, count, most in zip(LANGUAGE, (ROUNDS, 1), (2000, None), strict=True):
+        show(f"Memory of `{target[0]}`", race([target], count)[1][target[0]], most, " MB")
 
 
 def startup():
@@ -286,7 +303,7 @@ def training():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (startup, scale, steps, train_step, gradients, training)}
+    parts = {part.__name__: part for part in (startup, scale, steps, language, train_step, gradients, training)}
     print("| Measure | Result | Target |\n| --- | ---: | --- |")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)

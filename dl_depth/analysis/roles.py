@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 from dl_depth.analysis.bottlenecks import LayerCost
 from dl_depth.analysis.layers import Layer
@@ -43,3 +44,23 @@ def role_costs(layers: list[Layer], containers: dict[str, str]) -> list[LayerCos
             )
         )
     return sorted((cost for cost in costs if cost.macs or cost.params), key=lambda cost: (-cost.macs, -cost.params))
+
+
+def folded_blocks(blocks: list[LayerCost]) -> list[LayerCost]:
+    """The equal blocks of each stack as one, with their costs added up."""
+    alike: dict[tuple[str, int, int], list[LayerCost]] = defaultdict(list)
+    for block in blocks:
+        alike[re.sub(r"[0-9]+$", "*", block.module), block.params, block.macs].append(block)
+    return [
+        replace(
+            own[0],
+            module=stack,
+            name=f"{stack} x{len(own)}",
+            params=params * len(own),
+            macs=macs * len(own),
+            activation_bytes=max(block.activation_bytes for block in own),
+        )
+        if len(own) > 1
+        else own[0]
+        for (stack, params, macs), own in alike.items()
+    ]

@@ -108,7 +108,7 @@ def _arguments(model: Any) -> Any:
     if not media.isdisjoint(own) or not any(item.kind is item.VAR_KEYWORD for item in own.values()):
         return own
     parts = (part for part in model.modules() if any(hasattr(part, medium.encoder) for medium in _MEDIA))
-    inner = next((named for part in parts if not media.isdisjoint(named := _accepted(part.forward))), {})
+    inner: Any = next((named for part in parts if not media.isdisjoint(named := _accepted(part.forward))), {})
     return {**inner, **own}
 
 
@@ -216,15 +216,16 @@ def _text(model: Any, medium: Medium, shape: Shape, count: int) -> Tensors:
 
 
 def _tokens(config: Any, medium: Medium, shape: Shape, places: range) -> torch.Tensor:
-    words = text_config(config)
+    words, placeholder = text_config(config), placeholder_of(config, medium.word)
     special = {
         value
         for part in (config, words)
         for key, value in vars(part).items()
         if "token_i" in key and type(value) is int
     }
-    tokens = widest_span(words.vocab_size, special | {0}).spread(torch.empty(shape, dtype=torch.int64, device="cpu"))
-    if (placeholder := placeholder_of(config, medium.word)) is not None:
+    span = widest_span(words.vocab_size, special | {0, placeholder or 0})
+    tokens = span.spread(torch.empty(shape, dtype=torch.int64, device="cpu"))
+    if placeholder is not None:
         tokens[:, places.start : places.stop] = placeholder
     for place, edge in ((places.start - 1, "start"), (places.stop, "end")):
         marker = getattr(config, f"{medium.word}_{edge}_token_id", None)

@@ -12,6 +12,11 @@ def warnings_about(report: Report) -> list[str]:
             "The MACs are those of the experts that each token is routed to. This code runs every expert and masks "
             f"the rest, which takes {show_macs(report.macs.total + report.macs.masked_experts)}."
         )
+    if (times := _decoding_surcharge(report)) > 2:
+        found.append(
+            f"The next token costs {times:,.0f} times as much as one in the prompt. This code passes its whole cache "
+            "through weights again at each step, which a serving engine may avoid."
+        )
     if not report.macs.complete:
         unknown = listed(report.macs.uncounted)
         found.append(f"The MACs are a lower bound: no rule counts {unknown}. dl_depth.register_rule adds one.")
@@ -36,6 +41,13 @@ def warnings_about(report: Report) -> list[str]:
             "optimizer would see them. Are some modules in a plain list?"
         )
     return found
+
+
+def _decoding_surcharge(report: Report) -> float:
+    """A prompt's attention is counted in full, so a further token should cost no more than each of its own."""
+    if not report.decode or not report.macs.per_token:
+        return 0
+    return report.decode.macs / (report.macs.per_token * report.inputs[0].shape[0])
 
 
 def _stranded(report: Report) -> list[str]:

@@ -32,6 +32,21 @@ def test_a_limit_on_the_cache_turns_decoding_on(llama, cli, write):
     assert [report.decode.cache_bytes for report in swept.models] == [4 * CACHE_PER_TOKEN, 8 * CACHE_PER_TOKEN]
 
 
+def test_the_cache_is_named_without_decoding(llama):
+    report = dl_depth.profile(llama, ["2x8"])
+    assert report.memory.cache_bytes == 2 * 8 * CACHE_PER_TOKEN and "(4.1 kB is cache)" in repr(report)
+    assert dl_depth.profile(llama, args={"use_cache": False}).memory.cache_bytes is None
+
+
+def test_a_step_that_expands_the_whole_cache_gets_a_note(llama, write):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "vocab_size": 20, "q_lora_rank": 8}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 64}
+    config = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"]}
+    write("latent/config.json", json.dumps(config | sizes | heads))
+    assert "whole cache" in " ".join(repr(dl_depth.profile("hf:latent", ["2x64"], decode=True)).split())
+    assert "next token costs" not in repr(dl_depth.profile(llama, ["8x64"], decode=True))
+
+
 def test_the_longest_context(llama):
     report = dl_depth.profile(llama, ["2x8"], decode=True, fit=WEIGHTS + 2 * 1000 * CACHE_PER_TOKEN + 100)
     assert (report.decode.fit.longest_context, report.train_step) == (1000, None)
@@ -50,4 +65,5 @@ def test_repeated_layers_are_ranked_by_role(llama):
     found = dl_depth.bottleneck(llama, ["1x4"])
     assert (found.by_role[0].name, found.by_role[0].macs) == ("model.layers.*.mlp x4", 4 * LAYERS * 3 * WIDTH * HIDDEN)
     assert sum(cost.macs for cost in found.by_role) == found.macs and "model.layers.*.mlp" in repr(found)
+    assert "model.layers.* x4" in repr(found) and "layers.0" not in repr(found)
     assert dl_depth.bottleneck("vgg16").by_role == []

@@ -274,3 +274,8 @@ def test_what_a_late_import_computes_is_not_counted(write):
                 return x @ TABLE
     """)  # fmt: skip
     assert dl_depth.profile("net.py", ["1x4"]).macs.total == 16
+
+
+def test_the_batch_of_a_specs_input_is_kept():
+    one, eight = (dl_depth.profile("resnet20", args={"input": f"{batch}x3x32x32"}) for batch in (1, 8))
+    assert (eight.inputs[0].shape, eight.macs.total) == ((8, 3, 32, 32), 8 * one.macs.total)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from dl_depth.analysis.roles import folded_blocks
 from dl_depth.render.document import Bar, Block, Cell, Detail, Document, Number, Table, Text, exact
 from dl_depth.render.roofline import roofline_blocks, with_roofline
 from dl_depth.render.timing import rewrite_time_blocks, time_blocks, with_times
@@ -47,10 +48,11 @@ def _view(found: Bottlenecks, _: Detail) -> Document:
         blocks += ranking(f"Blocks {of_all}", "Saved", saving, "saved_bytes", saved, show_bytes, "Block")
         title = "By saved activations" if saving else f"Layers {of_all}"
         blocks += ranking(title, "Saved", found.by_saved or [], "saved_bytes", saved, show_bytes)
-    by_macs = [cost for cost in found.by_role if cost.macs] or found.by_macs
-    by_params = (
-        sorted((cost for cost in found.by_role if cost.params), key=lambda cost: -cost.params) or found.by_params
-    )
+
+    def by_role(field: str) -> list[LayerCost]:
+        return sorted((cost for cost in found.by_role if getattr(cost, field)), key=lambda cost: -getattr(cost, field))
+
+    by_macs, by_params = by_role("macs") or found.by_macs, by_role("params") or found.by_params
     blocks += ranking(f"By MACs (of {show_count(found.macs)})", "MACs", by_macs, "macs", found.macs, show_count)
     blocks += ranking(
         f"By parameters (of {show_params(found.params)})", "Params", by_params, "params", found.params, show_params
@@ -59,7 +61,7 @@ def _view(found: Bottlenecks, _: Detail) -> Document:
     blocks += ranking(
         f"By activation memory (of a peak of {show_bytes(peak)})",
         "Output",
-        found.by_memory,
+        by_role("activation_bytes") or found.by_memory,
         "activation_bytes",
         peak,
         show_bytes,
@@ -116,12 +118,13 @@ def _change(saved: int, whole: int) -> Number:
 
 def _block_table(found: Bottlenecks) -> Table:
     """The leaders by each measure, in order of MACs."""
+    blocks = folded_blocks(found.blocks) if found.by_role else found.blocks
     leaders = {
         cost.name
         for field, count in (("macs", found.top), ("params", 2), ("activation_bytes", 1))
-        for cost in sorted(found.blocks, key=lambda cost: -getattr(cost, field))[:count]
+        for cost in sorted(blocks, key=lambda cost: -getattr(cost, field))[:count]
     }
-    by_macs = sorted(found.blocks, key=lambda cost: (-cost.macs, -cost.params))
+    by_macs = sorted(blocks, key=lambda cost: (-cost.macs, -cost.params))
     rows: list[list[Cell]] = [
         [
             cost.name, Number(show_count(cost.macs), cost.macs), _share(cost.macs, found.macs),

@@ -1,0 +1,64 @@
+"""The stages of a transformer's summary follow its blocks."""
+
+import json
+
+import pytest
+from torch import nn
+
+import dl_depth
+from dl_depth.render.output import render
+from dl_depth.render.summary import short_labels, summary
+
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+
+
+@pytest.fixture
+def profile(write):
+    def profiled(kind, name, **settings):
+        write(
+            "model/config.json", json.dumps({"model_type": kind, "architectures": [name], "vocab_size": 50} | settings)
+        )
+        return dl_depth.profile("hf:model")
+
+    return profiled
+
+
+def labels(report):
+    stages = summary(report)
+    assert sum(stage.params for stage in stages) + report.params.unused == report.params.total
+    assert sum(stage.macs for stage in stages) == report.macs.total
+    return [stage.label for stage in stages]
+
+
+def test_blocks_of_two_kinds_in_turn_are_one_stage(profile):
+    report = profile("lfm2", "Lfm2ForCausalLM", **SIZES, num_hidden_layers=12, full_attn_idxs=[2, 5, 8, 11])
+    assert labels(report) == ["model.embed_tokens", "model.layers.0-11", "model.embedding_norm", "lm_head"]
+    text = render(report, "table")
+    assert "Receptive field" not in text and len(text.splitlines()) <= 24
+
+
+def test_an_encoder_and_a_decoder_are_opened_as_far_as_their_blocks(profile):
+    report = profile("t5", "T5ForConditionalGeneration", d_model=16, d_kv=8, d_ff=32, num_heads=2, num_layers=4)
+    assert {"encoder.block.0-3", "decoder.block.0-3"} <= set(labels(report))
+
+
+def test_functions_of_the_logits_are_no_stages(profile):
+    report = profile("gemma2", "Gemma2ForCausalLM", **SIZES, num_hidden_layers=4, head_dim=16)
+    assert labels(report) == ["model.embed_tokens", "model.layers.0-3 x4", "model.norm", "lm_head"]
+
+
+def test_a_convolution_over_tokens_keeps_its_receptive_field():
+    class Words(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.first, self.second = nn.Embedding(9, 4), nn.Conv1d(4, 4, 3), nn.Conv1d(4, 4, 5)
+
+        def forward(self, tokens):
+            return self.second(self.first(self.table(tokens).mT))
+
+    assert "Receptive field  7, stride 1" in render(dl_depth.profile(Words(), ["1x20:int64"]), "table")
+
+
+def test_a_label_that_is_cut_to_a_number_shows_the_cut():
+    long = "a_stack_of_blocks_with_a_long_name"
+    assert short_labels([f"{long}.0-3 x4", f"{long}.4"]) == ["...0-3 x4", "...4"]
