@@ -11,10 +11,12 @@ from dl_depth.api.steps import step_settings
 from dl_depth.diff.changes import diff
 from dl_depth.gate.limits import Limit, needs_gradients, parse_limit, violations
 from dl_depth.gradient_flow.options import with_gradients
+from dl_depth.loaders.hardware import parse_hardware
 from dl_depth.loaders.request import Request
 from dl_depth.loaders.sweeps import Sweep, swept
 from dl_depth.measure.interleaving import with_latencies
 from dl_depth.measure.profiling import examine, holding_step
+from dl_depth.measure.threads import check_threads
 from dl_depth.results.comparison import Comparison, Failure, SweepPoint
 from dl_depth.results.metrics import METRICS, architecture_of, totals_of
 from dl_depth.results.report import Report, Violation
@@ -43,6 +45,8 @@ def compare(
     sort: str | None = None,
     gradients: bool = False,
     latency: bool = False,
+    threads: int | None = None,
+    hardware: str | None = None,
     decode: bool = False,
     sweep: Sweep | None = None,
     columns: Sequence[str] = (),
@@ -61,6 +65,8 @@ def compare(
     limits, filters = list(map(parse_limit, fail_on)), list(map(parse_limit, keep))
     key = _known(sort, SORT_KEYS, "sort by") if sort else ""
     columns = [_known(name, COLUMNS, "show") for name in columns]
+    check_threads(threads, latency or "latency" in (key, *columns))
+    target = None if hardware is None else parse_hardware(hardware)
     wanted = [limit.metric for limit in limits + filters] + [
         METRICS[name] for name in (key, *columns) if name in METRICS
     ]
@@ -75,6 +81,8 @@ def compare(
     requests = [request for request, _ in points]
     if requests and all(request.is_saved and (request.has_options or gradients) for request in requests):
         raise DlDepthError("Saved reports cannot be run again. Leave out the options that build or run a model.")
+    if target and (saved := next((request for request in requests if request.is_saved), None)):
+        raise DlDepthError(f"{saved.name} is saved, and --hardware needs its graph. Pass the model itself.")
     gradients = gradients or any(metric.needs_gradients for metric in wanted)
     cheap = [limit for limit in filters if not needs_gradients([limit])]
     reference: Report | None = None
@@ -85,7 +93,7 @@ def compare(
     for done, request in enumerate(requests):
         progress(request.name, done, len(requests))
         try:
-            for report in _saved(request) if request.is_saved else [examine(request).unbroken()]:
+            for report in _saved(request) if request.is_saved else [examine(request, hardware=target).unbroken()]:
                 report = holding_step(report, request)
                 broken = _dropping(cheap, report, reference)
                 if gradients and (not broken or reference is None):
@@ -113,7 +121,7 @@ def compare(
     for report in (report for report in kept if report is not reference):
         found += violations(limits, architecture_of(report), base, changes)
     if latency or ("latency" in (key, *columns) and not any(request.is_saved for request in to_time)):
-        kept = with_latencies(kept, to_time)
+        kept = with_latencies(kept, to_time, threads)
     each = len(points) // len(given)
     return Comparison(
         models=sorted(kept, key=lambda report: _rank(report, key)) if key and not is_diff else kept,

@@ -26,6 +26,8 @@ def compare(
     ] = None,
     gradients: Annotated[bool, typer.Option("--gradients", help="Measure each model's gradients too.")] = False,
     latency: Annotated[bool, typer.Option("--latency", help="Time the models, in turns.")] = False,
+    threads: options.Threads = None,
+    hardware: options.Hardware = None,
     decode: Annotated[bool, typer.Option("--decode", help="Add the cost of one more token.")] = False,
     sweep: Annotated[
         list[str] | None,
@@ -53,6 +55,7 @@ def compare(
             models, inputs, parse_args(args), device, inputs_from=inputs_from, fail_on=fail_on or (), keep=keep or (),
             sort=sort, gradients=gradients, progress=progress, dtype=dtype, train_step=train_step,
             optimizer=optimizer, amp=amp, checkpoint=checkpoint or (), shards=shards, latency=latency, decode=decode,
+            threads=threads, hardware=hardware,
             sweep=parse_sweep(sweep or ()), columns=[name for name in (columns or "").split(",") if name.strip()],
         )  # fmt: skip
     printer.show(result)

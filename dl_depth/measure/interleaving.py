@@ -27,7 +27,7 @@ def _runnable(report: Report, request: Request) -> Request:
     )
 
 
-def with_latencies(reports: Sequence[Report], requests: Sequence[Request]) -> list[Report]:
+def with_latencies(reports: Sequence[Report], requests: Sequence[Request], threads: int | None = None) -> list[Report]:
     """A model that is given beside its own training results makes one row with them."""
     from dl_depth.capture import devices, isolation
     from dl_depth.capture.execution import bytes_to_run
@@ -48,8 +48,8 @@ def with_latencies(reports: Sequence[Report], requests: Sequence[Request]) -> li
                         f"--latency holds all the models at once, which takes more than the "
                         f"{show_bytes(devices.memory_budget(device))} that may be used on {device}. Compare fewer."
                     )
-                passes.append(timed_pass(subject, graph, device))
-        latencies = in_turns(passes, device) if passes else []
+                passes.append(timed_pass(subject, graph, device, threads))
+        latencies = in_turns(passes, device, threads) if passes else []
     return [replace(report, latency=latency) for (report, _), latency in zip(rows, latencies, strict=True)]
 
 

@@ -50,8 +50,10 @@ def timed_pass(subject: Subject, graph: Graph, device: torch.device, threads: in
     return run
 
 
-def in_turns(passes: Sequence[Callable[[], float]], device: torch.device) -> list[Latency]:
+def in_turns(passes: Sequence[Callable[[], float]], device: torch.device, threads: int | None = None) -> list[Latency]:
     """The passes take turns, so that all meet the same heat and the same load on the machine."""
+    if threads:  # closing a model restores the number that it was opened with
+        torch.set_num_threads(threads)
     rounds: list[list[float]] = []
     spent = 0.0
     while len(rounds) < _FEWEST_RUNS or (spent < _SECONDS * 1000 * len(passes) and len(rounds) < _MOST_RUNS):

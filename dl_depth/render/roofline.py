@@ -33,14 +33,19 @@ def milliseconds(ms: float, largest: float) -> Number:
     return Number(f"{ms:,.{decimals + 1}f}", ms)
 
 
-def roofline_blocks(result: Report | Bottlenecks, layers: int | None = None) -> list[Block]:
-    """Time is shown by type of layer, or else for this many of the slowest layers."""
+def rooflines_of(result: Report | Bottlenecks) -> dict[str, Roofline]:
+    """By what each is of."""
     rooflines = {
         "a forward pass": result.roofline,
         "the next token": result.decode.roofline if isinstance(result, Report) and result.decode else None,
         "a training step": result.train_step.roofline if result.train_step else None,
     }
-    found = {subject: roofline for subject, roofline in rooflines.items() if roofline}
+    return {subject: roofline for subject, roofline in rooflines.items() if roofline}
+
+
+def roofline_blocks(result: Report | Bottlenecks, layers: int | None = None) -> list[Block]:
+    """Time is shown by type of layer, or else for this many of the slowest layers."""
+    found = rooflines_of(result)
     if not found:
         return []
     hardware = next(iter(found.values())).hardware

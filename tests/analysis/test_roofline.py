@@ -228,3 +228,15 @@ def test_decoding_reads_only_the_experts_that_its_token_is_routed_to(cli, write)
 def test_weights_of_unknown_size_are_named(cli, write):
     decoding(cli, write, "1x4", quantization_config={"quant_method": "novel"})
     assert "count at their full size" in cli("profile", "hf:model", "--hardware", "l4").text
+
+
+def test_compare_gives_each_model_its_estimate(cli, refused, write):
+    write("layer.py", "from torch import nn\ndef build(): return nn.Linear(100, 100, bias=False)")
+    sweep = ("compare", "layer.py:build", "-i", "Bx100", "--sweep", "B=1,1000", "--hardware", "1GFLOPs,1GB/s,100kB")
+    rows = list(csv.DictReader(io.StringIO(cli(*sweep, "--format", "csv").out)))
+    # One sample waits for the weights' bytes, and a thousand for their FLOPs.
+    assert [(float(row["estimated_ms"]), row["fits"].lower()) for row in rows] == [(0.0408, "true"), (20, "false")]
+    table = cli(*sweep, "--train-step")
+    assert "estimate for a training step" in table.text and table.out.count("layer.py") == 1
+    cli("profile", "lenet", "-o", "saved.json")
+    assert "is saved" in refused("compare", "lenet", "saved.json", "--hardware", "t4")

@@ -55,7 +55,11 @@ def test_a_model_that_is_one_layer_has_its_operators_as_rows():
     assert [(row.name, row.macs) for row in found.by_time] == [("linear", 64)]
 
 
-@pytest.mark.parametrize("command", [dl_depth.profile, dl_depth.bottleneck])
+def compared(model, *args, **options):
+    return dl_depth.compare([model], *args, **options).models[0]
+
+
+@pytest.mark.parametrize("command", [dl_depth.profile, dl_depth.bottleneck, compared])
 def test_threads_hold_for_the_timed_passes_only(command):
     seen, before = [], torch.get_num_threads()
     model = Net(lambda m, x: (seen.append(torch.get_num_threads()), x.exp())[1])

@@ -8,11 +8,13 @@ from dl_depth.render.changes import change_blocks, macs_column, metric_rows, vio
 from dl_depth.render.columns import decimals_for, metric_column
 from dl_depth.render.document import Block, Cell, Detail, Document, Number, Picture, Table, Text
 from dl_depth.render.headline import show_field
+from dl_depth.render.roofline import rooflines_of
 from dl_depth.render.sweep_charts import sweep_charts
 from dl_depth.render.views import document, training
 from dl_depth.results.comparison import Comparison
 from dl_depth.results.metrics import METRICS, totals_of
 from dl_depth.results.report import Report
+from dl_depth.results.roofline import Roofline
 from dl_depth.results.warnings import warnings_about
 from dl_depth.support.errors import listed
 from dl_depth.support.units import counted, show_percent
@@ -20,8 +22,9 @@ from dl_depth.support.units import counted, show_percent
 _HEADINGS = {
     "params": "Params", "nominal_depth": "Nom. depth", "effective_depth": "Eff. depth", "receptive_field": "Field",
     "gradient_depth": "Grad. depth", "activation_memory": "Peak", "train_macs": "Train MACs",
-    "train_memory": "Train peak",
+    "train_memory": "Train peak", "decode_macs": "Token MACs",
 }  # fmt: skip
+_ROOM_FOR_A_NAME = 12
 
 
 @document.register
@@ -43,6 +46,7 @@ def _view(comparison: Comparison, _: Detail) -> Document:
     title = (
         " against ".join(report.model for report in reversed(models)) if comparison.is_diff else counted(count, "model")
     )
+    title = f"{swept}, as {title}" if (swept := _long_swept_name(comparison)) else title
     inputs = set(map(_inputs, models))
     title += f" on {inputs.pop()}" if len(inputs) == 1 else ""
     return Document(title, blocks, lambda: [_record(report, comparison) for report in models])
@@ -61,6 +65,12 @@ def _diagrams(comparison: Comparison) -> list[Block]:
     ]
 
 
+def _long_swept_name(comparison: Comparison) -> str | None:
+    """The title gives it once, since the rows have no room for it."""
+    names = {point.model for point in comparison.sweep.values()}
+    return next((name for name in names if len(names) == 1 and len(name) > _ROOM_FOR_A_NAME), None)
+
+
 def _inputs(report: Report) -> str:
     return ", ".join(map(str, report.inputs))
 
@@ -77,6 +87,7 @@ def _pair_table(first: Report, second: Report) -> Table:
         percent = show_percent(first.latency.median_ms, second.latency.median_ms)
         for (heading, cells), change in zip(_times([first, second]).items(), (percent, ""), strict=True):
             rows.append([heading, *cells, Number(change, None)])
+    rows += [[heading, *cells, ""] for heading, cells in _estimates([first, second]).items()]
     if _inputs(first) != _inputs(second):
         rows.insert(0, ["Input", _inputs(first), _inputs(second), ""])
     if first.training or second.training:
@@ -86,10 +97,10 @@ def _pair_table(first: Report, second: Report) -> Table:
     return Table(["", "Before", "After", "Change"], rows)
 
 
-def _names(models: list[Report]) -> list[Cell]:
+def _names(models: list[Report]) -> list[str]:
     """Rows that share a name show the inputs and arguments in which they differ."""
     settings = [{"": _inputs(report)} | report.args for report in models]
-    names: list[Cell] = []
+    names = []
     for report, own in zip(models, settings, strict=True):
         twins = [other for twin, other in zip(models, settings, strict=True) if twin.model == report.model]
         differing = (
@@ -108,6 +119,23 @@ def _times(models: list[Report]) -> dict[str, list[Cell]]:
         decimals = decimals_for([value for value in values if value], 1)
         columns[heading] = [Number(f"{value:,.{decimals}f}" if value else "", value) for value in values]
     return columns
+
+
+def _estimate(report: Report) -> tuple[str, Roofline] | None:
+    """That of the training step or the next token, if one was asked for, and what it is of."""
+    return next(reversed(rooflines_of(report).items()), None)
+
+
+def _estimates(models: list[Report]) -> dict[str, list[Cell]]:
+    """Saved reports may hold estimates that cannot be compared."""
+    found = [estimate for report in models if (estimate := _estimate(report))]
+    if len(found) < len(models) or len({(subject, roofline.hardware.name) for subject, roofline in found}) != 1:
+        return {}
+    decimals = decimals_for([roofline.ms for _, roofline in found], 2)
+    return {
+        "Est. ms": [Number(f"{roofline.ms:,.{decimals}f}", roofline.ms) for _, roofline in found],
+        "Fits": ["yes" if roofline.fits else "no" for _, roofline in found],
+    }
 
 
 def _is_timed(models: list[Report]) -> bool:
@@ -134,7 +162,10 @@ def _usual_columns(models: list[Report]) -> list[str]:
 def _wide_table(comparison: Comparison) -> Table:
     models, base = comparison.models, comparison.reference_totals
     totals = list(map(totals_of, models))
-    columns: list[tuple[str, list[Cell]]] = [("Model", _names(models))]
+    names, estimates = _names(models), _estimates(models)
+    if swept := _long_swept_name(comparison):
+        names = [name.removeprefix(swept).strip() for name in names]
+    columns: list[tuple[str, list[Cell]]] = [("Model", [*names])]
     for name in comparison.columns or _usual_columns(models):
         if name == "latency":
             columns += _times(models).items()
@@ -147,9 +178,10 @@ def _wide_table(comparison: Comparison) -> Table:
             unit, cells = metric_column(METRICS[name], totals)
             heading = _HEADINGS.get(name, METRICS[name].label)
             columns.append((f"{heading} ({unit})" if unit else heading, cells))
-        if name in ("params", "macs") and not comparison.columns:
+        if name in ("params", "macs") and not comparison.columns and not estimates:
             values = [getattr(own, name) for own in totals]
             columns.append(("Change", [Number(show_percent(getattr(base, name), value), value) for value in values]))
+    columns += estimates.items()
     return Table([heading for heading, _ in columns], list(zip(*(cells for _, cells in columns), strict=True)))
 
 
@@ -164,7 +196,7 @@ def _notes(comparison: Comparison) -> list[Block]:
         by_input: dict[str, list[str]] = {}
         for report in models:
             by_input.setdefault(_inputs(report), []).append(report.model)
-        remarks = [] if comparison.columns else [f"Changes are from {comparison.reference}."]
+        remarks = [] if comparison.columns or _estimates(models) else [f"Changes are from {comparison.reference}."]
         if len(by_input) > 1 and not comparison.sweep:
             remarks += (f"On {shapes}: {listed(names, most=6)}." for shapes, names in by_input.items())
         if any(report.training for report in models):
@@ -172,6 +204,9 @@ def _notes(comparison: Comparison) -> list[Block]:
                 "* No other model is as accurate in less time." if _is_timed(models) else training.FRONT_NOTE
             )
         notes += [Text(" ".join(remarks), "faint")] if remarks else []
+    if _estimates(models) and (estimate := _estimate(models[0])):
+        subject, roofline = estimate
+        notes.append(Text(f"Est. ms is a roofline estimate for {subject} on {roofline.hardware.name}.", "faint"))
     notes += training.divergences(models)
     warned: dict[str, list[str]] = {}
     for report in models:
@@ -206,4 +241,6 @@ def _record(report: Report, comparison: Comparison) -> dict[str, Any]:
     }
     chosen = ["model", "inputs", *("latency_ms" if name == "latency" else name for name in comparison.columns)]
     record = {key: record[key] for key in chosen} if comparison.columns else record
+    if estimate := _estimate(report):
+        record |= {"estimated_ms": estimate[1].ms, "fits": estimate[1].fits}
     return record | {f"sweep_{key}": value for key, value in (point.values.items() if point else ())}
