@@ -22,6 +22,7 @@ from dl_depth.graph.nodes import UNREGISTERED, Graph
 from dl_depth.graph.shapes import Input
 from dl_depth.operators import torch_private
 from dl_depth.support.errors import DlDepthError
+from dl_depth.support.stack import with_stack_room
 from dl_depth.support.units import show_bytes
 
 SEED = 0
@@ -106,7 +107,7 @@ def record(
             recorder.modules.following(),
             interceptor.intercepting(),
         ):
-            result = run_forward(subject, model, arguments, recorder)
+            result = with_stack_room(lambda: run_forward(subject, model, arguments, recorder))
     except ForwardFailed as failure:
         failure.model, failure.graph = subject.name, recorder.finish([], failure=str(failure))
         if not repairer:

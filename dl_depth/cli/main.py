@@ -12,6 +12,7 @@ import dl_depth
 from dl_depth.cli import bottleneck, check, compare, gradients, models, options, profile, schema, shapecheck, train
 from dl_depth.cli.printing import tell
 from dl_depth.support.errors import DlDepthError
+from dl_depth.support.stack import with_stack_room
 
 app = typer.Typer(
     name="dldepth",
@@ -85,6 +86,6 @@ def run() -> None:
         result = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
         os.dup2(2, 1)
         sys.stdout = result
-    code = main()
+    code = with_stack_room(main)
     gc.freeze()
     sys.exit(code)
