@@ -238,7 +238,7 @@ class LayerTable:
             output_bytes=0 if allocation is None or is_in_place else graph.allocations[allocation],
             live_bytes=max(map(live.__getitem__, group)),
             source=node.source,
-            traits=self._traits.of_row(row, group, self._frozen(self._reader.get(row, ()))),
+            traits=self._traits.of_row(row, [graph.nodes[index] for index in group], self._frozen(self._reader.get(row, ()))),
         )
 
     def _idle_parameters(self) -> list[Layer]:

@@ -1,20 +1,24 @@
 """What a layer computes and trains beyond its operator and sizes, in a form that no spelling changes."""
 
+import functools
 import math
 import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from dl_depth.analysis.arrangements import Arrangement
 from dl_depth.analysis.spelling import respelled
 from dl_depth.graph.module_paths import is_within
-from dl_depth.graph.nodes import REARRANGING, Graph, Kind, Node
+from dl_depth.graph.nodes import REARRANGING, Call, Graph, Kind, Node, Value
 from dl_depth.graph.settings import Flip, Join, Mix, Permute, Reduce, Repeat, Roll, Select, Slice, Split
+from dl_depth.graph.shapes import Shape
 
 COMMUTATIVE = ("add", "mul", "maximum", "minimum")
 _MOST_STEPS = 4
+_BROADCASTING = (Kind.SUM, Kind.MULTIPLY)
+_ALONG_AXES = (Mix, Join, Flip, Roll, Repeat)
 
 
 @dataclass(frozen=True)
@@ -43,13 +47,25 @@ class Output:
     reads: str = ""
 
 
-class _Reading(NamedTuple):
-    """How a value comes from the nearest layer, input or weight."""
+@dataclass(eq=False, slots=True)
+class _Reading:
+    """How a value comes from the nearest layer, input or weight. Values that are read alike share one."""
 
+    shape: Shape
     arrangement: Arrangement
     source: tuple[object, ...] = ()  # what else was done on the way
     steps: tuple[str, ...] = ()
     is_detached: bool = False
+
+    def key(self, shape: Shape | None = None) -> tuple[object, ...]:
+        """Empty for a whole tensor in its own order. With `shape`, once it is broadcast to that."""
+        spread = self.arrangement.over(shape) if shape and shape != self.shape else None
+        return self.source + (spread or self.arrangement).key
+
+
+def _whole(shape: Shape, position: int) -> _Reading:
+    """For an input, a weight, or the result of a layer at this position among its results."""
+    return _Reading(shape, Arrangement.of(shape), (position,) if position else ())
 
 
 def _digest(facts: object) -> str:
@@ -68,12 +84,21 @@ def _axes(axes: Sequence[int]) -> str:
 
 
 class TraitFinder:
+    """Does the work once for all nodes that are alike, since a loop may repeat them a million times."""
+
     def __init__(self, graph: Graph, row_of: Mapping[int, int]) -> None:
         self._graph, self._row_of = graph, row_of
-        self._readings: dict[int, _Reading] = {}
+        self._views: dict[object, _Reading] = {}
+        self._traits: dict[object, Traits | None] = {}
+        self._callers = [_caller(graph, call) for call in graph.calls]
+        whole = functools.cache(_whole)
+        self._readings = readings = [whole(value.shape, 0) for value in graph.values]
         for index, node in enumerate(graph.nodes):
-            if index not in row_of and node.outputs:
+            if index not in row_of:
                 self._follow(node)
+            elif len(node.outputs) > 1:
+                for position, value in enumerate(node.outputs):
+                    readings[value] = whole(graph.values[value].shape, position)
         self._live = set(graph.outputs)
         for node in reversed(graph.nodes):
             if not self._live.isdisjoint(node.outputs):
@@ -89,83 +114,98 @@ class TraitFinder:
             value = self._graph.nodes[index].inputs[0]
         return 0
 
-    def _reading(self, value: int) -> _Reading:
-        if found := self._readings.get(value):
-            return found
-        own = self._graph.values[value]
-        position = 0 if own.producer is None else self._graph.nodes[own.producer].outputs.index(value)
-        return _Reading(Arrangement.of(own.shape), (position,) if position else ())
-
-    def _key(self, value: int, shape: tuple[int, ...] | None = None) -> tuple[object, ...]:
-        reading = self._reading(value)
-        spread = reading.arrangement.over(shape) if shape else None
-        return (*reading.source, *(spread or reading.arrangement).key)
-
     def _follow(self, node: Node) -> None:
         """Carries readings through a node that is no layer: a view, or part of computing a constant."""
-        values, position = self._graph.values, 0
         is_view = node.kind in REARRANGING and len(node.inputs) == 1 and not node.options
-        before = self._reading(node.inputs[0]) if is_view else None
+        position = 0
         for number, value in enumerate(node.outputs):
-            shape, dtype = values[value].shape, values[value].dtype
-            if before and (arrangement := before.arrangement.after(node.settings, shape, position)):
-                source, steps = before.source, (*before.steps, *_step(node, shape, position))
-                if dtype != values[node.inputs[0]].dtype:
-                    source, steps = (*source, dtype), (*steps, f"as {dtype}")
-                is_detached = before.is_detached or (node.op == "detach" and values[value].learned)
-                self._readings[value] = _Reading(arrangement, source, steps[-_MOST_STEPS:], is_detached)
-                position += shape[node.settings.axis] if isinstance(node.settings, Split) else 1
-                continue
-            own = respelled(self._graph, node)
-            options = [(name, _shown(item)) for name, item in own.options]
-            made = (own.op, options, own.settings, number, list(map(self._key, own.operands)))
-            is_detached = any(self._reading(operand).is_detached for operand in own.operands)
-            step = " ".join([own.op, *(f"{name} {item[:24]}" for name, item in options)]).removeprefix("lift_fresh ")
-            steps = (*(earlier for operand in own.operands for earlier in self._reading(operand).steps), step)
-            self._readings[value] = _Reading(Arrangement.of(shape), (_digest(made),), steps[-_MOST_STEPS:], is_detached)
+            if is_view and (reading := self._viewed(node, self._graph.values[value], position)):
+                self._readings[value] = reading
+                position += reading.shape[node.settings.axis] if isinstance(node.settings, Split) else 1
+            else:
+                self._readings[value] = self._computed(node, number)
 
-    def of_row(self, row: int, group: Sequence[int], frozen: int) -> Traits | None:
-        graph = self._graph
-        nodes = [respelled(graph, graph.nodes[index]) for index in group]
+    def _viewed(self, node: Node, result: Value, position: int) -> _Reading | None:
+        before, settings, shape = self._readings[node.inputs[0]], node.settings, result.shape
+        cast = result.dtype if result.dtype != self._graph.values[node.inputs[0]].dtype else None
+        detaches = node.op == "detach" and result.learned
+        key = before, type(settings), settings, shape, position, cast, detaches
+        reading = self._views.get(key)
+        if reading is None and (arrangement := before.arrangement.after(settings, shape, position)):
+            source, steps = before.source, before.steps + _step(node, shape, position)
+            if cast is not None:
+                source, steps = (*source, cast), (*steps, f"as {cast}")
+            is_detached = before.is_detached or detaches
+            reading = self._views[key] = _Reading(shape, arrangement, source, steps[-_MOST_STEPS:], is_detached)
+        return reading
+
+    def _computed(self, node: Node, number: int) -> _Reading:
+        shape, own = self._graph.values[node.outputs[number]].shape, respelled(self._graph, node)
+        read = [self._readings[operand] for operand in own.operands]
+        options = [(name, _shown(item)) for name, item in own.options]
+        made = (own.op, options, own.settings, number, [reading.key() for reading in read])
+        is_detached = any(reading.is_detached for reading in read)
+        step = " ".join([own.op, *(f"{name} {item[:24]}" for name, item in options)]).removeprefix("lift_fresh ")
+        steps = (*(earlier for reading in read for earlier in reading.steps), step)
+        return _Reading(shape, Arrangement.of(shape), (_digest(made),), steps[-_MOST_STEPS:], is_detached)
+
+    def of_row(self, row: int, nodes: Sequence[Node], frozen: int) -> Traits | None:
+        is_dead = all(self._live.isdisjoint(node.outputs) for node in nodes)
+        caller = self._callers[nodes[0].call]
+        key = frozen, is_dead, caller, *map(self._likeness, nodes)
+        traits = self._traits.get(key, NO_TRAITS)
+        if traits is NO_TRAITS:
+            traits = self._traits[key] = self._traits_of(nodes, frozen, caller, is_dead)
+        return replace(traits or NO_TRAITS, dropouts=self._dropouts[row]) if row in self._dropouts else traits
+
+    def _likeness(self, node: Node) -> tuple[object, ...]:
+        """All of a node that its traits can depend on."""
+        inputs = node.inputs
+        return (
+            node.op,
+            node.kind,
+            type(node.settings),
+            node.settings,
+            repr(node.options) if node.options else "",  # which keeps 1 apart from True
+            len(inputs),
+            len(inputs) == 2 and inputs[0] == inputs[1],
+            len(node.extras),
+            self._graph.values[node.outputs[0]].shape if node.outputs else None,
+            *map(self._readings.__getitem__, node.operands),
+        )
+
+    def _traits_of(self, written: Sequence[Node], frozen: int, caller: str | None, is_dead: bool) -> Traits | None:
+        nodes = [respelled(self._graph, node) for node in written]
         options: dict[str, str] = {}
         facts: list[object] = [node.op for node in nodes[1:]]
         steps: list[str] = []
         for node in nodes:
             for name, item in node.options:
                 options[name] = f"{options[name]}; {_shown(item)}" if name in options else _shown(item)
-            readings = [self._readings[value] for value in node.operands if value in self._readings]
-            steps += (step for reading in readings for step in reading.steps)
-            options |= {"detached": "true"} if any(reading.is_detached for reading in readings) else {}
+            for value in node.operands:
+                steps += self._readings[value].steps
+                if self._readings[value].is_detached:
+                    options["detached"] = "true"
             facts += self._facts(node, steps)
-        options |= {"frozen tensors": str(frozen)} if frozen else {}
-        first, call = graph.nodes[group[0]], graph.calls[nodes[0].call]
-        caller = graph.calls[call.parent].module
-        traits = Traits(
-            options,
-            digest=_digest(facts) if facts else "",
-            reads=", ".join(list(dict.fromkeys(steps))[-_MOST_STEPS:]) if facts else "",
-            same_as=nodes[0].op if nodes[0].op != first.op else "",
-            dropouts=self._dropouts.get(row, []),
-            caller=None if is_within(call.module, caller) else caller,
-            is_dead=all(self._live.isdisjoint(node.outputs) for node in nodes),
-        )
-        return None if traits == NO_TRAITS else traits
+        if frozen:
+            options["frozen tensors"] = str(frozen)
+        same_as = nodes[0].op if nodes[0].op != written[0].op else ""
+        if not (options or facts or same_as or is_dead) and caller is None:
+            return None
+        digest, reads = (_digest(facts), ", ".join(list(dict.fromkeys(steps))[-_MOST_STEPS:])) if facts else ("", "")
+        return Traits(options, digest, reads, same_as, [], caller, is_dead)
 
     def _facts(self, node: Node, steps: list[str]) -> list[object]:
         """Empty for a node that reads whole tensors, element by element or as its sizes say. Adds to `steps`."""
         values, settings = self._graph.values, node.settings
         if isinstance(settings, Reduce) and len(node.inputs) == 1:
-            reading = self._reading(node.inputs[0])
+            reading = self._readings[node.inputs[0]]
             steps.append(f"over {_axes(settings.axes)}")
             return [reading.source, reading.arrangement.reduced(settings.axes)]
-        shape = values[node.outputs[0]].shape if node.kind in (Kind.SUM, Kind.MULTIPLY) and node.outputs else None
-        keys = [
-            self._key(value, shape) if value in self._readings or (shape and values[value].shape != shape) else
-            self._reading(value).source
-            for value in node.operands
-        ]  # fmt: skip
+        shape = values[node.outputs[0]].shape if node.kind in _BROADCASTING and node.outputs else None
+        keys = [self._readings[value].key(shape) for value in node.operands]
         facts: list[object] = [sorted(keys, key=repr) if node.op in COMMUTATIVE else keys] if any(keys) else []
-        if isinstance(settings, Mix | Join | Flip | Roll | Repeat) and node.inputs and node.outputs:
+        if isinstance(settings, _ALONG_AXES) and node.inputs and node.outputs:
             axes = (settings.axis,) if isinstance(settings, Join | Repeat) else settings.axes
             shape = values[node.outputs[0] if isinstance(settings, Join) else node.inputs[0]].shape
             steps.append(f"along {_axes(axes)}")
@@ -176,10 +216,15 @@ class TraitFinder:
         return facts
 
     def of_output(self, key: str, value: int, layers: list[int]) -> Output:
-        own, reading = self._graph.values[value], self._reading(value)
-        facts = (*self._key(value), *(["detached"] if reading.is_detached else []))
+        own, reading = self._graph.values[value], self._readings[value]
+        facts = (*reading.key(), *(["detached"] if reading.is_detached else []))
         reads = ", ".join((*reading.steps, *(["detached"] if reading.is_detached else []))) if facts else ""
         return Output(key, list(own.shape), own.dtype, layers, _digest(facts) if facts else "", reads)
+
+
+def _caller(graph: Graph, call: Call) -> str | None:
+    caller = graph.calls[call.parent].module
+    return None if is_within(call.module, caller) else caller
 
 
 def _step(node: Node, shape: tuple[int, ...], position: int) -> tuple[str, ...]:
