@@ -62,11 +62,12 @@ class Interceptor(torch_private.OperatorMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         operator, outer = operator_of(func), self._outer
         has_subclass = any(map(torch_private.implements_operators, types)) if types else False
-        if has_subclass and any(tensor.is_nested for tensor in tensors_in(args)):
-            self.runner.stop_skipping()  # a jagged tensor reads its offsets wherever it likes
         is_again = outer is not None and outer.operator is operator
-        if has_subclass and not self._is_one_node(operator) and (is_again or not operator.signature.is_composite):
-            return NotImplemented  # the subclass spells the operator with plain tensors, which come back here
+        if has_subclass:
+            if any(tensor.is_nested for tensor in tensors_in(args)):
+                self.runner.stop_skipping()  # a jagged tensor reads its offsets wherever it likes
+            if not self._is_one_node(operator) and (is_again or not operator.signature.is_composite):
+                return NotImplemented  # the subclass spells the operator with plain tensors, which come back here
         if self.recorder and not outer:
             self.recorder.called_as = operator.called_as
         with torch_private.unobserved():
@@ -163,6 +164,8 @@ _FROM_LISTS = {
     torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor, _Tensor.new, torch.sparse_coo_tensor,
     torch.sparse_csr_tensor, torch.sparse_csc_tensor, _Tensor.__getitem__, _Tensor.__setitem__,
 }  # fmt: skip
+_GET_ITEM = _Tensor.__getitem__
+_SINGLE_INDICES = frozenset((int, slice, type(None), type(...), _Tensor))
 _SHOWS = {_Tensor.__repr__, _Tensor.__format__}
 _AUTOGRAD = {torch.autograd.grad, torch.autograd.backward, _Tensor.backward}
 _ASKS_AUTOGRAD = {_Tensor.requires_grad.__get__, _Tensor.grad_fn.__get__}  # type: ignore[attr-defined, union-attr]
@@ -190,7 +193,7 @@ class _Functions(Redirection):
         self._began_with_gradients = torch.is_grad_enabled()
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if func not in _WATCHED:
+        if func not in _WATCHED or (func is _GET_ITEM and _lists_nothing(args[1])):
             if not kwargs and func not in REDIRECTED:
                 return func(*args)  # the commonest case, without one more frame
             return super().__torch_function__(func, types, args, kwargs)
@@ -243,6 +246,10 @@ class _Functions(Redirection):
             if not self._interceptor.runner.try_to_compute([args[0]]):
                 return f"tensor(<{show_shape(args[0].shape)}, not computed>)"
             return str(func(*args, **kwargs))
+
+
+def _lists_nothing(index: Any) -> bool:
+    return _SINGLE_INDICES.issuperset(map(type, index)) if type(index) is tuple else type(index) in _SINGLE_INDICES
 
 
 def _listed_tensors(func: Any, arguments: tuple[Any, ...]) -> list[torch.Tensor]:

@@ -28,10 +28,15 @@ class Lineages:
         self, kind: Kind, inputs: tuple[int, ...], selectors: tuple[int, ...] = (), extras: tuple[int, ...] = ()
     ) -> tuple[tuple[int, ...], Lineage]:
         """The operands that carry paths through a node, and what its results inherit."""
-        read = [self._values[number].lineage for number in inputs]
         multiplies = kind in MULTIPLYING
-        if read and not (multiplies or selectors or extras) and read.count(read[0]) == len(read):
-            return inputs if read[0].flow else (), read[0]  # by far the commonest case
+        if inputs and not (multiplies or selectors or extras):
+            shared = self._values[inputs[0]].lineage
+            for number in inputs[1:]:
+                if self._values[number].lineage != shared:
+                    break
+            else:
+                return inputs if shared.flow else (), shared  # by far the commonest case
+        read = [self._values[number].lineage for number in inputs]
         every = read + [self._values[number].lineage for number in selectors + extras]
         origins = 0
         for lineage in every:

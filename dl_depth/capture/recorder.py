@@ -25,7 +25,7 @@ from dl_depth.graph.nodes import (
     Parameter,
     Value,
 )
-from dl_depth.graph.shapes import Input
+from dl_depth.graph.shapes import Input, Shape
 from dl_depth.operators import torch_private
 from dl_depth.operators.invocation import Invocation, Role, Work
 from dl_depth.operators.options import literal_options, options_of
@@ -35,6 +35,7 @@ from dl_depth.support.errors import DlDepthError
 MAX_OPERATORS = 1_000_000
 OUTSIDE_TORCH = "code outside torch's operators"
 _CONSTANT, _LEARNED = Lineage(), Lineage(learned=True)
+_TENSOR, has_storage = torch.Tensor, torch_private.has_storage
 
 
 class _Contents:
@@ -73,6 +74,7 @@ class Recorder:
         self._exported: list[int] = []
         self._lineages = Lineages(self.values)
         self._has_unwritten = False
+        self._shapes: dict[Shape, Shape] = {}  # a long pass has few, and its values share them
         # These go by id, which is quicker than a weak key. An entry counts only while its weak reference holds.
         self._storages: dict[int, _Contents] = {}
         self._tensors: dict[int, tuple[weakref.ref[torch.Tensor], int, _Contents, int]] = {}
@@ -310,7 +312,11 @@ class Recorder:
         allocation: int | None = None,
         parameter: int | None = None,
     ) -> int:
-        self.values.append(Value(shape_of(tensor), _dtype_name(tensor.dtype), lineage, producer, allocation, parameter))
+        shape = None if tensor.is_nested else self._shapes.get(tensor.shape)
+        if shape is None:
+            shape = shape_of(tensor)
+            self._shapes[shape] = shape
+        self.values.append(Value(shape, _dtype_name(tensor.dtype), lineage, producer, allocation, parameter))
         return len(self.values) - 1
 
     def _allocate(self, tensor: torch.Tensor) -> int:
@@ -318,7 +324,7 @@ class Recorder:
         return len(self._allocations) - 1
 
     def _contents(self, tensor: torch.Tensor) -> _Contents | None:
-        holder = _holder(tensor)
+        holder = tensor.untyped_storage() if type(tensor) is _TENSOR and has_storage(tensor) else _holder(tensor)
         contents = self._storages.get(id(holder))
         return contents if contents and contents.holder() is holder else None
 
@@ -333,7 +339,5 @@ class Recorder:
 
 def _holder(tensor: torch.Tensor) -> object:
     """What stands for this tensor's memory: its storage, or else the tensor itself."""
-    if type(tensor) is torch.Tensor and torch_private.has_storage(tensor):
-        return tensor.untyped_storage()
     storage = torch_private.storage_of(tensor)
     return tensor if storage is None else storage

@@ -110,7 +110,7 @@ class RealRunner:
             self._check_size(call)
             self._save(call.written)
         with torch_private.as_if_eager(call.autocast, autograd=self.tracks_gradients):
-            return call.operator.func(*call.args, **call.kwargs)
+            return call.run_whole()
 
     def _check_size(self, call: Invocation) -> None:
         if call.operator.entry.size and not any(tensor.is_nested for tensor in call.tensors):
@@ -231,7 +231,7 @@ class SkippingRunner(RealRunner):
     def run(self, call: Invocation) -> Any:
         operator = call.operator
         if not operator.touches_elements:
-            return operator.func(*call.args, **call.kwargs)
+            return operator.kernel(*call.args, **call.kwargs)
         if self._deferrals.is_building and torch_private.is_faking():
             raise self.stop(NeedsRealRun())
         generator = call.generator if operator.signature.is_random else None

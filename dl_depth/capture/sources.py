@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 _NOT_THE_USERS = ("torch", "dl_depth", "contextlib", "importlib", "runpy")
 
@@ -16,15 +16,19 @@ class SourceFinder:
     def __init__(self, model_file: Path | None = None) -> None:
         self._folder = (model_file or Path("model.py")).parent
         self._names: dict[str, str] = {}  # by file; empty for one that is not the user's
+        # By the id of a function's code and an instruction. Each holds the code, so that the id stays its own.
+        self._places: dict[tuple[int, int], tuple[str, CodeType]] = {}
         self.outermost: FrameType | None = None
 
     def current(self, skipping: int = 2) -> str | None:
         """`skipping` is how many frames are surely not the user's. Each frame that is looked at costs time."""
         frame: FrameType | None = sys._getframe(skipping)
         while frame is not None and frame is not self.outermost:
-            name = self._names.get(frame.f_code.co_filename)
+            code = frame.f_code
+            name = self._names.get(code.co_filename)
             if name or (name is None and (name := self._name(frame))):
-                return f"{name}:{frame.f_lineno}"
+                key = id(code), frame.f_lasti  # finding the line takes a search
+                return (self._places.get(key) or self._places.setdefault(key, (f"{name}:{frame.f_lineno}", code)))[0]
             frame = frame.f_back
         return None
 

@@ -68,6 +68,7 @@ class Operator(NamedTuple):
     """One overload of a torch operator."""
 
     func: Any
+    kernel: Callable[..., Any]  # the quickest way to call it
     name: str
     called_as: str  # the name with its overload
     signature: Signature
@@ -81,6 +82,8 @@ class Operator(NamedTuple):
 def tensors_in(items: Iterable[Any]) -> list[torch.Tensor]:
     found = []
     for item in items:
+        if type(item) is int:
+            continue  # the commonest of the rest, and the tests below are slow to say no
         if isinstance(item, torch.Tensor):
             found.append(item)
         elif isinstance(item, (list, tuple)):
@@ -136,12 +139,12 @@ class Invocation:
     def run(self) -> Any:
         """Inside a handler, calls the operator's own kernel."""
         if not self.operator.signature.is_composite:
-            return self.run_whole()
+            return self.operator.kernel(*self.args, **self.kwargs)
         with as_if_eager(self.autocast, autograd=True):
             return self.run_whole()
 
     def run_whole(self) -> Any:
-        return self.operator.func(*self.args, **self.kwargs)
+        return self.operator.kernel(*self.args, **self.kwargs)
 
     def run_parts(self) -> Any:
         """Runs the body of a composite operator, which calls other operators."""

@@ -81,8 +81,10 @@ def sampled_layout(call: Invocation, axes: Container[int]) -> Any:
 def elementwise_size(call: Invocation) -> int:
     if "size" in call.operator.positions:
         return math.prod(call["size"])
-    shapes = {tensor.size() for tensor in call.tensors}
-    return shapes.pop().numel() if len(shapes) == 1 else math.prod(broadcast(*shapes) or ())
+    if len(call.tensors) == 1:
+        return call.tensors[0].numel()
+    shapes = [tensor.shape for tensor in call.tensors]
+    return math.prod(shapes[0] if shapes and shapes.count(shapes[0]) == len(shapes) else broadcast(*shapes) or ())
 
 
 def elementwise_layout(call: Invocation) -> Any:

@@ -65,6 +65,11 @@ def signature(func: Any) -> Signature:
     )
 
 
+def kernel_of(func: Any) -> Callable[..., Any]:
+    """An ordinary overload only passes its arguments on."""
+    return func._op if type(func) is torch._ops.OpOverload else func
+
+
 def decomposition(func: Any) -> Callable[..., Any]:
     """The C++ body of a composite operator. Python decompositions vary with what has been imported."""
     return functools.partial(func._op_dk, _COMPOSITE)
