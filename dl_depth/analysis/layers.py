@@ -1,6 +1,6 @@
 """The layer table: the graph without its views and bookkeeping, one row for each thing a reader would name."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +13,7 @@ from dl_depth.graph.nodes import REARRANGING, Graph, Kind, Node
 from dl_depth.graph.settings import Adaptive, Convolution, Product, Sliding
 
 _ALWAYS_LISTED = (Kind.UNKNOWN, Kind.CONVOLUTION, Kind.PRODUCT)
+_GEOMETRIES = (Convolution, Product, Sliding, Adaptive)
 WEIGHT_KINDS = ("convolution", "linear", "recurrent", "lookup")
 
 
@@ -65,11 +66,13 @@ class LayerTable:
         self._topology = topology
         self._graph = graph = topology.graph
         self._groups: list[list[int]] = []
-        self._taken: Counter[str] = Counter()
+        self._taken: dict[str, int] = {}
         self.names: list[str] = []
         self._modules: list[tuple[str, bool]] = []  # each row's, and whether the row is all of it
         # The rows whose paths reach each value. Model inputs are numbered -1, -2, ...
-        self._rows_behind: dict[int, tuple[int, ...]] = {value: (-1 - n,) for n, value in enumerate(graph.inputs)}
+        self._rows_behind: list[tuple[int, ...]] = [()] * len(graph.values)
+        for number, value in enumerate(graph.inputs):
+            self._rows_behind[value] = (-1 - number,)
         self._merged: dict[int, Sequence[int]] = {}  # values that join others without a row, as writes into a buffer do
         self._inputs: list[tuple[int, ...]] = []
         self.row_of: dict[int, int] = {}
@@ -98,17 +101,17 @@ class LayerTable:
         return self._named(self._behind(values))
 
     def _behind(self, values: Sequence[int]) -> tuple[int, ...]:
-        if self._merged.keys().isdisjoint(values):
+        if not self._merged or self._merged.keys().isdisjoint(values):
             if len(values) == 1:
-                return self._rows_behind.get(values[0], ())
-            return tuple({row: None for value in values for row in self._rows_behind.get(value, ())})
+                return self._rows_behind[values[0]]
+            return tuple({row: None for value in values for row in self._rows_behind[value]})
         rows: dict[int, None] = {}
         pending, seen = list(reversed(values)), set()
         while pending:
             value = pending.pop()
             if value not in seen:
                 seen.add(value)
-                rows.update(dict.fromkeys(self._rows_behind.get(value, ())))
+                rows.update(dict.fromkeys(self._rows_behind[value]))
                 pending += reversed(self._merged.get(value, ()))
         return tuple(rows)
 
@@ -117,32 +120,30 @@ class LayerTable:
 
     def _place(self, index: int, node: Node) -> None:
         carriers, frontier = self._topology.carriers(node), self._topology.frontier
-        outputs = [value for value in node.outputs if frontier[value]]
-        if (
-            node.kind in REARRANGING
-            and not node.cost.macs
-            and (len(carriers) > 1 or (carriers and carriers[0] in self._merged))
-        ):
-            self._merged.update(dict.fromkeys(outputs, carriers))
+        only_moves = node.kind in REARRANGING and not node.cost.macs
+        if only_moves and (len(carriers) > 1 or (carriers and carriers[0] in self._merged)):
+            self._merged.update((value, carriers) for value in node.outputs if frontier[value])
             return
         behind = self._behind(carriers)
+        if not only_moves and self._gets_a_row(index, node, behind):
+            self.row_of[index] = row = len(self._groups) - 1
+            behind = (row,)
+        for value in node.outputs:
+            if frontier[value]:
+                self._rows_behind[value] = behind
+
+    def _gets_a_row(self, index: int, node: Node, behind: tuple[int, ...]) -> bool:
+        """Adds the node to the last row or to a new one, unless it only helps to compute a constant."""
         if self._continues_last_row(index, node, behind):
             self._groups[-1].append(index)
-        elif self._deserves_a_row(node):
-            self._groups.append([index])
-            self._inputs.append(behind)
-            self.names.append(self._new_name(node))
-        else:
-            self._rows_behind.update(dict.fromkeys(outputs, behind))
-            return
-        self.row_of[index] = len(self._groups) - 1
-        self._rows_behind.update(dict.fromkeys(outputs, (len(self._groups) - 1,)))
-
-    def _deserves_a_row(self, node: Node) -> bool:
-        values = self._graph.values
-        if node.cost.macs or node.kind in _ALWAYS_LISTED or node.op == "embedding":
             return True
-        return node.kind not in REARRANGING and bool(node.outputs) and values[node.outputs[0]].varies
+        is_listed = node.cost.macs or node.kind in _ALWAYS_LISTED or node.op == "embedding"
+        if not is_listed and not (node.outputs and self._graph.values[node.outputs[0]].varies):
+            return False
+        self._groups.append([index])
+        self._inputs.append(behind)
+        self.names.append(self._new_name(node))
+        return True
 
     def _continues_last_row(self, index: int, node: Node, behind: tuple[int, ...]) -> bool:
         """A leaf module written as several cheap operators, such as an RMS norm, is still one layer."""
@@ -155,7 +156,7 @@ class LayerTable:
         ):
             return False
         last = graph.nodes[self._groups[-1][-1]]
-        if last.call != node.call or node.kind in (*REARRANGING, Kind.UNKNOWN) or not graph.calls[node.call].module:
+        if last.call != node.call or node.kind is Kind.UNKNOWN or not graph.calls[node.call].module:
             return False
         is_fed_by_it = len(self._groups) - 1 in behind
         return is_fed_by_it and bool(node.outputs) and frontier[node.outputs[0]] == frontier[last.outputs[0]]
@@ -165,15 +166,17 @@ class LayerTable:
         is_whole = self._is_whole_module(node, module)
         self._modules.append((module, is_whole))
         name = module if is_whole else f"{module}:{node.op}"
-        self._taken[name] += 1
-        return name if self._taken[name] == 1 else f"{name}#{self._taken[name]}"
+        count = self._taken[name] = self._taken.get(name, 0) + 1
+        return name if count == 1 else f"{name}#{count}"
 
     def _is_whole_module(self, node: Node, module: str) -> bool:
         if not module:
             return False
         call = self._graph.calls[node.call]
+        if module != call.module or not call.is_leaf:
+            return module != call.module
         is_preamble = node.call in self._calls_with_layers and not layer_kind(self._graph.values, node)  # say, padding
-        return (call.is_leaf and not is_preamble) or module != call.module
+        return not is_preamble
 
     def _first_readers(self) -> tuple[dict[int, list[int]], set[int]]:
         """Each parameter goes to the first row that reads it, or anything computed from it alone."""
@@ -199,21 +202,21 @@ class LayerTable:
             by_row[row].append(parameter)
         return by_row, used
 
-    def _weights(self, indices: list[int]) -> tuple[int, int]:
+    def _weights(self, indices: list[int]) -> tuple[int, int, int]:
+        """The elements and bytes of these parameters, and how many of them are frozen."""
         parameters = [self._graph.parameters[index] for index in indices]
-        return sum(p.elements for p in parameters), round(sum(p.elements * p.element_bytes for p in parameters))
-
-    def _frozen(self, indices: Sequence[int]) -> int:
-        return sum(not self._graph.parameters[index].trainable for index in indices)
+        size = round(sum(p.elements * p.element_bytes for p in parameters))
+        return sum(p.elements for p in parameters), size, sum(not p.trainable for p in parameters)
 
     def _layer(self, row: int, projections: set[int], fields: ReceptiveFields, live: list[int]) -> Layer:
         graph, topology, group = self._graph, self._topology, self._groups[row]
-        node, last = graph.nodes[group[0]], graph.nodes[group[-1]]
+        nodes = [graph.nodes[index] for index in group]
+        node, last = nodes[0], nodes[-1]
         vertex = topology.vertex_of.get(group[0])
         leader = None if vertex is None else topology.leader(vertex)
         on_a_path = leader in topology.feed and bool(self._inputs[row])
         module, is_whole = self._modules[row]
-        params, weight_bytes = self._weights(self._reader[row]) if row in self._reader else (0, 0)
+        params, weight_bytes, frozen = self._weights(self._reader[row]) if row in self._reader else (0, 0, 0)
         output = graph.values[last.outputs[0]] if last.outputs else None
         allocation = output.allocation if output else None
         is_in_place = allocation in [graph.values[value].allocation for value in node.inputs]
@@ -221,7 +224,7 @@ class LayerTable:
             name=self.names[row],
             module=module,
             type=graph.module_types[module] if is_whole else node.op,
-            kind=_kind_of(graph, [graph.nodes[index] for index in group]),
+            kind=_kind_of(graph, nodes),
             op=node.op,
             params=params,
             macs=node.cost.macs,
@@ -236,9 +239,9 @@ class LayerTable:
             receptive_field=fields.of(last.outputs[0]) if output else None,
             weight_bytes=weight_bytes,
             output_bytes=0 if allocation is None or is_in_place else graph.allocations[allocation],
-            live_bytes=max(map(live.__getitem__, group)),
+            live_bytes=live[group[0]] if node is last else max(map(live.__getitem__, group)),
             source=node.source,
-            traits=self._traits.of_row(row, [graph.nodes[index] for index in group], self._frozen(self._reader.get(row, ()))),
+            traits=self._traits.of_row(row, nodes, frozen),
         )
 
     def _idle_parameters(self) -> list[Layer]:
@@ -251,7 +254,7 @@ class LayerTable:
                 idle[parameter.owner, "parameters" if index in self.used else "unused"].append(index)
         rows = []
         for (module, kind), indices in idle.items():
-            params, weight_bytes = self._weights(indices)
+            params, weight_bytes, _ = self._weights(indices)
             module_type = graph.module_types.get(module, "")
             rows.append(Layer(f"{module}:{kind}", module, module_type, kind, params=params, weight_bytes=weight_bytes))
         return rows
@@ -278,11 +281,7 @@ def _kind_of(graph: Graph, nodes: list[Node]) -> str:
 
 def _geometry(node: Node) -> dict[str, Any]:
     settings = node.settings
-    if (
-        settings is None
-        or node.kind is Kind.OTHER
-        or not isinstance(settings, Convolution | Product | Sliding | Adaptive)
-    ):
+    if not isinstance(settings, _GEOMETRIES) or node.kind is Kind.OTHER:
         return {}
-    named = settings._asdict().items()
+    named = zip(settings._fields, settings, strict=True)
     return {name: list(value) if isinstance(value, tuple) else value for name, value in named if value != ()}

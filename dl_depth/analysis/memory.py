@@ -17,10 +17,12 @@ def live_bytes(graph: Graph) -> list[int]:
     end = len(graph.nodes)
     first: dict[int | None, int] = {graph.values[value].allocation: 0 for value in graph.inputs}
     last = dict(first)
+    allocations = [value.allocation for value in graph.values]
     for index, node in enumerate(graph.nodes):
         for value in node.operands + node.outputs:
-            allocation = graph.values[value].allocation
-            first.setdefault(allocation, index)
+            allocation = allocations[value]
+            if allocation not in last:
+                first[allocation] = index
             last[allocation] = index
     last.update((graph.values[value].allocation, end) for value in graph.outputs)
     change = [0] * (end + 2)

@@ -150,9 +150,11 @@ class TraitFinder:
         return _Reading(shape, Arrangement.of(shape), (_digest(made),), steps[-_MOST_STEPS:], is_detached)
 
     def of_row(self, row: int, nodes: Sequence[Node], frozen: int) -> Traits | None:
-        is_dead = all(self._live.isdisjoint(node.outputs) for node in nodes)
-        caller = self._callers[nodes[0].call]
-        key = frozen, is_dead, caller, *map(self._likeness, nodes)
+        caller, is_dead, likeness = self._callers[nodes[0].call], True, []
+        for node in nodes:
+            is_dead = is_dead and self._live.isdisjoint(node.outputs)
+            likeness.append(self._likeness(node))
+        key = frozen, is_dead, caller, *likeness
         traits = self._traits.get(key, NO_TRAITS)
         if traits is NO_TRAITS:
             traits = self._traits[key] = self._traits_of(nodes, frozen, caller, is_dead)

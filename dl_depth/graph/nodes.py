@@ -35,6 +35,8 @@ class Kind(Enum):
     OTHER = "other"
     UNKNOWN = "unknown"  # may hold MACs that nobody counted
 
+    __hash__ = object.__hash__  # Enum's own is written in Python, and kinds are part of many keys
+
 
 MULTIPLYING = (Kind.CONVOLUTION, Kind.PRODUCT, Kind.ATTENTION, Kind.RECURRENT)
 REARRANGING = (Kind.VIEW, Kind.COPY)

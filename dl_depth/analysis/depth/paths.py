@@ -55,6 +55,9 @@ class _Frontier(NamedTuple):
     path_set: int  # the paths that end at those
 
 
+_OF_INPUTS = _Frontier(1, 0)
+
+
 def _added(one: tuple[int, Any], other: tuple[int, Any]) -> tuple[int, Any]:
     """The sum of two histograms, each given by its first length and an array of shares."""
     import numpy as np
@@ -86,8 +89,8 @@ class PathCount:
 
     def _join(self, names: Sequence[str]) -> _Frontier | None:
         """Adds to the largest set only what it lacks, so a long residual stream costs one step a block."""
-        frontiers = [frontier for name in names if (frontier := self._frontiers.get(name, _Frontier(1, 0)))]
-        if len(frontiers) < 2:
+        frontiers = [frontier for name in names if (frontier := self._frontiers.get(name, _OF_INPUTS))]
+        if not frontiers or frontiers.count(frontiers[0]) == len(frontiers):
             return frontiers[0] if frontiers else None
         frontiers.sort(key=lambda frontier: -frontier.vertices.bit_count())
         vertices, parts = frontiers[0].vertices, [frontiers[0].path_set]

@@ -1,6 +1,5 @@
 """Projection shortcuts (rule 6 of docs/depth.md), and the ancestry of values that the rule rests on."""
 
-import functools
 import math
 import operator
 from collections import defaultdict
@@ -13,6 +12,9 @@ from dl_depth.graph.nodes import Kind, Node
 from dl_depth.graph.settings import Convolution, Join, Reduce
 
 _NONLINEAR = (Kind.ACTIVATION, Kind.ATTENTION, Kind.RECURRENT)
+_PRODUCTS = (Kind.MULTIPLY, Kind.PRODUCT)
+_BROADCASTING = (Kind.SUM, Kind.MULTIPLY)
+_SUM = Kind.SUM  # looking up a member of an enum is slow
 
 
 class Ancestry(NamedTuple):
@@ -32,6 +34,10 @@ def _joined(one: Ancestry, other: Ancestry) -> Ancestry:
     return Ancestry._make(map(operator.or_, one, other))
 
 
+def _may_add(node: Node) -> bool:
+    return node.kind is _SUM or (type(node.settings) is Join and node.settings.is_new_axis)
+
+
 def trace_ancestry(topology: Topology) -> list[Ancestry]:
     """For each value that is added or stacked. The others' sets are dropped once read, since each grows with depth."""
     graph = topology.graph
@@ -41,23 +47,22 @@ def trace_ancestry(topology: Topology) -> list[Ancestry]:
     for value in graph.inputs:
         ancestry[value] = Ancestry(topology.frontier[value])
     last_read = {value: index for index, node in enumerate(graph.nodes) for value in node.carriers + node.selectors}
-    for node in graph.nodes:
-        if node.kind is Kind.SUM or (isinstance(node.settings, Join) and node.settings.is_new_axis):
-            last_read.update(dict.fromkeys(node.inputs, -1))
+    last_read |= {value: -1 for node in graph.nodes if _may_add(node) for value in node.inputs}
     for index, node in enumerate(graph.nodes):
         carriers = _without_statistics(topology, node)
         if not carriers:
             continue
         state = ancestry[carriers[0]]
-        if len(carriers) > 1 and any(ancestry[value] != state for value in carriers):
-            state = functools.reduce(_joined, (ancestry[value] for value in carriers))
+        for value in carriers[1:]:
+            if ancestry[value] != state:
+                state = _joined(state, ancestry[value])
         is_layer = index in topology.vertex_of
         if is_layer:
             own = 1 << topology.leader(topology.vertex_of[index])
             state = state._replace(
                 any=state.any | own, past_layer=state.any, past_block=state.past_nonlinearity, is_activated=False
             )
-        multiplies = not is_layer and len(carriers) > 1 and node.kind in (Kind.MULTIPLY, Kind.PRODUCT)
+        multiplies = not is_layer and len(carriers) > 1 and node.kind in _PRODUCTS
         if (multiplies or node.kind in _NONLINEAR) and not (
             state.is_activated and state.past_nonlinearity is state.past_layer
         ):
@@ -74,8 +79,8 @@ def trace_ancestry(topology: Topology) -> list[Ancestry]:
 def _without_statistics(topology: Topology, node: Node) -> Sequence[int]:
     """A tensor's own mean or deviation, broadcast back over it, is a norm spelled out and no activation."""
     carriers = topology.carriers(node)
-    if len(carriers) == 2 and node.kind in (Kind.SUM, Kind.MULTIPLY):
-        first, second = (topology.graph.values[value].shape for value in carriers)
+    if len(carriers) == 2 and node.kind in _BROADCASTING:
+        first, second = topology.graph.values[carriers[0]].shape, topology.graph.values[carriers[1]].shape
         if math.prod(first) != math.prod(second) and topology.frontier[carriers[0]] == topology.frontier[carriers[1]]:
             return carriers[:1] if math.prod(first) > math.prod(second) else carriers[1:]
     return carriers
@@ -116,15 +121,15 @@ class _Sums:
         # For each addition, the next one in its chain, and what lies a block behind any term from there on.
         self._next: dict[int, int] = {}
         self._past_block: dict[int, int] = {}
-        frontier, readers = topology.frontier, self._readers
+        readers = self._readers
         for index in reversed(range(len(self._nodes))):
             node = self._nodes[index]
-            if not any(value in readers and frontier[value] for value in node.outputs):
+            if readers.keys().isdisjoint(node.outputs):
                 continue
             carriers = topology.carriers(node)
-            for value in dict.fromkeys(carriers):
+            for value in carriers if len(carriers) == 1 else dict.fromkeys(carriers):
                 readers[value].append(index)
-            if self._adds(node):
+            if _may_add(node) and self._adds(node):
                 following = readers[node.outputs[0]]
                 behind = [ancestry[value].past_block for value in carriers]
                 if len(following) == 1 and following[0] in self._past_block:
@@ -134,8 +139,8 @@ class _Sums:
 
     def _adds(self, node: Node) -> bool:
         """An addition, or `stack(terms)` that is only ever summed over its new axis."""
-        if not (isinstance(node.settings, Join) and node.settings.is_new_axis):
-            return node.kind is Kind.SUM
+        if not isinstance(node.settings, Join):
+            return True
         summed = ("sum", Reduce((node.settings.axis,)))
         following = self._readers[node.outputs[0]]
         return all(

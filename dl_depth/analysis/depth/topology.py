@@ -32,6 +32,11 @@ def layer_kind(values: Sequence[Value], node: Node) -> str | None:
     return "lookup" if any(values[value].carries for value in node.selectors) else None
 
 
+def _may_route(graph: Graph, node: Node) -> bool:
+    """Whether this is a look-up by indices that a layer could have decided, and not by the input itself."""
+    return node.kind is Kind.GATHER and any(graph.values[value].producer is not None for value in node.selectors)
+
+
 class _Routed(NamedTuple):
     """Marks the data inside one expert of a mixture."""
 
@@ -42,7 +47,11 @@ class _Routed(NamedTuple):
 class Topology:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        layers = [index for index, node in enumerate(graph.nodes) if layer_kind(graph.values, node)]
+        layers = [
+            index
+            for index, node in enumerate(graph.nodes)
+            if node.kind in _MAY_BE_LAYERS and layer_kind(graph.values, node)
+        ]
         self.vertex_of = {node: vertex for vertex, node in enumerate(layers, len(graph.inputs))}
         self.node_of = dict(enumerate(layers, len(graph.inputs)))
         self.frontier: list[int] = []
@@ -50,6 +59,7 @@ class Topology:
         self.merging: set[int] = set()  # the nodes whose operands have different frontiers
         self._fused_into: dict[int, int] = {}
         self._routers: set[int] = set()
+        self._may_route = any(_may_route(graph, node) for node in graph.nodes if node.selectors)
         self.starters = self._inputs_that_start_paths()
         while self._sweep():  # a fusion can show that later layers share their input
             pass
@@ -67,7 +77,7 @@ class Topology:
     def carriers(self, node: Node) -> Sequence[int]:
         """The operands whose paths go on through this node."""
         frontier, carriers = self.frontier, node.carriers
-        if len(carriers) == 1 and frontier[carriers[0]]:
+        if 0 < len(carriers) <= 2 and frontier[carriers[0]] and frontier[carriers[-1]]:
             return carriers
         return [value for value in carriers if frontier[value]] or [
             value for value in node.selectors if frontier[value]
@@ -93,7 +103,7 @@ class Topology:
 
     def _set_frontiers(self, node: Node, vertices: int) -> None:
         for value in node.outputs:
-            if self.graph.values[value].carries:
+            if self.graph.values[value].lineage.flow:
                 self.frontier[value] = vertices
 
     def _sweep(self) -> bool:
@@ -105,13 +115,15 @@ class Topology:
         for starter in members(self.starters):
             frontier[graph.inputs[starter]] = 1 << starter
         siblings: defaultdict[int, int] = defaultdict(int)
-        experts = _Experts(self) if any(node.kind is Kind.GATHER for node in graph.nodes) else None
+        experts = _Experts(self) if self._may_route else None
         for index, node in enumerate(graph.nodes):
             carriers = self.carriers(node)
             result = frontier[carriers[0]] if carriers else 0
-            if len(carriers) > 1 and any(frontier[value] != result for value in carriers):
-                self.merging.add(index)
-                result = union([frontier[value] for value in carriers])
+            for value in carriers[1:]:
+                if frontier[value] != result:
+                    self.merging.add(index)
+                    result = union(map(frontier.__getitem__, carriers))
+                    break
             vertex = self.vertex_of.get(index)
             if experts:
                 experts.follow(node, carriers, vertex, result)

@@ -30,6 +30,7 @@ class ReceptiveFields:
         self._graph = graph
         self._fields: list[Field | None] = [None] * len(graph.values)
         self._distinct: dict[Field, Field] = {}
+        self._in_one_piece: set[int] = set()  # the fields whose axes each lie in one dimension
         self._results: dict[object, list[Field]] = {}
         self._figures: dict[int, ReceptiveField] = {}
         # The axes that hold positions: something slides along them, or shares its weights along them. Mixing along
@@ -44,9 +45,12 @@ class ReceptiveFields:
                 continue  # its result is a stand-in, whose axes need not be its operands'
             if field := self._unchanged(node):
                 fields[node.outputs[0]] = field
-            elif any(values[output].carries for output in node.outputs):
-                for output, field in zip(node.outputs, self._after(node), strict=True):
-                    fields[output] = field if values[output].carries else None
+                continue
+            after = None
+            for position, output in enumerate(node.outputs):
+                if values[output].lineage.flow:
+                    after = after or self._after(node)
+                    fields[output] = after[position]
 
     def of(self, value: int) -> ReceptiveField:
         field = self._fields[value] or _NOTHING
@@ -62,7 +66,8 @@ class ReceptiveFields:
         for node in reversed(graph.nodes):
             if not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
-        latest = {(id(self._fields[value]), graph.values[value].shape): value for value in sorted(needed)}
+        fields, values = self._fields, graph.values
+        latest = {(id(fields[value]), values[value].shape): value for value in sorted(needed)}
         _, count, last = max(((*self._count_map_axes(value), value) for value in latest.values()), default=(0, 0, 0))
         if not count:
             return ReceptiveField(global_context=any(self.of(value).global_context for value in graph.outputs))
@@ -109,7 +114,10 @@ class ReceptiveFields:
         )
 
     def _shared(self, field: Field) -> Field:
-        return self._distinct.setdefault(field, field)
+        field = self._distinct.setdefault(field, field)
+        if all(len(axis.digits) == 1 for axis in field.axes):
+            self._in_one_piece.add(id(field))
+        return field
 
     def _unchanged(self, node: Node) -> Field | None:
         """The operands' field, in the commonest case: an element-wise node whose operands share one."""
@@ -126,27 +134,28 @@ class ReceptiveFields:
 
     def _after(self, node: Node) -> list[Field]:
         values, fields = self._graph.values, self._fields
-        results = tuple([values[output].shape for output in node.outputs])
         if node.outputs[0] in self._destinations:
             return [self._after_write(node)]
-        if not any(fields[value] for value in node.inputs):
-            return [self._looked_up(node, result) for result in results]
+        if not any(map(fields.__getitem__, node.inputs)):
+            return [self._looked_up(node, values[output].shape) for output in node.outputs]
         node = self._with_implied_settings(node)
-        read = tuple([(id(fields[value]), values[value].shape) for value in node.inputs])
-        settings, first = node.settings, fields[node.inputs[0]]
-        if isinstance(settings, Select) and first and all(len(axis.digits) == 1 for axis in first.axes):
-            settings = Select(settings.axis)  # the index makes no difference, so the steps of a loop share one entry
-        key = node.op, node.kind, settings, read, results
-        if key not in self._results:
+        # Where the index makes no difference, the steps of a loop share one entry.
+        is_step = type(node.settings) is Select and id(fields[node.inputs[0]]) in self._in_one_piece
+        facts: list[object] = [node.op, node.kind, node.settings.axis if is_step else node.settings, len(node.inputs)]
+        for value in node.inputs + node.outputs:
+            facts += id(fields[value]), values[value].shape
+        found = self._results.get(key := tuple(facts))
+        if found is None:
             operands = [Operand(fields[value], values[value].shape) for value in node.inputs]
-            self._results[key] = list(map(self._shared, rules.fields_after(node, operands, results)))
+            results = [values[output].shape for output in node.outputs]
+            found = self._results[key] = list(map(self._shared, rules.fields_after(node, operands, results)))
             self._note_positions(node, operands)
-        return self._results[key]
+        return found
 
     def _with_implied_settings(self, node: Node) -> Node:
         """Two ways to mix positions that no operator's own settings describe."""
         values, nodes = self._graph.values, self._graph.nodes
-        if node.settings is None and any(values[index].dtype != "bool" for index in node.selectors):
+        if node.settings is None and node.selectors and any(values[index].dtype != "bool" for index in node.selectors):
             if len(node.inputs) > 1 and self._fields[node.inputs[1]]:  # data is put where indices say
                 return node._replace(settings=Mix(tuple(range(len(values[node.inputs[0]].shape)))))
         elif isinstance(node.settings, Reduce):
