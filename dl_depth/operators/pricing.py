@@ -1,5 +1,6 @@
 """fvcore's counting functions, fed with shapes instead of TorchScript values."""
 
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -31,6 +32,7 @@ def convolution(data: Sequence[int], kernel: Sequence[int], result: Sequence[int
     return jit_handles.conv_flop_count([*batch, *data], list(kernel), [*batch, *result], transposed)
 
 
+@functools.lru_cache(1024)  # a loop asks again at each step
 def product(rows: int, inner: int, columns: int) -> int:
     """Callers fold every batch axis into `rows`, since fvcore overlooks those that broadcasting adds."""
     return jit_handles.matmul_flop_jit([_Shaped((rows, inner)), _Shaped((inner, columns))], [])

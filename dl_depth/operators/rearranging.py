@@ -26,7 +26,7 @@ from dl_depth.operators.registry import register
 
 
 def _rank(call: Invocation) -> int:
-    return max(call.tensors[0].dim(), 1)
+    return call.tensors[0].dim() or 1
 
 
 def _swap(call: Invocation, first: int, second: int) -> Permute:
@@ -43,8 +43,8 @@ def _slice(call: Invocation) -> Slice | None:
 
 
 def _select(call: Invocation) -> Select:
-    data, axis, index = call["self"], call["dim"] % _rank(call), call.get("index") or 0
-    return Select(axis, index if index >= 0 else index + data.size(axis))
+    axis, index = call["dim"] % _rank(call), call.get("index") or 0
+    return Select(axis, index if index >= 0 else index + call["self"].size(axis))
 
 
 def _unfold(call: Invocation) -> Unfold:
