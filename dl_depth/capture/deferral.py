@@ -149,8 +149,10 @@ class Deferrals:
         generator: torch.Generator | None = None,
     ) -> list[torch.Tensor]:
         """Returns a blank tensor for each new result. `unread` are the operands whose elements it has no use for."""
-        seen = {id(storage): Contents(storage.nbytes()) for storage in map(torch.Tensor.untyped_storage, unread)}
-        reads, offsets = [], []
+        seen, reads, offsets = {}, [], []
+        for tensor in unread:
+            storage = tensor.untyped_storage()
+            seen[id(storage)] = Contents(storage.nbytes())
         for tensor in operands:
             storage = tensor.untyped_storage()
             reads.append(seen.get(id(storage)) or seen.setdefault(id(storage), self._contents(storage, tensor.is_meta)))

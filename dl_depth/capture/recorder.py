@@ -35,7 +35,7 @@ from dl_depth.support.errors import DlDepthError
 MAX_OPERATORS = 1_000_000
 OUTSIDE_TORCH = "code outside torch's operators"
 _CONSTANT, _LEARNED = Lineage(), Lineage(learned=True)
-_TENSOR, has_storage = torch.Tensor, torch_private.has_storage
+_VIEW, _UNKNOWN, _ALLOCATES = Kind.VIEW, Kind.UNKNOWN, Role.ALLOCATES  # looking up a member of an enum is slow
 
 
 class _Contents:
@@ -171,9 +171,9 @@ class Recorder:
             self._exported.clear()
             return
         *earlier, last = works_of(call)
-        if (earlier or last.cost.macs or last.kind is Kind.UNKNOWN) and self._is_part_of_an_import(call):
+        if (earlier or last.cost.macs or last.kind is _UNKNOWN) and self._is_part_of_an_import(call):
             return
-        if self._has_unwritten and last.kind is not Kind.VIEW and not written:
+        if self._has_unwritten and last.kind is not _VIEW and not written:
             self._flag_unwritten((earlier[0] if earlier else last).inputs)
         carried: tuple[int, ...] = ()
         for work in earlier:
@@ -183,7 +183,7 @@ class Recorder:
             if not any(tensor is output for output in outputs):
                 outputs = [*outputs, tensor]
         self._add_node(call, last, carried, outputs, is_mismatch)
-        if operator.entry.role is Role.ALLOCATES and outputs[0].numel():
+        if operator.entry.role is _ALLOCATES and outputs[0].numel():
             self._has_unwritten = self._tensors[id(outputs[0])][2].is_unwritten = True
         for tensor in written:
             self._write(tensor)
@@ -198,10 +198,10 @@ class Recorder:
         is_mismatch: bool,
     ) -> None:
         """Without `results`, this is an inner part of a fused operator, whose result the model never sees."""
-        number, kind = self.number_of, work.kind
-        inputs = (*carried, *map(number, work.inputs))
-        selectors = tuple(map(number, work.selectors)) if work.selectors else ()
-        extras = tuple(map(number, work.extras)) if work.extras else ()
+        kind, read, chosen_by, added, cost, settings = work
+        inputs = carried + self._numbers_of(read)
+        selectors = self._numbers_of(chosen_by) if chosen_by else ()
+        extras = self._numbers_of(added) if added else ()
         carriers, lineage = self._lineages.through(kind, inputs, selectors, extras)
         index, outputs = len(self.nodes), []
         if results is None:
@@ -209,7 +209,7 @@ class Recorder:
         for tensor in results or ():
             contents = self._contents(tensor)
             allocation = self._allocate(tensor) if contents is None else contents.allocation
-            if kind is Kind.VIEW and call.operator.touches_elements and (contents is None or call.written):
+            if kind is _VIEW and call.operator.touches_elements and (contents is None or call.written):
                 kind = Kind.COPY
             own = self._lineages.of_result(call, tensor, lineage, inputs, index)
             outputs.append(self._add_value(tensor, own, index, allocation))
@@ -223,8 +223,8 @@ class Recorder:
                 extras,
                 carriers,
                 tuple(outputs),
-                work.cost,
-                work.settings,
+                cost,
+                settings,
                 self.modules.stack[-1],
                 self.sources.current(skipping=5),
                 self.step,
@@ -233,6 +233,12 @@ class Recorder:
                 self._options(call, kind, lineage),
             )
         )
+
+    def _numbers_of(self, tensors: Sequence[Any]) -> tuple[int, ...]:
+        numbers = []
+        for tensor in tensors:  # a call from `map` or a comprehension would cost more than the look-up
+            numbers.append(self.number_of(tensor))
+        return tuple(numbers)
 
     def _options(self, call: Invocation, kind: Kind, lineage: Lineage) -> Options:
         if kind in REARRANGING:
@@ -265,7 +271,10 @@ class Recorder:
 
     def _is_part_of_an_import(self, call: Invocation) -> bool:
         """What a lazily imported module computes for itself is no work of the model's."""
-        return not any(self.value_of(tensor).varies for tensor in call.tensors) and self.sources.is_importing()
+        for tensor in call.tensors:
+            if self.value_of(tensor).varies:
+                return False
+        return self.sources.is_importing()
 
     def _is_new_array(self, tensor: torch.Tensor) -> bool:
         return tensor.is_floating_point() and tensor.dim() > 0 and self._contents(tensor) is None
@@ -324,7 +333,7 @@ class Recorder:
         return len(self._allocations) - 1
 
     def _contents(self, tensor: torch.Tensor) -> _Contents | None:
-        holder = tensor.untyped_storage() if type(tensor) is _TENSOR and has_storage(tensor) else _holder(tensor)
+        holder = _holder(tensor)
         contents = self._storages.get(id(holder))
         return contents if contents and contents.holder() is holder else None
 
@@ -339,5 +348,7 @@ class Recorder:
 
 def _holder(tensor: torch.Tensor) -> object:
     """What stands for this tensor's memory: its storage, or else the tensor itself."""
+    if type(tensor) is torch.Tensor and torch_private.has_storage(tensor):
+        return tensor.untyped_storage()
     storage = torch_private.storage_of(tensor)
     return tensor if storage is None else storage

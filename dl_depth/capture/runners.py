@@ -19,6 +19,7 @@ from dl_depth.operators.invocation import MAKERS, Invocation, Role
 from dl_depth.operators.layouts import Layout
 from dl_depth.operators.registry import operator_of
 
+_ASSERTS = Role.ASSERTS  # looking up a member of an enum is slow
 _MOST_INDICES = 2**22  # more are not worth computing only to check their range
 
 
@@ -241,7 +242,7 @@ class SkippingRunner(RealRunner):
         is_pending = role not in MAKERS and any(map(deferral.is_pending, call.tensors))
         if not is_pending and self._is_cheap(call, generator):
             return self._run_known(call, generator)
-        if role is Role.ASSERTS:
+        if role is _ASSERTS:
             return None if is_pending else self._compute(call, generator)
         try:
             answer, recipe = self._plan(call)
@@ -324,7 +325,7 @@ class SkippingRunner(RealRunner):
 
 
 def _is_for_meta(call: Invocation) -> bool:
-    if device := call.kwargs.get("device"):
+    if call.kwargs and (device := call.kwargs.get("device")):
         return device.type == "meta"
     return bool(call.tensors) and call.tensors[0].is_meta and all(tensor.is_meta for tensor in call.tensors)
 

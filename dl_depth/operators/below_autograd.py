@@ -4,6 +4,7 @@ They are kept out of the registry, because a forward pass is recorded above auto
 """
 
 from collections.abc import Callable, Container
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -135,7 +136,7 @@ def with_step_rules() -> Callable[[Operator], Operator]:
             entry = operator.entry if operator.entry.kind else _UNREGISTERED.get(operator.name, operator.entry)
             if operator.name in LAYOUTS and not operator.signature.written:
                 entry = entry._replace(layout=LAYOUTS[operator.name])
-            known[operator.func] = operator._replace(entry=entry._replace(size=_SIZES.get(operator.name, entry.size)))
+            known[operator.func] = replace(operator, entry=entry._replace(size=_SIZES.get(operator.name, entry.size)))
         return known[operator.func]
 
     return changed

@@ -1,6 +1,7 @@
 """An operator, its entry in the registry, and one call of it with its arguments by name."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -64,7 +65,8 @@ class Entry(NamedTuple):
     expansion: Callable[["Invocation", ValueOf], Callable[["Invocation"], Any] | None] | None = None
 
 
-class Operator(NamedTuple):
+@dataclass(slots=True)  # quicker to read than a named tuple
+class Operator:
     """One overload of a torch operator."""
 
     func: Any

@@ -89,8 +89,8 @@ def operator_of(func: Any) -> Operator:
 
 def works_of(call: Invocation) -> list[Work]:
     """The graph's nodes for a call that has run."""
-    entry = call.operator.entry
-    return entry.works(call) if entry.works else [free_work(call)]
+    works = call.operator.entry.works
+    return works(call) if works else [free_work(call)]
 
 
 def free_work(call: Invocation) -> Work:

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +28,8 @@ _LAZY_VALUES = _keys(_KEY.Conjugate, _KEY.Negative, _KEY.ZeroTensor)
 _NOT_PLAIN = _keys(*_AUTOCAST.values()) | _AUTOGRAD
 
 
-class Signature(NamedTuple):
+@dataclass(slots=True)  # quicker to read than a named tuple
+class Signature:
     name: str  # namespace::name, without the overload
     overload: str
     arguments: tuple[str, ...]
