@@ -2,12 +2,15 @@
 
 import itertools
 from collections.abc import Sequence
+from operator import attrgetter
 from string import digits
 from typing import NamedTuple
 
 from dl_depth.analysis.layers import Layer
 from dl_depth.graph.module_paths import show_module
 from dl_depth.results.report import Report
+
+_PARAMS, _MACS = attrgetter("params"), attrgetter("macs")  # a loop has a stage for each of its operators
 
 
 class Stage(NamedTuple):
@@ -23,11 +26,11 @@ class Stage(NamedTuple):
 
     @property
     def params(self) -> int:
-        return self.times * sum(layer.params for layer in self.layers)
+        return self.times * sum(map(_PARAMS, self.layers))
 
     @property
     def macs(self) -> int:
-        return self.times * sum(layer.macs for layer in self.layers)
+        return self.times * sum(map(_MACS, self.layers))
 
     def saved_bytes(self, by_layer: dict[str, int]) -> int:
         return self.times * sum(by_layer.get(layer.name, 0) for layer in self.layers)
@@ -108,7 +111,7 @@ def _folded(stages: list[Stage], saved: dict[str, int]) -> list[Stage]:
         return signature(stage.layers), [saved.get(layer.name) for layer in stage.layers] if saved else None
 
     runs = [list(run) for _, run in itertools.groupby(stages, likeness)]
-    return [run[0]._replace(times=len(run), last_name=run[-1].name if len(run) > 1 else None) for run in runs]
+    return [run[0]._replace(times=len(run), last_name=run[-1].name) if len(run) > 1 else run[0] for run in runs]
 
 
 def to_depth(report: Report, depth: int | None) -> list[Stage]:
