@@ -1,5 +1,6 @@
 """Reading the files that users write, and writing ours so that a failure loses nothing."""
 
+import functools
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -71,13 +72,8 @@ def read_yaml(path: Path, text_keys: Sequence[str] = ()) -> YamlFile:
 
     data = read_bytes(path, MAX_YAML_BYTES)
     try:
-        _check_extent(path, data)
-        loader = yaml.SafeLoader(data)
-        root = loader.get_single_node()
-        if root is not None:
-            _refuse_repeated_keys(path, root)
-            _keep_as_typed(root, text_keys)
-        return YamlFile(path, root and loader.construct_document(root), root)
+        root = _parsed(path, data, tuple(text_keys))
+        return YamlFile(path, root and yaml.SafeLoader("").construct_document(root), root)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
@@ -89,6 +85,18 @@ def read_yaml(path: Path, text_keys: Sequence[str] = ()) -> YamlFile:
         raise DlDepthError(f"{path} is not text in UTF-8 ({error.reason}). Save it as UTF-8.") from error
     except ValueError as error:
         raise DlDepthError(f"{path}: not valid YAML: {str(error)[:200]}.") from error
+
+
+@functools.lru_cache(4)  # a sweep reads one spec many times
+def _parsed(path: Path, data: bytes, text_keys: tuple[str, ...]) -> "yaml.Node | None":
+    import yaml
+
+    _check_extent(path, data)
+    root = yaml.SafeLoader(data).get_single_node()
+    if root is not None:
+        _refuse_repeated_keys(path, root)
+        _keep_as_typed(root, text_keys)
+    return root
 
 
 def _check_extent(path: Path, data: bytes) -> None:
