@@ -196,7 +196,7 @@ class Deferrals:
         after.step = step
         step.reads.append(before)
         step.draw = (generator, before, weakref.ref(after))
-        state[1024:1028] = torch.tensor(list(len(self._states).to_bytes(4, "little")), dtype=torch.uint8, device="cpu")
+        state.numpy()[1024:1028] = list(len(self._states).to_bytes(4, "little"))
         generator.set_state(state)
         self._states[_key(generator.get_state())] = after
 

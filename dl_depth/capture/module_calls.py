@@ -25,8 +25,9 @@ class ModuleCalls:
     def __init__(self, model: nn.Module, number_of: Callable[[torch.Tensor], int] | None = None) -> None:
         """With `number_of`, a recorder's method, it also notes the dropout rates that modules hold."""
         self._number_of = weakref.WeakMethod(number_of) if number_of else lambda: None  # so that they form no cycle
-        self._paths = {id(module): torch_private.public_path(path) for path, module in model.named_modules()}
-        self.types = {self._paths[id(module)]: _type_name(module) for module in model.modules()}
+        named = [(torch_private.public_path(path), module) for path, module in model.named_modules()]
+        self._paths = {id(module): path for path, module in named}
+        self.types = {path: _type_name(module) for path, module in named}
         self.calls = [Call("", _is_leaf(model), None)]
         self.stack = [0]
         self.dropouts = Dropouts()

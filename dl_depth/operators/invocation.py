@@ -12,6 +12,7 @@ from dl_depth.graph.settings import Settings
 from dl_depth.operators.torch_private import Autocast, Signature, as_if_eager, decomposition
 
 ValueOf = Callable[[torch.Tensor], Value]
+_SCALARS = frozenset((int, float, bool, type(None)))  # most arguments are these, and `isinstance` is slow to say no
 
 
 class Work(NamedTuple):
@@ -84,8 +85,8 @@ class Operator:
 def tensors_in(items: Iterable[Any]) -> list[torch.Tensor]:
     found = []
     for item in items:
-        if type(item) is int:
-            continue  # the commonest of the rest, and the tests below are slow to say no
+        if type(item) in _SCALARS:
+            continue
         if isinstance(item, torch.Tensor):
             found.append(item)
         elif isinstance(item, (list, tuple)):
@@ -99,6 +100,8 @@ def substitute(item: Any, change: Callable[[Any], Any], kind: type = torch.Tenso
     >>> substitute([1, ("a", 2)], float, int)
     [1.0, ('a', 2.0)]
     """
+    if type(item) in _SCALARS:
+        return change(item) if type(item) is kind else item
     if isinstance(item, kind):
         return change(item)
     if isinstance(item, list):
