@@ -1,6 +1,7 @@
 """Operators that move elements and compute none: views, copies, casts, padding and concatenation."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -22,6 +23,7 @@ from dl_depth.graph.settings import (
 )
 from dl_depth.operators.elementwise import elementwise
 from dl_depth.operators.invocation import Entry, Invocation, Role, arguments, axes_of, every_tensor
+from dl_depth.operators.layouts import enlarged, shrunk
 from dl_depth.operators.registry import register
 
 
@@ -117,10 +119,24 @@ def _joined(call: Invocation) -> Join:
     return Join((call.get("dim") or 0) % call.outputs[0].dim(), is_new_axis="stack" in call.name)
 
 
-register(
-    "cat stack _stack block_diag quantized::cat quantized::cat_relu",
-    Entry(Kind.CONCAT, settings=_joined, size=lambda call: sum(tensor.numel() for tensor in call.tensors)),
-)
+def _concatenated_layout(call: Invocation) -> Any:
+    """The kernel itself gives the dtype and the order in memory, on parts that are cut down to two an axis."""
+    shapes = [part.shape for part in call.tensors]
+    if call.written or not all(shape and shape.numel() for shape in shapes):
+        return NotImplemented
+    try:
+        small = call.with_tensors(shrunk).run_whole()
+    except Exception:
+        return None  # at full size, the kernel's message has the true shapes
+    axis = call["dim"] % small.dim()
+    if len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) > 1:
+        return None
+    return enlarged(small, (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :]))
+
+
+_JOINS = Entry(Kind.CONCAT, settings=_joined, size=lambda call: sum(tensor.numel() for tensor in call.tensors))
+register("cat", _JOINS._replace(layout=_concatenated_layout))
+register("stack _stack block_diag quantized::cat quantized::cat_relu", _JOINS)
 
 
 def _padding(call: Invocation) -> Pad:

@@ -141,6 +141,13 @@ def elementwise(make):
     ]), {}  # fmt: skip
 
 
+def concatenation(make):
+    shape = make.sizes(make.choice([1, 2, 3, 4, 4, 4, 5]), high=4)
+    axis = make.randrange(len(shape))
+    parts = [make.tensor(*shape[:axis], size, *shape[axis + 1 :]) for size in make.sizes(make.randint(1, 3), high=3)]
+    return (lambda *parts: torch.cat(parts, axis - len(shape) * (len(parts) % 2))), parts, {}
+
+
 def norm(make):
     shape = make.sizes(make.randint(2, 5), high=4)
     source, (scale, mean) = make.tensor(*shape), (make.tensor(shape[1]).contiguous() for _ in range(2))
@@ -164,7 +171,7 @@ def window(make):
     ]), {}  # fmt: skip
 
 
-MAKERS = [convolution, product, attention, recurrence, elementwise, norm, window]
+MAKERS = [convolution, product, attention, recurrence, elementwise, concatenation, norm, window]
 MAKERS += [grouped_product] if hasattr(F, "grouped_mm") else []
 
 
