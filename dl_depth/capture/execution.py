@@ -107,7 +107,7 @@ def record(
             recorder.modules.following(),
             interceptor.intercepting(),
         ):
-            result = with_stack_room(lambda: run_forward(subject, model, arguments, recorder))
+            result = with_stack_room(run_forward, subject, model, arguments, recorder)
     except ForwardFailed as failure:
         failure.model, failure.graph = subject.name, recorder.finish([], failure=str(failure))
         if not repairer:

@@ -6,13 +6,13 @@ from typing import TypeVar
 _Result = TypeVar("_Result")
 
 
-def with_stack_room(work: Callable[[], _Result]) -> _Result:
+def with_stack_room(work: Callable[..., _Result], *args: object) -> _Result:
     """Calls `work` with room for some thousands of frames in one block of memory.
 
     CPython keeps frames in blocks of 16 kB, and unmaps a block as soon as it is empty. A loop whose calls cross the
     end of one makes two system calls and a page fault for each, which can double the time of a pass.
     """
-    return work()
+    return work(*args)
 
 
 # A frame of this many words gets a block of twice the size, and leaves the other half to those that follow it.
