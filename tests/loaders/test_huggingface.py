@@ -303,6 +303,18 @@ def test_decoding_agrees_with_a_real_run(config):
     assert 2 * found.macs == counter.get_total_flops()
 
 
+@pytest.mark.parametrize("tokens", [5, 40])
+def test_a_scan_in_python_costs_its_closed_form(tokens):
+    """Mamba-130M at full width, so that the steps of its scan are skipped as in a long pass."""
+    layers, width, inner, state, rank, taps, words = 2, 768, 1536, 16, 48, 4, 50280
+    config = {"model_type": "mamba", "architectures": ["MambaForCausalLM"], "vocab_size": words}
+    report = dl_depth.profile(saved(config | {"hidden_size": width, "num_hidden_layers": layers}), [f"1x{tokens}"])
+    projections = width * 2 * inner + inner * (rank + 2 * state) + rank * inner + inner * width
+    convolution = inner * taps * (tokens + taps - 1)  # it pads both ends, and then cuts one off
+    block = tokens * (projections + inner * state) + convolution
+    assert report.macs.total == layers * block + tokens * width * words
+
+
 def test_the_cache_holds_keys_and_values_for_each_grouped_head(cli):
     model = saved(LLAMA | {"num_key_value_heads": 1, "use_cache": False})
     found = cli("profile", model, "-i", "3x50", "--decode", "--json").json["decode"]
