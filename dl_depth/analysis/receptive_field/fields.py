@@ -139,9 +139,10 @@ class ReceptiveFields:
         if not any(map(fields.__getitem__, node.inputs)):
             return [self._looked_up(node, values[output].shape) for output in node.outputs]
         node = self._with_implied_settings(node)
-        # Where the index makes no difference, the steps of a loop share one entry.
-        is_step = type(node.settings) is Select and id(fields[node.inputs[0]]) in self._in_one_piece
-        facts: list[object] = [node.op, node.kind, node.settings.axis if is_step else node.settings, len(node.inputs)]
+        settings: object = node.settings
+        if isinstance(settings, Select) and id(fields[node.inputs[0]]) in self._in_one_piece:
+            settings = settings.axis  # the index makes no difference, so the steps of a loop share one entry
+        facts = [node.op, node.kind, settings, len(node.inputs)]
         for value in node.inputs + node.outputs:
             facts += id(fields[value]), values[value].shape
         found = self._results.get(key := tuple(facts))
