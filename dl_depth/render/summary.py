@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from dl_depth.analysis.layers import Layer
 from dl_depth.render.stages import Stage, opened, whole_model
 from dl_depth.results.report import Report
 
@@ -16,7 +17,7 @@ _LONGEST_LABEL = 30
 def summary(report: Report) -> list[Stage]:
     """Modules that hold most of the cost are opened, and small neighbours are joined."""
     stages = _with_dominant_opened(report)
-    if sum(bool(stage.macs) for stage in stages) <= _FEW_COSTLY_STAGES:
+    if any(stage.path for stage in stages) and sum(bool(stage.macs) for stage in stages) <= _FEW_COSTLY_STAGES:
         stages = [part for stage in stages for part in _down_to_blocks(report, stage)]
     position = {layer.name: index for index, layer in enumerate(report.layers)}
     stages.sort(key=lambda stage: position[stage.layers[0].name])
@@ -25,9 +26,10 @@ def summary(report: Report) -> list[Stage]:
     is_crowded = len(stages) > MOST_STAGES
 
     def adds_nothing(previous: Stage, stage: Stage) -> bool:
-        is_minor = not stage.macs and _share(report, stage) < 0.01
-        is_plain_function = not stage.params and _is_function(stage) and stage.output_shape == previous.output_shape
-        return is_minor and not previous.last_name and (is_crowded or is_plain_function)
+        params = stage.params
+        if stage.macs or previous.last_name or (params and _share(report, stage) >= 0.01):
+            return False
+        return is_crowded or (not params and _is_function(stage) and stage.output_shape == previous.output_shape)
 
     runs = _runs(stages, adds_nothing)
     while len(runs) > 8 * MOST_STAGES:
@@ -120,7 +122,9 @@ def _parent(stage: Stage) -> str:
 
 
 def _are_blocks_of_one_stack(first: Stage, second: Stage) -> bool:
-    are_blocks = all(stage.path and stage.name.rpartition(".")[2].isdigit() for stage in (first, second))
+    if not (first.path and second.path):
+        return False
+    are_blocks = all(stage.name.rpartition(".")[2].isdigit() for stage in (first, second))
     return are_blocks and _parent(first) == _parent(second) and first.output_shape == second.output_shape
 
 
@@ -133,7 +137,9 @@ def _joined(run: list[Stage]) -> Stage:
     if len(run) == 1:
         return run[0]
     last = next((stage for stage in reversed(run) if stage.macs or not _is_function(stage)), run[0])
-    layers = [layer for stage in run for _ in range(stage.times) for layer in stage.layers]
+    layers: list[Layer] = []
+    for stage in run:
+        layers += [*stage.layers] * stage.times
     return Stage(
         run[0].name,
         "",
