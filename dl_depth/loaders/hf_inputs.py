@@ -27,7 +27,8 @@ def setting(config: Any, *names: str, default: Any = None) -> Any:
     """The first of these settings in the config or in its towers, outermost first."""
     parts = [config]
     for part in parts:
-        parts += filter(None, (getattr(part, tower, None) for tower in _TOWERS))
+        # Only stored ones: a property may make a new config each time, which has that property too.
+        parts += filter(None, map(getattr(part, "__dict__", {}).get, _TOWERS))
     found = (getattr(part, name, None) for part in parts for name in names)
     return next((value for value in found if value), default)
 

@@ -3,8 +3,10 @@
 import json
 
 import pytest
+import transformers
 
 import dl_depth
+from dl_depth.loaders.hf_inputs import setting
 
 LAYERS = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXT = LAYERS | {"vocab_size": 100, "num_key_value_heads": 2}
@@ -93,3 +95,7 @@ def test_the_note_gives_the_fault_of_the_arrangement_that_got_furthest(write):
     settings = {"text_config": TEXT | {"moe_num_experts": 2}, "vision_config": VISION}
     write("model/config.json", json.dumps({"model_type": "aria", "architectures": ["AriaModel"]} | settings))
     assert "Number of patches 16 not found" in dl_depth.profile("hf:model").notes[0]
+
+
+def test_the_search_for_a_setting_ends_in_a_config_that_makes_its_parts():
+    assert setting(transformers.WavTokenizerConfig(), "image_size", default=7) == 7
