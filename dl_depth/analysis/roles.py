@@ -2,13 +2,23 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Protocol, TypeVar
 
 from dl_depth.analysis.bottlenecks import LayerCost
 from dl_depth.analysis.layers import Layer
 
 _IN_A_BLOCK = re.compile(r"((?:.*?\.)??)([0-9]+)(\.[^.]+|$)")
 _FEWEST_REPEATS = 3
+
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+Row = TypeVar("Row", bound=_Named)
 
 
 def role_costs(layers: list[Layer], containers: dict[str, str]) -> list[LayerCost]:
@@ -64,3 +74,14 @@ def folded_blocks(blocks: list[LayerCost]) -> list[LayerCost]:
         else own[0]
         for (stack, params, macs), own in alike.items()
     ]
+
+
+def by_repeats(rows: Sequence[Row], roles: Sequence[LayerCost]) -> dict[str, list[Row]]:
+    """Rows by name, with those of each stack that has roles under one, such as `layers.*.mlp.up x32`."""
+    stacks = {role.module.partition("*")[0] for role in roles if "*" in role.module}
+    groups: dict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        found = re.match(r"((?:.*?\.)??)[0-9]+(?=[.:#]|$)", row.name)
+        groups[f"{found[1]}*{row.name[found.end() :]}" if found and found[1] in stacks else row.name].append(row)
+    counts = {name: len({row.name for row in own}) for name, own in groups.items()}
+    return {f"{name} x{counts[name]}" if counts[name] > 1 else own[0].name: own for name, own in groups.items()}

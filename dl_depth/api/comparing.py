@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,6 +63,7 @@ def compare(
 
     A mapping gives the models labels. `sweep` gives values to arguments, or to symbols in the inputs' shapes.
     """
+    fail_on, keep, columns = ([each] if isinstance(each, str) else each for each in (fail_on, keep, columns))
     limits, filters = list(map(parse_limit, fail_on)), list(map(parse_limit, keep))
     key = _known(sort, SORT_KEYS, "sort by") if sort else ""
     columns = [_known(name, COLUMNS, "show") for name in columns]
@@ -73,7 +75,11 @@ def compare(
     train_step = train_step or any(metric.needs_step for metric in wanted)
     step = step_settings(train_step, optimizer, amp, checkpoint, shards)
     decode = decode or any(metric.needs_decoding for metric in wanted)
-    labelled = models.items() if isinstance(models, Mapping) else [(None, model) for model in models]
+    labelled = (
+        zip(map(str, models), models.values(), strict=True)
+        if isinstance(models, Mapping)
+        else zip(repeat(None), models)
+    )
     given = [
         Request(model, inputs, args, device, inputs_from, dtype, step, decode, label=label) for label, model in labelled
     ]
@@ -109,9 +115,11 @@ def compare(
                 raise
             failures.append(Failure(request.name, str(error)))
     if reference is None:
-        raise DlDepthError(
-            f"No model could be profiled. {failures[0].error}" if failures else "There is no model to compare."
-        )
+        if not failures:
+            raise DlDepthError("There is no model to compare.")
+        symbol = next((key for key in requests[0].args or () if key in (sweep or ()) and key.isupper()), None)
+        hint = f" If {symbol} is a size, write it in the input, as in -i 1x3x{symbol}x{symbol}." if symbol else ""
+        raise DlDepthError(f"No model could be profiled. {failures[0].error}{hint}")
     is_diff = len(kept) == 2 and not dropped and not failures and not sweep
     base = architecture_of(reference)
     changes = diff(base, architecture_of(kept[1])) if is_diff else []

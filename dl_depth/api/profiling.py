@@ -1,6 +1,6 @@
 """profile() and bottleneck()."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from dl_depth.loaders.inputs import Inputs
 
-Model: TypeAlias = "str | Path | nn.Module | Report"
+Model: TypeAlias = "str | Path | nn.Module | Callable[..., nn.Module] | Report"
 Dtype: TypeAlias = "str | torch.dtype | None"
 Args: TypeAlias = Mapping[str, Any] | None
 
@@ -57,7 +57,7 @@ def profile(
     """
     check_threads(threads, latency)
     target = None if hardware is None else parse_hardware(hardware)
-    limits = list(map(parse_limit, fail_on))
+    limits = list(map(parse_limit, [fail_on] if isinstance(fail_on, str) else fail_on))
     context_budget = parse_bytes(str(fit), "--fit") if decode and fit is not None else None
     batch_budget = fit if train_step or not decode else None
     step = step_settings(train_step or needs_step(limits), optimizer, amp, checkpoint, shards, batch_budget)
@@ -79,6 +79,7 @@ def bottleneck(
     latency: bool = False,
     threads: int | None = None,
     hardware: str | None = None,
+    decode: bool = False,
     dtype: Dtype = None,
     train_step: bool = False,
     optimizer: str | None = None,
@@ -91,7 +92,16 @@ def bottleneck(
     request = Request(model, inputs, args, device, inputs_from, dtype, step)
     if latency and request.is_saved:
         raise DlDepthError("A saved report cannot be timed. Pass the model itself, or leave out --latency.")
-    report = examine(request, hardware=None if hardware is None else parse_hardware(hardware)).unbroken()
+    if decode and (latency or step or request.is_saved):
+        raise DlDepthError(
+            "--decode ranks the layers of one more token. It takes no --latency, training step or saved report."
+        )
+    target = None if hardware is None else parse_hardware(hardware)
+    report = examine(request, hardware=target).unbroken()
+    if decode:
+        from dl_depth.measure.decoding import step_report
+
+        return replace(find_bottlenecks(step_report(request, report, target), top), is_decoding=True)
     if not latency:
         return find_bottlenecks(report, top)
     from dl_depth.measure.timed_bottlenecks import timed_bottlenecks

@@ -33,6 +33,9 @@ from dl_depth.graph.nodes import Graph
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.units import show_bytes
 
+# A real run rules out that skipping caused a failure. Past this size it would take minutes, for the same error.
+_WORTH_CONFIRMING = 2**31  # bytes
+
 
 def capture(subject: Subject, device: torch.device | None = None, *, always_spread: bool = False) -> Graph:
     """The graph of one pass in eval mode. If operands do not fit, its nodes say so and the pass carries on.
@@ -80,6 +83,9 @@ class _Attempts:
             if self._device is None or graph.is_broken:
                 return graph
         except PassFailed as error:
+            is_worth_it = self._subject.explains_failures and self._needed <= _WORTH_CONFIRMING
+            if self._device is None and not is_worth_it:
+                raise
             failure = error
         except NeedsRealRun:
             pass
@@ -104,7 +110,7 @@ class _Attempts:
 
     def _with_repair(self, *, real: bool) -> Graph:
         """Repairs only after a failure, because a model may catch its own shape errors."""
-        with suppress(PassFailed):
+        with suppress(PassFailed) if self._subject.explains_failures else nullcontext():
             return self._attempt(real=real).graph
         if self._calls_autograd and not self._subject.needs_gradients:
             self._subject.needs_gradients = True

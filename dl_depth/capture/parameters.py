@@ -17,6 +17,12 @@ def declare_packed(tensor: torch.Tensor, size: float | None) -> None:
     setattr(tensor, _PACKED_BYTES, size)
 
 
+def packed_bytes(tensor: torch.Tensor) -> int | None:
+    """What its checkpoint takes, if that is quantized in a known way."""
+    size = getattr(tensor, _PACKED_BYTES, None)
+    return None if size is None else round(size)
+
+
 def find_parameters(model: nn.Module) -> list[tuple[Any, Parameter]]:
     """Each parameter's tensor, or the opaque object that holds it when quantized, with its description."""
     named = [(torch_private.public_path(name), tensor) for name, tensor in model.named_parameters()]

@@ -50,6 +50,8 @@ class Subject:
     dtype: torch.dtype | None = None  # what the model is cast to
     casts_a_copy: bool = False  # because the module itself belongs to someone else
     notes: Sequence[str] = ()  # what its loader has to say
+    positions: int | None = None  # the most tokens in a sequence, if its config says
+    explains_failures: bool = True  # if not, a pass that fails is neither repaired nor run again for real
     # What recording a pass has shown, which later runs need too.
     fills: Fills = field(default_factory=dict)
     needs_gradients: bool = False  # the forward pass takes a derivative

@@ -30,6 +30,7 @@ def bottleneck(
     latency: Annotated[bool, typer.Option("--latency", help="Time each layer, and the rewrites.")] = False,
     threads: options.Threads = None,
     hardware: options.Hardware = None,
+    decode: Annotated[bool, typer.Option("--decode", help="Rank the layers for one more token.")] = False,
     train_step: options.TrainStep = False,
     optimizer: options.Optimizer = None,
     amp: options.Amp = None,
@@ -53,6 +54,7 @@ def bottleneck(
         latency,
         threads,
         hardware,
+        decode,
         train_step,
         optimizer,
         amp,
@@ -68,7 +70,7 @@ def bottleneck(
         found = profiling.bottleneck(
             model, inputs, parse_args(args), device, inputs_from=inputs_from, top=top, dtype=dtype,
             train_step=train_step, optimizer=optimizer, amp=amp, checkpoint=checkpoint or (), latency=latency,
-            threads=threads, hardware=hardware,
+            threads=threads, hardware=hardware, decode=decode,
         )  # fmt: skip
         printer.show(found)
     elif in_channels is None or out_channels is None or any(for_a_model):

@@ -43,6 +43,10 @@ def shape_words(text: str) -> list[str]:
     return [part for word in words for part in (word.split() or [""])]
 
 
+def is_tokens(item: Input) -> bool:
+    return len(item.shape) == 2 and (item.dtype or "").startswith("int")
+
+
 def parse_shape(text: str) -> Shape:
     """
     >>> parse_shape("(1, 3, 224, 224)") == parse_shape("1X3×224x224")
@@ -55,8 +59,10 @@ def sizes_from(words: Sequence[str], text: str) -> Shape:
     for word in words:
         if not re.fullmatch(r"[0-9]{1,30}", word) or int(word) == 0:
             found = repr(word) if word else "an empty axis"
+            sweep = f", or give compare its values with --sweep {word}=160,224" if word.isidentifier() else ""
             raise DlDepthError(
-                f"Cannot read the shape {text!r}: {found} is not a positive whole number. Write it like 1x3x224x224."
+                f"Cannot read the shape {text!r}: {found} is not a positive whole number. "
+                f"Write it like 1x3x224x224{sweep}."
             )
     shape = tuple(map(int, words))
     if len(shape) > MAX_AXES or math.prod(shape) > MAX_ELEMENTS:

@@ -45,7 +45,8 @@ def parse_hardware(text: str) -> Hardware:
         return _from_figures(text)
     known = accelerators()
     for key, hardware in known.items():
-        if bare_name(text) in (bare_name(key), bare_name(hardware.name)):
+        names = (key, hardware.name, f"{key}-{hardware.memory_bytes // 10**9}gb")
+        if bare_name(text) in map(bare_name, names):
             return hardware
     raise DlDepthError(
         f"Unknown hardware {text!r}.{did_you_mean(text, known)} Use {listed(known, 'or', len(known))}; or give a "

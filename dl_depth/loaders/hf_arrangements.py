@@ -54,8 +54,8 @@ def _with_layout(config: Any, name: str, shape: Shape) -> Iterator[Arrangement]:
     """Those in which other arguments say how the patches or tiles lie."""
     batch, channels, height, width = shape
     patch, merge = _patch(config), _merge(config)
-    rows, columns, area = height // patch, width // patch, channels * patch * patch
-    count, frames = rows * columns, _frames(config)
+    rows, columns = (max(round(side / patch / merge), 1) * merge for side in (height, width))  # as processors resize
+    count, area, frames = rows * columns, channels * patch * patch, _frames(config)
     forms = ((frames * area,), (channels, patch, patch), (frames, patch, patch, channels))
     for form in forms:
         flat = {name: (batch * count, *form), "image_grid_thw": [[1, rows, columns]] * batch}

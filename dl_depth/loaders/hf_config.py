@@ -118,7 +118,9 @@ class Configuration:
                 config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             config.name_or_path = ""
             named = (getattr(part, "dtype", None) for part in (config, *(part for _, part in _parts(config))))
-            _set_dtype(config, next((dtype for dtype in named if dtype in BUILD_DTYPES), torch.float32))
+            # What a quantized checkpoint leaves alone has 16 bits.
+            usual = torch.bfloat16 if settings.get("quantization_config") else torch.float32
+            _set_dtype(config, next((dtype for dtype in named if dtype in BUILD_DTYPES), usual))
         except Exception as error:
             raise invalid_config(self._reference, error) from error
         return config

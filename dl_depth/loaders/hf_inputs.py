@@ -44,6 +44,11 @@ def text_config(config: Any) -> Any:
     return getattr(config, "text_encoder", None) or _inner(config).get_text_config()
 
 
+def positions_of(config: Any) -> int | None:
+    """Some configs write -1 for no limit."""
+    return max(getattr(text_config(config), "max_position_embeddings", None) or 0, 0) or None
+
+
 def _inner(config: Any) -> Any:
     """A policy for robots wraps a whole vision-language model."""
     return getattr(config, "vlm_config", config)
@@ -76,8 +81,7 @@ def _rows(model: Any, name: str) -> int:
 
 
 def _tokens(config: Any) -> tuple[int, ...]:
-    positions = getattr(text_config(config), "max_position_embeddings", None) or TOKENS
-    return (min(TOKENS, positions) if positions > 0 else TOKENS,)
+    return (min(TOKENS, positions_of(config) or TOKENS),)
 
 
 def _pixels(config: Any) -> tuple[int, ...]:

@@ -19,6 +19,7 @@ from dl_depth.capture.subject import Arguments
 from dl_depth.graph.shapes import Input, Shape
 from dl_depth.loaders.hf_arrangements import Arrangement, arrangements, picture_shape, sound_shape, tensors_for
 from dl_depth.loaders.hf_inputs import TOKENS, default_inputs, placeholder_of, setting, text_config
+from dl_depth.loaders.inputs import TooFewTokens
 from dl_depth.support.errors import DlDepthError
 
 # These are 1 at each placeholder.
@@ -88,13 +89,16 @@ class MediaInputs:
             )
             return Arguments(wanted.args, rest)
         index, count = found
-        length = text.shape[1] if has_text else text.shape[1] + count
-        if length < count:
-            raise DlDepthError(
-                f"{source} takes {count} placeholder tokens, and input_ids has only {length}. Make it longer."
+        images, left_over = divmod(source.shape[0], text.shape[0])
+        if left_over:
+            raise DlDepthError(f"{source} cannot be shared out over {text.shape[0]} sequences. Give each as many.")
+        length = text.shape[1] if has_text else text.shape[1] + images * count
+        if length < images * count:
+            raise TooFewTokens(
+                f"{source} takes {images * count} placeholder tokens, and input_ids has only {length}. Make it longer."
             )
         media = tensors_for(_arrangements(model, medium, source.shape)[index], model.dtype)
-        made = _text(model, medium, (text.shape[0], length), count) | media
+        made = _text(model, medium, (text.shape[0], length), count, images) | media
         return Arguments(wanted.args, made | {name: item for name, item in rest.items() if name != "input_ids"})
 
 
@@ -200,22 +204,26 @@ def _on(device: torch.device, tensors: Tensors) -> Tensors:
     return with_tensors(tensors, lambda tensor: tensor.to(device))
 
 
-def _text(model: Any, medium: Medium, shape: Shape, count: int) -> Tensors:
+def _text(model: Any, medium: Medium, shape: Shape, count: int, images: int = 1) -> Tensors:
     """Placeholders, then ordinary tokens, and the arguments that have an entry for each token."""
-    accepted, start = _arguments(model), min(1, shape[1] - count)
+    accepted = _arguments(model)
     if "input_ids" not in accepted:
         return {}
     marks = torch.zeros(shape, dtype=torch.int64, device="cpu")
-    marks[:, start : start + count] = 1
+    spare = shape[1] - images * count
+    gap = min(2, spare // images)  # for the markers of each image's start and end
+    runs = [range(start, start + count) for start in (min(1, spare) + at * (count + gap) for at in range(images))]
+    for run in runs:
+        marks[:, run.start : run.stop] = 1
     beside = {name: marks.clone() for name in _MARKERS if medium.word == "image"}
     beside |= {"attention_mask": torch.ones_like(marks)} if medium.word == "audio" else {}
     beside["image_attention_mask"] = torch.ones((*shape, 1), dtype=torch.bool, device="cpu")
     beside["bbox"] = torch.zeros((*shape, 4), dtype=model.dtype, device="cpu")
-    tokens = _tokens(model.config, medium, shape, range(start, start + count))
+    tokens = _tokens(model.config, medium, shape, runs)
     return {"input_ids": tokens} | {name: tensor for name, tensor in beside.items() if name in accepted}
 
 
-def _tokens(config: Any, medium: Medium, shape: Shape, places: range) -> torch.Tensor:
+def _tokens(config: Any, medium: Medium, shape: Shape, runs: list[range]) -> torch.Tensor:
     words, placeholder = text_config(config), placeholder_of(config, medium.word)
     special = {
         value
@@ -225,10 +233,11 @@ def _tokens(config: Any, medium: Medium, shape: Shape, places: range) -> torch.T
     }
     span = widest_span(words.vocab_size, special | {0, placeholder or 0})
     tokens = span.spread(torch.empty(shape, dtype=torch.int64, device="cpu"))
-    if placeholder is not None:
-        tokens[:, places.start : places.stop] = placeholder
-    for place, edge in ((places.start - 1, "start"), (places.stop, "end")):
-        marker = getattr(config, f"{medium.word}_{edge}_token_id", None)
-        if isinstance(marker, int) and marker < words.vocab_size and 0 <= place < shape[1]:
-            tokens[:, place] = marker
+    markers = [getattr(config, f"{medium.word}_{edge}_token_id", None) for edge in ("start", "end")]
+    for run in runs:
+        for place, marker in zip((run.start - 1, run.stop), markers, strict=True):
+            if isinstance(marker, int) and marker < words.vocab_size and 0 <= place < shape[1]:
+                tokens[:, place] = marker
+    for run in runs if placeholder is not None else ():
+        tokens[:, run.start : run.stop] = placeholder or 0
     return tokens

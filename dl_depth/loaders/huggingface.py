@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from dl_depth.loaders import quantization
-from dl_depth.loaders.hf_inputs import text_config
+from dl_depth.loaders.hf_inputs import positions_of, text_config
 from dl_depth.loaders.hf_media import MediaInputs
 from dl_depth.loaders.hub import ConfigFile, offline, read_config
 from dl_depth.loaders.kinds import Context, Loaded
@@ -76,7 +76,14 @@ def _from_transformers(
         return model
 
     media = MediaInputs(notes)
-    return Loaded(f"hf:{reference}", build, media.defaults, complete_inputs=media.complete, notes=notes)
+    return Loaded(
+        f"hf:{reference}",
+        build,
+        media.defaults,
+        complete_inputs=media.complete,
+        notes=notes,
+        positions=positions_of(config),
+    )
 
 
 def _built_in(dtype: torch.dtype, build: Callable[[], nn.Module]) -> nn.Module:

@@ -10,11 +10,16 @@ from torch import nn
 from dl_depth.capture.containers import find_tensors
 from dl_depth.capture.integers import Fills
 from dl_depth.capture.subject import Arguments
-from dl_depth.graph.shapes import Input, parse_input
+from dl_depth.graph.shapes import Input, is_tokens, parse_input
+from dl_depth.loaders.request import dtype_name
 from dl_depth.support.errors import DlDepthError
 
 Inputs = Sequence[Any] | Mapping[str, Any] | str | torch.Tensor | None
 _SAME_ROLE = {"inputs_embeds": "input_ids", "decoder_inputs_embeds": "decoder_input_ids"}
+
+
+class TooFewTokens(DlDepthError):
+    """The text has no room for the placeholders of its images."""
 
 
 class Fit(NamedTuple):
@@ -23,6 +28,7 @@ class Fit(NamedTuple):
     classes: int | None = None
     size: int | None = None
     batch: Callable[[int], int] | None = None  # given the first input's
+    more_tokens: int = 0  # in each sequence of the first input that holds tokens
 
     def set_classes(self, args: dict[str, Any], name: str) -> None:
         if self.classes:
@@ -31,6 +37,7 @@ class Fit(NamedTuple):
     def applied_to(self, given: Arguments) -> Arguments:
         if self.size and not given.args and not given.kwargs:
             given = Arguments((Input((1, 3, self.size, self.size)),), {})
+        given = _lengthened(given, self.more_tokens) if self.more_tokens else given
         shapes = [item.shape for item in (*given.args, *given.kwargs.values()) if isinstance(item, Input)]
 
         def fitted(item: Any) -> Any:
@@ -43,6 +50,28 @@ class Fit(NamedTuple):
             )
 
         return Arguments(tuple(map(fitted, given.args)), {name: fitted(item) for name, item in given.kwargs.items()})
+
+
+def _lengthened(given: Arguments, more: int) -> Arguments:
+    """Masks and the like grow with their tokens, but a decoder's own tokens stay as they are."""
+
+    def described(item: Any) -> Any:
+        return Input(tuple(item.shape), dtype_name(item.dtype)) if isinstance(item, torch.Tensor) else item
+
+    named = [("", item) for item in given.args] + list(given.kwargs.items())
+    sides = [(name.startswith("decoder_"), described(item)) for name, item in named]
+    tokens = [(side, item.shape) for side, item in sides if isinstance(item, Input) and is_tokens(item)]
+
+    def changed(name: str, item: Any) -> Any:
+        own = described(item)
+        if not isinstance(own, Input) or (name.startswith("decoder_"), own.shape) not in tokens[:1]:
+            return item
+        return replace(own, shape=(own.shape[0], max(own.shape[1] + more, 1)))
+
+    return Arguments(
+        tuple(changed("", item) for item in given.args),
+        {name: changed(name, item) for name, item in given.kwargs.items()},
+    )
 
 
 def read_inputs(inputs: Inputs) -> Arguments:

@@ -4,7 +4,7 @@
 """
 
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -36,6 +36,7 @@ class Loaded(NamedTuple):
     # Adds the inputs that follow from the others. It is given the module, the inputs so far, and the user's own.
     complete_inputs: "Callable[[Any, Arguments, Arguments], Arguments] | None" = None
     notes: Sequence[str] = ()  # for the report; building the model and its inputs may add to them
+    positions: int | None = None  # the most tokens in a sequence
 
 
 class Context(NamedTuple):
@@ -46,6 +47,7 @@ class Context(NamedTuple):
     stack: ExitStack  # lasts as long as the model is in use
     imports: "Imports"
     positional: list[Any]  # a loader that can name these moves them into `args`
+    swept: Collection[str] = ()  # the arguments that a positional one does not replace
 
 
 class Loader(NamedTuple):

@@ -35,7 +35,7 @@ def open_model(request: Request, fit: Fit = _AS_GIVEN) -> Iterator[Subject]:
         isolation.seed_everything(SEED)
         with devices.Redirection(devices.CPU).applied():
             positional = list(request.positional)
-            loaded = _load(request.model, Context(args, fit, stack, imports, positional))
+            loaded = _load(request.model, Context(args, fit, stack, imports, positional, request.swept))
             if positional:
                 raise DlDepthError(f"{loaded.name} takes its arguments by name, as in {loaded.name}(num_classes=10).")
             supply = _input_function(inputs_from, imports) if inputs_from else None
@@ -74,6 +74,7 @@ def open_model(request: Request, fit: Fit = _AS_GIVEN) -> Iterator[Subject]:
             file=loaded.file,
             args=args,
             notes=loaded.notes,
+            positions=loaded.positions,
             makes_up_inputs=not supply and (has_shapes or not has_inputs),
         )
         yield subject

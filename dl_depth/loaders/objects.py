@@ -21,8 +21,12 @@ def from_instance(model: Any, context: Context) -> Loaded:
     if inspect.ismethod(model) and isinstance(model.__self__, nn.Module):
         name = f"{type(model.__self__).__name__}.{model.__name__}"
         return _from_object(lambda: model.__self__, name, context)._replace(method=model.__name__)
+    if inspect.isclass(model) or inspect.isfunction(model):
+        return _from_object(lambda: model, model.__name__, context)
     if not isinstance(model, nn.Module | ExportedProgram):
-        raise DlDepthError(f"A model is a MODEL string or a torch.nn.Module, not a {type(model).__name__}.")
+        raise DlDepthError(
+            f"A model is a MODEL string, a torch.nn.Module, or its class or factory, not a {type(model).__name__}."
+        )
     return _from_object(lambda: model, type(model).__name__, context)
 
 
@@ -37,7 +41,8 @@ def from_code(reference: str, context: Context) -> Loaded:
 
     for parameter in [] if isinstance(find(), nn.Module) else _parameters(find()) or []:
         if context.positional and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
-            context.args[parameter.name] = context.positional.pop(0)
+            given = context.positional.pop(0)
+            context.args[parameter.name] = context.args[parameter.name] if parameter.name in context.swept else given
         if parameter.name in _CLASS_COUNTS:
             context.fit.set_classes(context.args, parameter.name)
     file = Path(target).expanduser() if target.lower().endswith(".py") else None

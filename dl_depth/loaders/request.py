@@ -1,5 +1,6 @@
 """What a user asks to have run."""
 
+import inspect
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ class Request:
     context_budget: int | None = None  # bytes, for the longest context that fits
     label: str | None = None  # shown in place of the model's name
     positional: tuple[Any, ...] = ()  # arguments without names
+    swept: tuple[str, ...] = ()  # the arguments that a sweep has set
 
     def __post_init__(self) -> None:
         """A MODEL string may bring a label and arguments of its own, which take precedence."""
@@ -60,7 +62,11 @@ class Request:
 
     @property
     def _own_name(self) -> str:
-        return str(self.model) if isinstance(self.model, str | Path) else type(self.model).__name__
+        if isinstance(self.model, str | Path):
+            return str(self.model)
+        return (
+            self.model if inspect.isclass(self.model) or inspect.isfunction(self.model) else type(self.model)
+        ).__name__
 
     @property
     def is_saved(self) -> bool:

@@ -154,7 +154,8 @@ def load_spec(path: Path, args: dict[str, Any]) -> Spec:
     for name in args:
         if name not in SETTINGS:
             raise DlDepthError(
-                f"A spec has no argument {name!r}.{did_you_mean(name, SETTINGS)} It takes {listed(SETTINGS)}."
+                f"A spec has no argument {name!r}.{did_you_mean(name, SETTINGS)} It takes {listed(SETTINGS)}. "
+                "A model from torchvision:NAME or timm:NAME takes those of its library."
             )
     file = read_yaml(path)
     if not args or not isinstance(file.data, dict):

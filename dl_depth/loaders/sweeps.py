@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -53,8 +53,14 @@ def _has_symbol(inputs: Any, key: str) -> bool:
     return any(isinstance(item, str) and _with_symbol(item, key, 0) != item for item in items)
 
 
+def _is_list(values: Any) -> bool:
+    return isinstance(values, Collection) and not isinstance(values, str)
+
+
 def swept(requests: Sequence[Request], sweep: Sweep) -> list[tuple[Request, dict[str, Any]]]:
     """Each with its values. The last key changes fastest."""
+    if not isinstance(sweep, Mapping) or not all(map(_is_list, sweep.values())):
+        raise DlDepthError(f"Cannot read the sweep {sweep!r}. Give each key a list, as in {{'width': [32, 64]}}.")
     count = len(requests) * math.prod(map(len, sweep.values()))
     if sweep and not 0 < count <= MOST_COMBINATIONS:
         raise DlDepthError(f"This sweep has {count:,} combinations. Give it from 1 to {MOST_COMBINATIONS}.")
@@ -70,5 +76,7 @@ def swept(requests: Sequence[Request], sweep: Sweep) -> list[tuple[Request, dict
             else:
                 args[key] = value
         shown = " ".join([request.name, *(f"{key}={value}" for key, value in point.items())])
-        found.append((replace(request, inputs=inputs, args=args, label=shown) if point else request, point))
+        found.append(
+            (replace(request, inputs=inputs, args=args, label=shown, swept=tuple(point)) if point else request, point)
+        )
     return found

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -11,12 +11,16 @@ from torch import nn
 from dl_depth.analysis.caches import CACHE_NAMES
 from dl_depth.analysis.experts import find_routing
 from dl_depth.capture import containers, parameters
+from dl_depth.capture.devices import parse_device
 from dl_depth.capture.execution import ForwardFailed, run_forward
 from dl_depth.capture.forward import capture
 from dl_depth.capture.integers import Fills
 from dl_depth.capture.subject import Arguments, Subject
 from dl_depth.graph.nodes import Graph, Kind
+from dl_depth.loaders.loading import open_model
+from dl_depth.loaders.request import Request
 from dl_depth.results.decoding import Decode
+from dl_depth.results.report import Report, build_report
 from dl_depth.results.roofline import Hardware, decoding_roofline
 from dl_depth.support.errors import DlDepthError
 
@@ -63,10 +67,23 @@ def record_step(subject: Subject, device: torch.device | None) -> tuple[Graph, i
         raise ForwardFailed(f"{cause}\n--decode needs room for one more token. Try a shorter input.") from error
 
 
-def measure_decoding(subject: Subject, device: torch.device | None, hardware: Hardware | None = None) -> Decode:
+def _unbroken_step(subject: Subject, device: torch.device | None) -> tuple[Graph, int]:
     graph, cache_bytes = record_step(subject, device)
     if graph.is_broken:
         raise DlDepthError(f"The cached pass of {subject.name} fails on its shapes. Leave out --decode.")
+    return graph, cache_bytes
+
+
+def step_report(request: Request, prompt: Report, hardware: Hardware | None) -> Report:
+    """A report of the step alone, under the name and the inputs of its prompt."""
+    with open_model(request) as subject:
+        graph, _ = _unbroken_step(subject, None if request.device is None else parse_device(request.device))
+    roofline = decoding_roofline(find_routing(graph).graph, hardware) if hardware else None
+    return replace(build_report(graph, prompt.model, {}), inputs=prompt.inputs, roofline=roofline)
+
+
+def measure_decoding(subject: Subject, device: torch.device | None, hardware: Hardware | None = None) -> Decode:
+    graph, cache_bytes = _unbroken_step(subject, device)
     graph = find_routing(graph).graph
     complete = all(node.kind is not Kind.UNKNOWN for node in graph.nodes)
     roofline = decoding_roofline(graph, hardware) if hardware else None

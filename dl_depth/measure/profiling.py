@@ -66,6 +66,6 @@ def examine(
     if request.context_budget and report.decode:
         from dl_depth.measure.context import fit_context
 
-        fit = fit_context(request, report, request.context_budget, report.decode.cache_bytes)
+        fit = fit_context(request, report, request.context_budget, report.decode.cache_bytes, subject.positions)
         report = replace(report, decode=replace(report.decode, fit=fit))
     return report

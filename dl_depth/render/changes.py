@@ -1,7 +1,7 @@
 """Two sets of totals, the edits between them and the limits broken, shown alike by `compare` and `check`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from dl_depth.graph.module_paths import common_module
 from dl_depth.render.columns import metric_column
@@ -29,13 +29,14 @@ def metric_cell(metric: Metric, totals: Totals) -> Number:
     return Number(f">= {text}" if metric.is_counted and totals.uncounted else text, value)
 
 
-def metric_rows(before: Totals | None, after: Totals) -> dict[str, list[Cell]]:
+def metric_rows(before: Totals | None, after: Totals, limited: Collection[str] = ()) -> dict[str, list[Cell]]:
     rows: dict[str, list[Cell]] = {}
     for name, metric in METRICS.items():
         was, now = getattr(before, name, None), getattr(after, name)
         if (metric.needs_gradients or metric.needs_step or metric.needs_decoding) and now is None:
             continue
-        if name == "active_params" and all(own.active_params in (None, own.params) for own in (before or after, after)):
+        is_dense = all(own.active_params in (None, own.params) for own in (before or after, after))
+        if name == "active_params" and is_dense and name not in limited:
             continue
         rows[name] = [metric.label, metric_cell(metric, after)]
         if before:

@@ -33,7 +33,7 @@ def metric_column(metric: Metric, totals: Sequence[Totals]) -> tuple[str, list[C
         decimals = 1 if all(round(value, 1) == round(value, 2) for value in known) else 2
     cells: list[Cell] = []
     for value, own in zip(values, totals, strict=True):
-        text = "none" if value is None else f"{value / size:,.{decimals}f}"
+        text = metric.blank if value is None else f"{value / size:,.{decimals}f}"
         cells.append(Number(f">= {text}" if metric.is_counted and own.uncounted else text, value))
     if metric.unit is BYTES:
         return f"{prefix.replace('K', 'k')}B", cells

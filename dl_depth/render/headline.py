@@ -5,7 +5,7 @@ from typing import Any
 from dl_depth.analysis.depth.paths import Depth
 from dl_depth.analysis.layers import WEIGHT_KINDS
 from dl_depth.analysis.receptive_field.fields import ReceptiveField
-from dl_depth.graph.shapes import show_shape
+from dl_depth.graph.shapes import Input, is_tokens, show_shape
 from dl_depth.render.document import Facts, Histogram, Text
 from dl_depth.render.problems import verdict
 from dl_depth.results.decoding import ContextFit
@@ -37,13 +37,15 @@ def facts(report: Report, *, in_full: bool) -> Facts:
         rows.append(("Receptive field", f"{show_shape(field.size)}, stride {show_shape(_once(field.stride))}{remarks}"))
     weights, activations = show_bytes(memory.weight_bytes), show_bytes(memory.peak_activation_bytes)
     weights = weights if memory.weights_known else "an unknown size"
-    cache = report.decode.cache_bytes if report.decode else memory.cache_bytes
-    remark = f" ({show_bytes(cache)} is cache)" if cache else " at inference"
+    if memory.cache_bytes:
+        remark = f" ({show_bytes(memory.cache_bytes)} is cache)"
+    else:  # a config may turn the cache off, and decoding turns it on
+        remark = f", {show_bytes(report.decode.cache_bytes)} of cache" if report.decode else " at inference"
     rows.append(("Memory", f"{weights} of weights, {activations} of activations{remark}"))
     if step := report.decode:
         cost = f"{'' if step.complete else 'at least '}{show_macs(step.macs)}"
         rows.append(("Next token", cost))
-        rows += [("Longest context", _context(step.fit))] if step.fit else []
+        rows += [("Longest context", _context(step.fit, report.inputs))] if step.fit else []
     rows.append(("Shapes", verdict(report.shapes.merges, report.shapes.problems)))
     if latency := report.latency:
         median, low, high = (
@@ -57,11 +59,16 @@ def facts(report: Report, *, in_full: bool) -> Facts:
     return Facts(rows)
 
 
-def _context(fit: ContextFit) -> str:
+def _context(fit: ContextFit, inputs: list[Input]) -> str:
     budget, size = show_bytes(fit.budget_bytes), show_bytes(fit.bytes)
     if fit.limited_by == "weights":
         return f"none in {budget}: the weights alone take {size}"
     length = "any" if fit.longest_context is None else counted(fit.longest_context, "token")
+    tokens, *others = [item for item in inputs if is_tokens(item)]
+    if any((item.name or "").endswith("input_ids") for item in others):
+        length += f" of {tokens.name}"
+    if tokens.shape[0] > 1:
+        length += f" for each of {tokens.shape[0]:,} sequences"
     end = ", where its positions end" if fit.limited_by == "positions" else ""
     return f"{length} in {budget}{end}. Weights and cache take {size}; activations and the CUDA context are extra."
 

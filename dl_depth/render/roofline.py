@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from dl_depth.analysis.roles import by_repeats
 from dl_depth.render.document import Block, Cell, Chart, Facts, Number, Point, Series, Table, Text
 from dl_depth.results.bottlenecks import Bottlenecks
 from dl_depth.results.report import Report
@@ -35,9 +36,10 @@ def milliseconds(ms: float, largest: float) -> Number:
 
 def rooflines_of(result: Report | Bottlenecks) -> dict[str, Roofline]:
     """By what each is of."""
+    is_step = isinstance(result, Bottlenecks) and result.is_decoding
     rooflines = {
-        "a forward pass": result.roofline,
-        "the next token": result.decode.roofline if isinstance(result, Report) and result.decode else None,
+        "the next token" if is_step else "a forward pass": result.roofline,
+        **({"the next token": result.decode.roofline} if isinstance(result, Report) and result.decode else {}),
         "a training step": result.train_step.roofline if result.train_step else None,
     }
     return {subject: roofline for subject, roofline in rooflines.items() if roofline}
@@ -49,10 +51,19 @@ def roofline_blocks(result: Report | Bottlenecks, layers: int | None = None) -> 
     if not found:
         return []
     hardware = next(iter(found.values())).hardware
+    roles = result.by_role if isinstance(result, Bottlenecks) else []
     blocks: list[Block] = []
     for subject, roofline in found.items():
         blocks += [Text(f"Roofline estimate: {subject} on {hardware.name}", "heading"), _facts(roofline)]
-        blocks += [_by_type(roofline) if layers is None else _by_layer(roofline, layers)] if roofline.layers else []
+        blocks += (
+            [
+                _by_type(roofline)
+                if layers is None
+                else _table("Layer", by_repeats(roofline.layers, roles), roofline, layers)
+            ]
+            if roofline.layers
+            else []
+        )
     if missing := sorted({dtype for roofline in found.values() for dtype in roofline.without_rate}):
         text = f"{hardware.name} has no rate for {listed(missing)} here, so that of float32 stands in. Try --dtype."
         blocks.append(Text(text, "warning"))
@@ -107,13 +118,6 @@ def _by_type(roofline: Roofline) -> Table:
     return _table("Type", groups, roofline, _TYPES_SHOWN)
 
 
-def _by_layer(roofline: Roofline, count: int) -> Table:
-    groups = defaultdict(list)
-    for layer in roofline.layers:
-        groups[layer.name].append(layer)
-    return _table("Layer", groups, roofline, count)
-
-
 def with_roofline(records: list[dict[str, Any]], roofline: Roofline | None) -> list[dict[str, Any]]:
     """Adds columns to a CSV's rows of layers. A later call that has no row counts in that of the first."""
     if roofline is None:
@@ -156,5 +160,5 @@ def chart(subject: str, roofline: Roofline) -> Chart:
         for colour, (name, peak) in zip((2, 3, 5, 6, 7), peaks.items(), strict=False)
     ]
     unseen = show_share(sum(layer.ms for layer in roofline.layers if not layer.macs), roofline.ms)
-    caption = f"Not drawn: layers without MACs, {unseen} of the time."
+    caption = f"{hardware.name}. Layers without MACs, {unseen} of the time, are not drawn."
     return Chart(title, "FLOPs per byte", "FLOP/s", [*roofs, *series], True, caption, x_is_power=True)

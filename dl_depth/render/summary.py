@@ -1,5 +1,6 @@
 """The few stages that a profile shows by default, and names for them that fit a terminal."""
 
+import itertools
 from collections.abc import Callable
 
 from dl_depth.analysis.layers import Layer
@@ -9,16 +10,12 @@ from dl_depth.results.report import Report
 MOST_STAGES = 8
 _DOMINANT_SHARE = 0.6
 _TOWER_SHARE = 0.125
-_FEW_COSTLY_STAGES = 4
 _FEWEST_REPEATS = 3
-_LONGEST_LABEL = 30
 
 
 def summary(report: Report) -> list[Stage]:
     """Modules that hold most of the cost are opened, and small neighbours are joined."""
-    stages = _with_dominant_opened(report)
-    if any(stage.path for stage in stages) and sum(bool(stage.macs) for stage in stages) <= _FEW_COSTLY_STAGES:
-        stages = [part for stage in stages for part in _down_to_blocks(report, stage)]
+    stages = [part for stage in _with_dominant_opened(report) for part in _down_to_blocks(report, stage)]
     position = {layer.name: index for index, layer in enumerate(report.layers)}
     stages.sort(key=lambda stage: position[stage.layers[0].name])
     if len(stages) > MOST_STAGES:
@@ -49,28 +46,28 @@ def summary(report: Report) -> list[Stage]:
     return list(map(_joined, runs))
 
 
-def short_labels(labels: list[str]) -> list[str]:
+def short_labels(labels: list[str], room: int) -> list[str]:
     """If some are too long, all lose the outer modules that they share, and then those lose the ones in the middle.
 
-    >>> short_labels(["model.vision_tower.encoder.layers.0-23 x24", "model.language_model.norm", "lm_head"])
+    >>> short_labels(["model.vision_tower.encoder.layers.0-23 x24", "model.language_model.norm", "lm_head"], 30)
     ['vision_tower...layers.0-23 x24', 'language_model.norm', 'lm_head']
     """
-    if all(len(label) <= _LONGEST_LABEL for label in labels):
-        return labels
-    splits = [label.partition(".") for label in labels if "." in label]
-    # What is left of a name must not be a bare number, or the end of a range.
-    if len({outer for outer, _, _ in splits}) == 1 and all(rest[0].isalpha() for _, _, rest in splits):
-        return short_labels([label.split(".", 1)[-1] for label in labels])
-    return list(map(_elided, labels))
+    nested = ["." in label for label in labels]
+    while any(len(label) > room for label in labels):
+        splits = [label.partition(".") for label in itertools.compress(labels, nested)]
+        # What is left of a name must not be a bare number, or the end of a range.
+        if len({outer for outer, _, _ in splits}) != 1 or not all(rest[:1].isalpha() for _, _, rest in splits):
+            break
+        labels = [label.split(".", 1)[-1] for label in labels]
+    return [_elided(label, room) for label in labels]
 
 
-def _elided(label: str) -> str:
+def _elided(label: str, room: int) -> str:
     start, dots, end = label.partition("..")
     names = start.split(".")
     inner = [".".join(names[count:]) + dots + end for count in range(1, len(names))]
-    named = [rest for rest in inner if not rest[0].isdigit()]
-    choices = [label, *(f"{names[0]}...{rest}" for rest in named[1:]), *(f"...{rest}" for rest in inner)]
-    return next((choice for choice in choices if len(choice) <= _LONGEST_LABEL), choices[-1])
+    choices = [label, *(f"{names[0]}...{rest}" for rest in inner[1:]), *(f"...{rest}" for rest in inner)]
+    return next((choice for choice in choices if len(choice) <= room), choices[-1])
 
 
 def _share(report: Report, stage: Stage) -> float:
@@ -99,11 +96,16 @@ def _with_dominant_opened(report: Report) -> list[Stage]:
 
 
 def _down_to_blocks(report: Report, stage: Stage) -> list[Stage]:
-    """A tower, such as an encoder, is opened as far as its repeated blocks."""
-    if stage.path is None or stage.times > 1 or stage.macs <= _TOWER_SHARE * report.macs.total:
+    """A tower, such as an encoder, is opened as far as its list of repeated blocks."""
+    if stage.path is None or stage.times > 1 or _is_numbered(stage) or _share(report, stage) <= _TOWER_SHARE:
         return [stage]
+
+    def is_stack(part: Stage) -> bool:
+        holder = report.modules.get(_parent(part))
+        return part.times >= _FEWEST_REPEATS and holder is not None and holder.type == "ModuleList"
+
     parts = [inner for part in opened(report, stage) for inner in _down_to_blocks(report, part)]
-    return parts if any(part.path and part.times >= _FEWEST_REPEATS for part in parts) else [stage]
+    return parts if any(map(is_stack, parts)) else [stage]
 
 
 def _runs(stages: list[Stage], belongs: Callable[[Stage, Stage], bool]) -> list[list[Stage]]:
@@ -121,15 +123,28 @@ def _parent(stage: Stage) -> str:
     return stage.name.rpartition(".")[0]
 
 
+def _is_numbered(stage: Stage) -> bool:
+    return stage.name.rpartition(".")[2].isdigit()
+
+
 def _are_blocks_of_one_stack(first: Stage, second: Stage) -> bool:
     if not (first.path and second.path):
         return False
-    are_blocks = all(stage.name.rpartition(".")[2].isdigit() for stage in (first, second))
+    are_blocks = _is_numbered(first) and _is_numbered(second)
     return are_blocks and _parent(first) == _parent(second) and first.output_shape == second.output_shape
 
 
 def _is_function(stage: Stage) -> bool:
     return ":" in stage.layers[0].name and not stage.path
+
+
+def _last_in_line(run: list[Stage]) -> Stage:
+    """A function that reads anything but the stage before it, such as a mask, gives no shape to the run."""
+    last = run[0]
+    for stage in run[1:]:
+        if stage.macs or not _is_function(stage) or stage.layers[0].inputs == [last.layers[-1].name]:
+            last = stage
+    return last
 
 
 def _joined(run: list[Stage]) -> Stage:
@@ -144,6 +159,6 @@ def _joined(run: list[Stage]) -> Stage:
         run[0].name,
         "",
         layers,
-        run[-1].output_shape,
+        _last_in_line(run).output_shape,
         last_name=last.last_name or (None if last is run[0] else last.name),
     )

@@ -3,18 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dl_depth.analysis.roles import by_repeats
 from dl_depth.render.document import Block, Cell, Number, Table, Text
 from dl_depth.render.roofline import milliseconds, show_figure
 from dl_depth.results.bottlenecks import Bottlenecks
 from dl_depth.results.report import Latency
-from dl_depth.results.timing import TOLERANCE, LayerTime
+from dl_depth.results.timing import TOLERANCE, LayerTime, layer_time
 from dl_depth.support.units import counted, show_share
 
 _HEADINGS = ["ms", "Time", "MACs", "G-MAC/s"]
 
 
 def time_blocks(found: Bottlenecks) -> list[Block]:
-    latency, layers = found.latency, found.by_time or []
+    latency, layers = found.latency, _folded(found.by_time, found)
     if latency is None:
         return []
     whole, macs = latency.median_ms, sum(layer.macs for layer in layers)
@@ -28,7 +29,7 @@ def time_blocks(found: Bottlenecks) -> list[Block]:
         share = Number(show_share(own_macs, macs), own_macs, own_macs / max(macs, 1))
         return [*time, share, Number(f"{rate:,.1f}" if rate else "-", rate)]
 
-    rows: list[list[Cell]] = [[row.name, row.type, *figures(row.ms, row.macs)] for row in layers[: found.top]]
+    rows: list[list[Cell]] = [[row.name, _type_of(row), *figures(row.ms, row.macs)] for row in layers[: found.top]]
     if rest := layers[found.top :]:
         others = figures(sum(row.ms for row in rest), sum(row.macs for row in rest))
         rows.append([f"({counted(len(rest), 'other')})", "", *others])
@@ -44,10 +45,23 @@ def time_blocks(found: Bottlenecks) -> list[Block]:
         )
         text = f"The layers add up to {1 - overhead / whole:.0%} of the pass. {cause} Try a larger batch."
         blocks.append(Text(text, "warning"))
-    if slowest := (found.blocks_by_time or [])[: found.top]:
+    if slowest := _folded(found.blocks_by_time, found)[: found.top]:
         rows = [[row.name, *figures(row.ms, row.macs)] for row in slowest]
         blocks.append(Table(["Block", *_HEADINGS], rows, title="Blocks by time"))
     return blocks
+
+
+def _folded(rows: list[LayerTime] | None, found: Bottlenecks) -> list[LayerTime]:
+    joined = (
+        layer_time(own[0].module, name, own[0].type, sum(row.ms for row in own), sum(row.macs for row in own))
+        for name, own in by_repeats(rows or [], found.by_role).items()
+    )
+    return sorted(joined, key=lambda row: -row.ms)
+
+
+def _type_of(row: LayerTime) -> str:
+    """A function's name says it already."""
+    return "" if f":{row.type}" in row.name else row.type
 
 
 def _conditions(latency: Latency) -> str:

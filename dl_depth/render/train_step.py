@@ -66,8 +66,7 @@ def _fit_facts(step: TrainStep) -> list[tuple[str, Text]]:
         return []
     fit, budget = step.fit, show_bytes(step.settings.fit_bytes or 0)
     if fit.peak_bytes is not None:
-        pair = (fit.peak_bytes, fit.next_peak_bytes)
-        own, following = (f"{n:,} B" for n in pair) if len(set(map(show_bytes, pair))) == 1 else map(_finely, pair)
+        own, following = _told_apart(fit.peak_bytes, fit.next_peak_bytes)
         text = f"{step.largest_batch:,} in {budget}: it takes {own}, and {fit.next_batch:,} takes {following}"
         return [("Largest batch", Text(text, "good"))]
     of_batch = (f"a batch of {fit.next_batch} takes", "Try --checkpoint, --amp, --shards or a smaller input.")
@@ -77,8 +76,13 @@ def _fit_facts(step: TrainStep) -> list[tuple[str, Text]]:
     ]
 
 
-def _finely(nbytes: int) -> str:
-    return show_count(nbytes).replace(" K", " k") + ("B" if nbytes >= 1000 else " B")
+def _told_apart(first: int, second: int) -> list[str]:
+    """
+    >>> _told_apart(7_999_386_184, 8_003_618_568), _told_apart(900, 1200)
+    (['7.999 GB', '8.004 GB'], ['900 B', '1.20 kB'])
+    """
+    digits = next((digits for digits in range(2, 9) if show_count(first, digits) != show_count(second, digits)), 9)
+    return [show_count(size, digits).replace(" K", " k") + ("B" if size >= 1000 else " B") for size in (first, second)]
 
 
 def _peak_table(step: TrainStep) -> Table:
@@ -104,6 +108,8 @@ def _notes(step: TrainStep) -> list[Text]:
         owners = dict.fromkeys(name.removesuffix(".weight").removesuffix(".bias") for name in step.without_gradient)
         count = counted(len(step.without_gradient), "trainable tensor")
         warnings.append(f"No gradient reaches {count}, in {listed(owners, most=3)}.")
+    if step.trains_quantized:
+        warnings.append("Quantized weights cannot be trained, so this is a step of the dense model. Try an adapter.")
     if step.has_recurrent_layers:
         warnings.append("Recurrent layers are counted as loops of products. cuDNN and oneDNN keep other amounts.")
     if step.measured and step.measured.device == "cpu" and (step.differs_on_cpu or step.settings.amp):

@@ -39,6 +39,7 @@ class Bottlenecks(Result):
     blocks_by_time: list[LayerTime] | None = None
     overhead_ms: float | None = None  # the pass, less its layers
     timed_rewrites: list[RewriteTime] | None = None
+    is_decoding: bool = False  # the figures are those of one more token after the inputs
 
 
 def find_bottlenecks(report: Report, top: int, slowest: Collection[str] = ()) -> Bottlenecks:

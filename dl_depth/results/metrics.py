@@ -18,6 +18,7 @@ class Metric(NamedTuple):
     of: Callable[[Report], float | None]
     example: str  # of a ceiling
     why_missing: str = "no path leads through a weight layer"
+    blank: str = "none"  # shown where it is missing
     needs_gradients: bool = False
     needs_step: bool = False
     needs_decoding: bool = False
@@ -36,7 +37,7 @@ class Metric(NamedTuple):
         return f"+{size}" if change > 0 else f"-{size}"
 
     def show(self, value: float | None) -> str:
-        return "none" if value is None else self.unit.show(value)
+        return self.blank if value is None else self.unit.show(value)
 
 
 def _gradient_depth(report: Report) -> float | None:
@@ -71,7 +72,7 @@ _ROWS = (
     Metric("effective_depth", "Effective depth", DEPTH, lambda r: r.depth.effective, "26"),
     Metric("receptive_field", "Receptive field", PIXELS, lambda r: max(r.receptive_field.size or [0]) or None, "224",
            why_missing=f"no window slides over its input, or {_OLD}"),
-    Metric("weight_memory", "Weight memory", BYTES, _weight_memory, "100MB",
+    Metric("weight_memory", "Weight memory", BYTES, _weight_memory, "100MB", blank="unknown",
            why_missing=f"its quantization is unknown, or {_OLD}"),
     Metric("activation_memory", "Activation memory", BYTES, lambda r: r.memory.peak_activation_bytes, "200MB",
            at_layer=lambda x: x.live_bytes),

@@ -106,3 +106,4 @@ class TrainStep:
     fit: BatchFit | None = None
     measured: MeasuredStep | None = None
     roofline: Roofline | None = None
+    trains_quantized: bool = False  # if so, those weights were counted as dense ones

@@ -78,6 +78,7 @@ def _estimate(turn: Turn, report: Report, *, skips: bool) -> TrainStep:
             without_gradient=step.without_gradient,
             differs_on_cpu=step.differs_on_cpu,
             has_recurrent_layers=step.has_recurrent_layers,
+            trains_quantized=step.trains_quantized,
             roofline=step_roofline(step, settings, report, memory.peak_bytes),
         )
         if settings.fit_bytes is None:

@@ -16,7 +16,7 @@ from dl_depth.capture.containers import find_tensors
 from dl_depth.capture.devices import CPU
 from dl_depth.capture.execution import SEED, has_lazy_parameters, require_weights, run_forward
 from dl_depth.capture.interception import Interceptor
-from dl_depth.capture.parameters import stored_bytes
+from dl_depth.capture.parameters import packed_bytes, stored_bytes
 from dl_depth.capture.runners import RealRunner
 from dl_depth.capture.subject import Arguments, set_mode
 from dl_depth.operators import torch_private
@@ -48,6 +48,7 @@ class Recording(NamedTuple):
     differs_on_cpu: list[str]
     has_recurrent_layers: bool
     kernels: list[tuple[Tick, Kernel]]
+    trains_quantized: bool
 
 
 class StepRecorder:
@@ -139,11 +140,15 @@ class StepRecorder:
             if parameter.grad is not None:
                 self._check_gradient(name, parameter.grad)
                 tape.label([parameter.grad], "gradients", name)
+        packed = {name: size for name, each in model.named_parameters() if (size := _frozen_and_packed(each))}
         recording = Recording(
             batch=batch_of(arguments),
             tokens=tokens_of(arguments),
             ticks=tape.ticks,
-            allocations=[replace(allocation) for allocation in tape.allocations],
+            allocations=[
+                replace(each, nbytes=packed.get(each.module, each.nbytes) if each.kind == "weights" else each.nbytes)
+                for each in tape.allocations
+            ],
             saved=tape.saved,
             weights=[_described(name, parameter) for name, parameter in named],
             macs=tape.macs,
@@ -153,6 +158,7 @@ class StepRecorder:
             differs_on_cpu=[],
             has_recurrent_layers=False,
             kernels=tape.traffic.kernels,
+            trains_quantized=any(each.requires_grad and packed_bytes(each) for _, each in named),
         )
         self._clear_gradients(arguments)
         return recording
@@ -180,10 +186,17 @@ def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
     return nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
 
 
+def _frozen_and_packed(parameter: torch.Tensor) -> int | None:
+    """Under an adapter, a weight stays quantized. One that is trained cannot."""
+    return None if parameter.requires_grad else packed_bytes(parameter)
+
+
 def _described(name: str, parameter: torch.Tensor) -> Weight:
     gradient_bytes = None if parameter.grad is None else stored_bytes(parameter.grad)
     rows = parameter.size(0) if parameter.dim() else 1
-    return Weight(name, stored_bytes(parameter), rows, str(parameter.dtype), gradient_bytes)
+    return Weight(
+        name, _frozen_and_packed(parameter) or stored_bytes(parameter), rows, str(parameter.dtype), gradient_bytes
+    )
 
 
 @contextmanager

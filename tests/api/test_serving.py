@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 import dl_depth
 
@@ -59,6 +60,36 @@ def test_a_context_ends_with_its_table_of_positions(write):
     write("gpt/config.json", json.dumps(config | {"n_positions": 12, "vocab_size": 20}))
     fit = dl_depth.profile("hf:gpt", ["1x4"], decode=True, fit="1MB").decode.fit
     assert (fit.longest_context, fit.limited_by) == (11, "positions")
+
+
+def test_a_context_ends_where_its_config_says(llama):
+    fit = dl_depth.profile(llama, args={"max_position_embeddings": 300}, decode=True, fit="1GB").decode.fit
+    assert (fit.longest_context, fit.limited_by, fit.bytes // CACHE_PER_TOKEN) == (
+        299,
+        "positions",
+        WEIGHTS // CACHE_PER_TOKEN + 299,
+    )
+
+
+def test_tensors_and_their_masks_grow_together(llama):
+    inputs = {"input_ids": torch.arange(16).view(2, 8), "attention_mask": torch.ones(2, 8, dtype=torch.int64)}
+    report = dl_depth.profile(llama, inputs, decode=True, fit=WEIGHTS + 2 * 50 * CACHE_PER_TOKEN + 100)
+    assert report.decode.fit.longest_context == 50 and "for each of 2 sequences" in repr(report)
+
+
+def test_only_the_prompt_of_an_encoder_grows(write):
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_heads": 2, "num_layers": 1, "vocab_size": 20}
+    write("t5/config.json", json.dumps({"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]} | sizes))
+    budget = dl_depth.profile("hf:t5").memory.weight_bytes + (128 + 500) * 2 * 8 * 4
+    assert dl_depth.profile("hf:t5", decode=True, fit=budget).decode.fit.longest_context == 500
+
+
+def test_bottleneck_ranks_the_layers_of_the_next_token(llama, refused):
+    found = dl_depth.bottleneck(llama, ["1x9"], decode=True, hardware="h100")
+    attention = LAYERS * (3 * WIDTH * WIDTH + 2 * 10 * WIDTH)
+    assert [cost.macs for cost in found.by_role[:3]] == [LAYERS * 3 * WIDTH * HIDDEN, attention, WORDS * WIDTH]
+    assert found.roofline.tokens_per_second and "model.layers.*.mlp.gate_proj x4" in repr(found)
+    assert "--latency" in refused("bottleneck", llama, "--decode", "--latency")
 
 
 def test_repeated_layers_are_ranked_by_role(llama):

@@ -119,3 +119,30 @@ def test_trained_models_are_timed(cli, write, images, monkeypatch):
     assert "beside its results" in cli("compare", "runs/results.json", "--latency").err
     outcome = cli("compare", "runs/results.json", "own.py:Net", "-i", "1x3x32x32", "--latency")
     assert "3 models" in outcome.text and "Latency" in outcome.text and "in less time" in outcome.text
+
+
+def test_a_sweep_replaces_an_argument_given_by_position():
+    swept = dl_depth.compare(["net.py:Net(16)"], ["1x3x2x2"], sweep={"width": [2, 5]})
+    assert [report.params.total for report in swept.models] == [3 * 2, 3 * 5]
+
+
+def test_python_takes_a_class_and_single_limits():
+    swept = dl_depth.compare(
+        [nn.Linear], ["1x3"], {"in_features": 3}, sweep={"out_features": range(1, 4)}, keep="params:8"
+    )
+    assert [report.params.total for report in swept.models] == [4, 8]
+    assert "out_features=3 (params 12)" in repr(swept)
+    numbered = dl_depth.compare({width: nn.Linear(3, width) for width in (1, 2, 3)}, ["1x3"], columns="params")
+    assert [report.model for report in numbered.models] == ["1", "2", "3"]
+    assert "Linear #3" in repr(dl_depth.compare([nn.Linear(3, width) for width in (1, 2, 3)], ["1x3"]))
+
+
+@pytest.mark.parametrize("sweep", [{"act": "relu"}, {"width": 8}, ["width=8,16"]])
+def test_a_sweep_without_lists_is_refused(sweep):
+    with pytest.raises(dl_depth.DlDepthError, match="Give each key a list"):
+        dl_depth.compare(["net.py:Net(4)"], ["1x3x2x2"], sweep=sweep)
+
+
+def test_a_symbol_without_its_other_half_gets_a_hint(refused):
+    assert "--sweep S=" in refused("compare", "lenet", "resnet20", "-i", "1x3xSxS")
+    assert "-i 1x3xSxS" in refused("compare", "resnet20", "--sweep", "S=8,16")

@@ -147,17 +147,61 @@ def test_given_text_stays_as_it_is(cli, refused):
     assert "9 placeholder" in refused("profile", "hf:model", "-i", "1x5", "-i", "pixel_values=1x3x24x24")
 
 
-def test_an_image_is_cut_into_patches_for_a_model_that_takes_those():
-    rope = {"rope_type": "default", "mrope_section": [8, 12, 12]}
-    config = {
-        "model_type": "qwen2_vl", "architectures": ["Qwen2VLForConditionalGeneration"], "image_token_id": 99,
-        "text_config": TEXT | {"rope_parameters": rope},
-        "vision_config": {"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": 128},
-    }  # fmt: skip
-    report = dl_depth.profile(saved(config), ["pixel_values=1x3x56x84"])
+def test_several_images_share_one_prompt(refused):
+    one, two = (dl_depth.profile(saved(LLAVA), ["1x20", f"pixel_values={count}x3x24x24"]) for count in (1, 2))
+    assert two.macs.total - one.macs.total == one.macs.total - text_macs(20)
+    assert "shared out" in refused("profile", "hf:model", "-i", "2x40", "-i", "pixel_values=3x3x24x24")
+
+
+QWEN_VL = {
+    "model_type": "qwen2_vl", "architectures": ["Qwen2VLForConditionalGeneration"], "image_token_id": 99,
+    "text_config": TEXT | {"rope_parameters": {"rope_type": "default", "mrope_section": [8, 12, 12]}},
+    "vision_config": {"depth": 1, "embed_dim": 16, "num_heads": 2, "hidden_size": 128},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("size", ["56x84", "60x75"])
+def test_an_image_is_cut_into_patches_for_a_model_that_takes_those(size):
+    report = dl_depth.profile(saved(QWEN_VL), [f"pixel_values=1x3x{size}"])
     shapes = {item.name: item.shape for item in report.inputs}
     assert (shapes["pixel_values"], shapes["input_ids"]) == ((4 * 6, 3 * 2 * 14 * 14), (1, 128 + 6))
     assert report.params.unused == 0
+
+
+def test_the_longest_context_keeps_its_image():
+    image, per_token = ["pixel_values=1x3x56x84"], 2 * 2 * 128 * 4
+    memory = dl_depth.profile(saved(QWEN_VL), image).memory
+    budget = memory.weight_bytes + memory.buffer_bytes + 700 * per_token
+    assert dl_depth.profile("hf:model", image, decode=True, fit=budget).decode.fit.longest_context == 700
+
+
+def test_a_larger_batch_gets_more_patches():
+    three = dl_depth.profile(saved(QWEN_VL), ["pixel_values=3x3x56x84"], optimizer="sgd").train_step.memory.peak_bytes
+    assert (
+        dl_depth.profile("hf:model", ["pixel_values=1x3x56x84"], optimizer="sgd", fit=three).train_step.largest_batch
+        == 3
+    )
+
+
+def test_weights_under_an_adapter_stay_quantized_in_training():
+    saved(LLAMA, "dense")
+    saved(LLAMA | {"quantization_config": {"load_in_4bit": True}}, "packed")
+    lora = {"peft_type": "LORA", "r": 2, "target_modules": ["q_proj"], "base_model_name_or_path": "dense"}
+    adapter = saved(lora, "adapter", "adapter_config.json")
+    dense, packed = (
+        dl_depth.profile(adapter, args={"base_model_name_or_path": base}, train_step=True).train_step
+        for base in ("dense", "packed")
+    )
+    saving = MATRICES * (2 - 1 / 2 - 1 / 16)
+    assert dense.memory.weight_bytes - packed.memory.weight_bytes == saving
+    assert dense.memory.peak_bytes - packed.memory.peak_bytes == saving
+    assert not packed.trains_quantized and "cannot be trained" in repr(dl_depth.profile("hf:packed", train_step=True))
+
+
+def test_a_quantized_config_without_a_dtype_has_16_bits():
+    config = {key: value for key, value in LLAMA.items() if key != "dtype"}
+    report = dl_depth.profile(saved(config | {"quantization_config": {"load_in_4bit": True}}))
+    assert report.memory.weight_bytes == MATRICES * (1 / 2 + 1 / 16) + 2 * (PARAMS - MATRICES)
 
 
 def test_a_repositorys_own_code_is_named_and_not_run(cli, write):

@@ -61,4 +61,4 @@ def test_a_convolution_over_tokens_keeps_its_receptive_field():
 
 def test_a_label_that_is_cut_to_a_number_shows_the_cut():
     long = "a_stack_of_blocks_with_a_long_name"
-    assert short_labels([f"{long}.0-3 x4", f"{long}.4"]) == ["...0-3 x4", "...4"]
+    assert short_labels([f"{long}.0-3 x4", f"{long}.4"], 30) == ["...0-3 x4", "...4"]

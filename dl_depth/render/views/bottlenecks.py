@@ -102,7 +102,7 @@ def _view(found: Bottlenecks, _: Detail) -> Document:
     hidden = () if found.train_step else ("saved_bytes",)
     records = [{key: value for key, value in vars(cost).items() if key not in hidden} for cost in layers.values()]
     return Document(
-        f"{found.model} on {', '.join(map(str, found.inputs))}",
+        f"{found.model} on {'the next token after ' if found.is_decoding else ''}{', '.join(map(str, found.inputs))}",
         blocks,
         lambda: with_roofline(with_times(records, found.by_time), found.roofline),
     )

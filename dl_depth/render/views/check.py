@@ -39,7 +39,7 @@ def _blocks(model: ModelCheck) -> list[Block]:
     ]
     if model.totals:
         rows, broken = (
-            metric_rows(model.baseline_totals, model.totals),
+            metric_rows(model.baseline_totals, model.totals, [limit.partition(":")[0] for limit in model.limits]),
             {violation.metric for violation in model.violations},
         )
         for metric, row in rows.items():

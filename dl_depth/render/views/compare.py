@@ -13,7 +13,7 @@ from dl_depth.render.sweep_charts import sweep_charts
 from dl_depth.render.views import document, training
 from dl_depth.results.comparison import Comparison
 from dl_depth.results.metrics import METRICS, totals_of
-from dl_depth.results.report import Report
+from dl_depth.results.report import Report, Violation
 from dl_depth.results.roofline import Roofline
 from dl_depth.results.warnings import warnings_about
 from dl_depth.support.errors import listed
@@ -24,7 +24,7 @@ _HEADINGS = {
     "gradient_depth": "Grad. depth", "activation_memory": "Peak", "train_macs": "Train MACs",
     "train_memory": "Train peak", "decode_macs": "Token MACs",
 }  # fmt: skip
-_ROOM_FOR_A_NAME = 12
+_ROOM_FOR_A_NAME = 16
 
 
 @document.register
@@ -68,7 +68,7 @@ def _diagrams(comparison: Comparison) -> list[Block]:
 def _long_swept_name(comparison: Comparison) -> str | None:
     """The title gives it once, since the rows have no room for it."""
     names = {point.model for point in comparison.sweep.values()}
-    return next((name for name in names if len(names) == 1 and len(name) > _ROOM_FOR_A_NAME), None)
+    return names.pop() if len(names) == 1 and max(map(len, comparison.sweep)) > _ROOM_FOR_A_NAME else None
 
 
 def _inputs(report: Report) -> str:
@@ -98,7 +98,7 @@ def _pair_table(first: Report, second: Report) -> Table:
 
 
 def _names(models: list[Report]) -> list[str]:
-    """Rows that share a name show the inputs and arguments in which they differ."""
+    """Rows that share a name show the inputs and arguments in which they differ, or else get numbers."""
     settings = [{"": _inputs(report)} | report.args for report in models]
     names = []
     for report, own in zip(models, settings, strict=True):
@@ -107,7 +107,9 @@ def _names(models: list[Report]) -> list[str]:
             f"{key}={text}".lstrip("=") for key, text in own.items() if any(twin.get(key) != text for twin in twins)
         )
         names.append(" ".join([report.model, *differing]))
-    return names
+    return [
+        f"{name} #{names[: at + 1].count(name)}" if names.count(name) > 1 else name for at, name in enumerate(names)
+    ]
 
 
 def _times(models: list[Report]) -> dict[str, list[Cell]]:
@@ -214,12 +216,18 @@ def _notes(comparison: Comparison) -> list[Block]:
             warned.setdefault(warning, []).append(report.model)
     notes += (Text(f"{listed(dict.fromkeys(names), most=3)}: {text}", "warning") for text, names in warned.items())
     if comparison.dropped:
-        names = listed((f"{violation.model} ({violation.metric})" for violation in comparison.dropped), most=6)
+        swept = _long_swept_name(comparison) or ""
+        names = listed((_dropped(violation, swept) for violation in comparison.dropped), most=6)
         notes.append(Text(f"Kept {len(models):,} and dropped {len(comparison.dropped):,}: {names}."))
     return notes + [
         Text(f"Skipped {failure.model}: {' '.join(failure.error.split())}", "warning")
         for failure in comparison.failures
     ]
+
+
+def _dropped(violation: Violation, swept: str) -> str:
+    figure = METRICS[violation.metric].show(violation.value)
+    return f"{violation.model.removeprefix(swept).strip()} ({violation.metric} {figure})"
 
 
 def _record(report: Report, comparison: Comparison) -> dict[str, Any]:

@@ -36,6 +36,7 @@ _MARKS = {
     "global_context": ("+", "It also has global context."),
 }
 _EXACT_BELOW = 10**12
+_ROOM_FOR_NAME_AND_SHAPE = 42  # letters, on 80 columns
 _ROOM_BESIDE_EXACT = 20  # letters of a name, on 80 columns
 
 
@@ -120,9 +121,10 @@ def _stage_table(report: Report, shown: list[Stage], detail: Detail) -> Table:
         return [label, shape, counts[0], next(shares), counts[1], next(shares)]
 
     labels = [stage.label for stage in shown]
+    room = _ROOM_FOR_NAME_AND_SHAPE - max((len(_shape(stage.output_shape)) for stage in shown), default=0)
     rows = [
         row(label, _shape(stage.output_shape), stage.params, stage.macs, _field(stage))
-        for label, stage in zip(short_labels(labels) if is_summary else labels, shown, strict=True)
+        for label, stage in zip(short_labels(labels, room) if is_summary else labels, shown, strict=True)
     ]
     rows += [row(label, "", count, 0, "") for label, count in _idle(report, each=detail.layers).items()]
     headings = (
