@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 import warnings
 from pathlib import Path
 from typing import Any
@@ -60,7 +61,7 @@ def _draw(axes: Any, chart: Chart) -> None:
             drawn = axes.plot(xs, ys, "." if series.style == "dots" else "-", color=colour)[0]
         legend.setdefault(printable(series.name), drawn)
     axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
-    axes.set_title("\n".join(filter(None, (chart.title, chart.caption))), fontsize=10)
+    axes.set_title("\n".join([chart.title, *textwrap.wrap(chart.caption or "", 60)]), fontsize=10)
     axes.grid(alpha=0.3)
     if all(x == int(x) for x, _ in chart.points):
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
