@@ -153,7 +153,7 @@ def passes(case, real):
     try:
         found = list(faults(case, real))
     except Exception as error:
-        found = [f"{type(error).__name__}: {error}"]
+        found = [f"{type(error).__name__}: {' '.join(str(error).splitlines()[:2])}"]
     if found:
         print(f"{case}: {'; '.join(found)}", flush=True)
     return not found

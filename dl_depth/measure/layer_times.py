@@ -1,11 +1,10 @@
 """Times each layer, in turns with passes that nothing watches."""
 
-import os
 import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -142,7 +141,7 @@ class _Watcher:
             lambda _: marks.pop().__exit__(None, None, None),
         )
         recording = profile(use_kineto=True, use_device="cuda" if self._on_gpu else None)
-        with _quiet_profiler(), recording, marking:
+        with torch_private.quiet_profiler(), recording, marking:
             for _ in range(count):
                 self._run(lambda: record_function(_PASS))
         marked = (event for event in recording.function_events if event.name == _PASS)
@@ -172,12 +171,3 @@ def _following(paths: dict[int, str], enter: Callable[[str], None], leave: Calla
 
     with register_module_forward_pre_hook(hook(enter)), register_module_forward_hook(hook(leave), always_call=True):
         yield
-
-
-def _quiet_profiler() -> ExitStack:
-    """Or it logs its start, its stop and the lack of a GPU."""
-    stack = ExitStack()
-    if "KINETO_LOG_LEVEL" not in os.environ:
-        os.environ["KINETO_LOG_LEVEL"] = "6"
-        stack.callback(os.environ.pop, "KINETO_LOG_LEVEL")
-    return stack

@@ -440,14 +440,19 @@ def backward_with_modes(loss: torch.Tensor) -> None:
     )
 
 
+def quiet_profiler() -> ExitStack:
+    """Or it logs its start, its stop and the lack of a GPU."""
+    stack = ExitStack()
+    if "KINETO_LOG_LEVEL" not in os.environ:
+        os.environ["KINETO_LOG_LEVEL"] = "6"
+        stack.callback(os.environ.pop, "KINETO_LOG_LEVEL")
+    return stack
+
+
 def cpu_allocations(work: Callable[[], Any]) -> list[int]:
     """The bytes that the CPU allocator hands out while `work` runs, and less than 0 takes back, in order."""
-    with ExitStack() as stack:
-        if "KINETO_LOG_LEVEL" not in os.environ:
-            os.environ["KINETO_LOG_LEVEL"] = "6"  # or it logs its start, its stop and the lack of a GPU
-            stack.callback(os.environ.pop, "KINETO_LOG_LEVEL")
-        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
-            work()
+    with quiet_profiler(), torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
+        work()
     results: Any = profiler.kineto_results
     events = [event for event in results.events() if event.name() == "[memory]"]
     return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from dl_depth.analysis.shapes.merges import Merge, Problem, explain
+from dl_depth.analysis.shapes.merges import Merge, Problem, explain_each
 from dl_depth.render.document import Block, Code, Text
 from dl_depth.support.errors import listed
 from dl_depth.support.units import counted
@@ -30,9 +30,11 @@ def verdict(merges: list[Merge], problems: list[Problem]) -> Text:
     )
 
 
-def problem_blocks(problem: Problem) -> list[Block]:
-    heading, *details = explain(problem)
-    return [Text(heading, "bad"), *map(Text, details), *fix_blocks(problem)]
+def problem_blocks(problems: list[Problem]) -> list[Block]:
+    blocks: list[Block] = []
+    for problem, (heading, *details) in explain_each(problems):
+        blocks += [Text(heading, "bad"), *map(Text, details), *fix_blocks(problem)]
+    return blocks
 
 
 def fix_blocks(problem: Problem) -> list[Block]:

@@ -12,7 +12,7 @@ from dl_depth.analysis.depth.topology import Topology
 from dl_depth.analysis.experts import find_routing
 from dl_depth.analysis.layers import WEIGHT_KINDS, Layer, LayerTable
 from dl_depth.analysis.receptive_field.fields import ReceptiveField, ReceptiveFields
-from dl_depth.analysis.shapes.merges import Merge, MergeFinder, Problem, explain
+from dl_depth.analysis.shapes.merges import Merge, MergeFinder, Problem, explain_each
 from dl_depth.analysis.tokens import count_tokens
 from dl_depth.analysis.traits import Output
 from dl_depth.graph.nodes import UNREGISTERED, Graph, Kind, Node
@@ -163,8 +163,7 @@ class BrokenModel(DlDepthError):
     def __init__(self, report: Report) -> None:
         self.report = report
         lines = [f"The forward pass of {report.model} fails on {', '.join(map(str, report.inputs))}."]
-        for problem in report.mismatches:
-            heading, *details = explain(problem)
+        for problem, (heading, *details) in explain_each(report.mismatches):
             code = (problem.fix["code"] or "").splitlines()
             lines += [heading, *(f"  {line}" for line in [*details, f"Fix: {problem.fix['advice']}", *code])]
         super().__init__("\n".join(lines))

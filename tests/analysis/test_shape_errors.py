@@ -295,3 +295,16 @@ def compare_with_torch(seed):
 @pytest.mark.parametrize("seed", range(40))
 def test_random_chains_have_a_mismatch_just_when_torch_fails(seed):
     compare_with_torch(seed)
+
+
+def test_the_same_mismatch_in_many_blocks_is_explained_once(cli, write):
+    code = """
+        from torch import nn
+        class Block(nn.Conv2d):
+            def forward(self, x): return x + super().forward(x)
+        def build(): return nn.Sequential(*(Block(4, 4, 3) for _ in range(6)))
+    """
+    write("stack.py", code)
+    outcome = cli("shapecheck", "stack.py:build", "-i", "1x4x16x16")
+    assert "6 mismatches" in outcome.text and outcome.text.count("Fix:") == 1
+    assert "The same in 1, 2 and 3 more" in outcome.text

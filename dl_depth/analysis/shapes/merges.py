@@ -1,5 +1,6 @@
 """Residual sums and concatenations, and the places where shapes do not fit."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -16,6 +17,7 @@ from dl_depth.graph.module_paths import is_within, show_module
 from dl_depth.graph.nodes import Kind, Node
 from dl_depth.graph.settings import Join, Permute, Sliding
 from dl_depth.graph.shapes import Shape, show_shape
+from dl_depth.support.errors import listed
 
 
 @dataclass(frozen=True)
@@ -239,6 +241,19 @@ def explain(problem: Problem) -> list[str]:
             )
         )
     return lines
+
+
+def explain_each(problems: Sequence[Problem]) -> list[tuple[Problem, list[str]]]:
+    """The same problem in the repeats of a block is explained once."""
+    alike: dict[object, list[Problem]] = {}
+    for problem in problems:
+        key = (problem.kind, problem.source, problem.message, re.sub("[0-9]+", "*", problem.module))
+        alike.setdefault(key, []).append(problem)
+    found = []
+    for first, *others in alike.values():
+        places = dict.fromkeys(other.module for other in others if other.module != first.module)
+        found.append((first, explain(first) + ([f"The same in {listed(places, most=2)}."] if places else [])))
+    return found
 
 
 def split_allowed(problems: Sequence[Problem], patterns: Sequence[str]) -> tuple[list[Problem], list[Problem]]:

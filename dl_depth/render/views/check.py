@@ -54,7 +54,7 @@ def _blocks(model: ModelCheck) -> list[Block]:
         blocks
         + [Text(warning, "warning") for warning in model.warnings]
         + violation_blocks(model.violations)
-        + [block for problem in model.problems for block in problem_blocks(problem)]
+        + problem_blocks(model.problems)
     )
 
 

@@ -45,8 +45,7 @@ def _view(report: Report, detail: Detail) -> Document:
     is_open = detail.layers or detail.depth is not None
     shown = stages.to_depth(report, None if detail.layers else detail.depth) if is_open else summary(report)
     blocks: list[Block] = [facts(report, in_full=is_open), *notes(report)]
-    for problem in report.shapes.problems:
-        blocks += problem_blocks(problem)
+    blocks += problem_blocks(report.shapes.problems)
     blocks += [
         _diagram(report, detail),
         PageOnly(lambda: Text("Cost by stage", "heading")),

@@ -40,8 +40,7 @@ def _view(check: ShapeCheck, detail: Detail) -> Document:
         blocks.append(_merge_table(check))
     if check.layers:
         blocks.append(_layer_table(check.layers))
-    for problem in check.problems:
-        blocks += problem_blocks(problem)
+    blocks += problem_blocks(check.problems)
     if check.stopped:
         is_shown = not all(problem.fix.get("known", True) for problem in check.problems)
         where = "this." if is_shown else f"a later error. {check.stopped.splitlines()[0]}"
