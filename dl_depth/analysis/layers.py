@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from dl_depth.analysis.depth.paths import PathCount
@@ -11,6 +12,7 @@ from dl_depth.analysis.receptive_field.fields import ReceptiveField, ReceptiveFi
 from dl_depth.analysis.traits import Output, TraitFinder, Traits
 from dl_depth.graph.nodes import REARRANGING, Graph, Kind, Node
 from dl_depth.graph.settings import Adaptive, Convolution, Product, Sliding
+from dl_depth.support.on_demand import OnDemand
 
 _ALWAYS_LISTED = (Kind.UNKNOWN, Kind.CONVOLUTION, Kind.PRODUCT)
 _GEOMETRIES = (Convolution, Product, Sliding, Adaptive)
@@ -40,7 +42,8 @@ class Layer:
     output_bytes: int = 0  # none for a layer that works in place
     live_bytes: int = 0  # of all the tensors that exist while it runs
     source: str | None = None
-    traits: Traits | None = None
+    # Only diffs and saved files read these, and they are a third of the work on a long table.
+    traits: Traits | None = OnDemand()  # type: ignore[assignment]  # noqa: RUF009
 
     @property
     def is_function(self) -> bool:
@@ -241,7 +244,7 @@ class LayerTable:
             output_bytes=0 if allocation is None or is_in_place else graph.allocations[allocation],
             live_bytes=live[group[0]] if node is last else max(map(live.__getitem__, group)),
             source=node.source,
-            traits=self._traits.of_row(row, nodes, frozen),
+            traits=partial(self._traits.of_row, row, nodes, frozen),  # type: ignore[arg-type]
         )
 
     def _idle_parameters(self) -> list[Layer]:

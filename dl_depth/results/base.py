@@ -2,10 +2,15 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 SCHEMA_VERSION = 1
+
+
+def _by_field(item: Any) -> dict[str, Any]:
+    """`vars` would overlook a field that is worked out on demand."""
+    return {field.name: getattr(item, field.name) for field in fields(item)}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -17,10 +22,10 @@ class Result:
     show: ClassVar[Callable[[Any, str], str]]
 
     def to_json(self) -> str:
-        return json.dumps(self, default=vars, indent=2, allow_nan=False) + "\n"
+        return json.dumps(self, default=_by_field, indent=2, allow_nan=False) + "\n"
 
     def to_dict(self) -> dict[str, Any]:
-        return dict(json.loads(json.dumps(self, default=vars)))
+        return dict(json.loads(json.dumps(self, default=_by_field)))
 
     def __repr__(self) -> str:
         return Result.show(self, "table")
