@@ -145,19 +145,19 @@ class _Trials:
 
     def __init__(self, model: Any, options: list[Arrangement]) -> None:
         self._model, self._options = model, options
-        self._furthest = -1
         self.failure = ""
 
     def first(self, work: Callable[[Tensors], T], start: int = 0) -> tuple[int, T] | None:
         finished: list[nn.Module] = []
+        furthest = -1
         for index, arrangement in enumerate(self._options[start:], start):
             finished.clear()
             try:
                 with torch.no_grad(), register_module_forward_hook(lambda module, *_: finished.append(module)):
                     return index, work(_on(self._model.device, tensors_for(arrangement, self._model.dtype)))
             except Exception as error:
-                if len(finished) > self._furthest:
-                    self._furthest = len(finished)
+                if len(finished) > furthest:
+                    furthest = len(finished)
                     self.failure = f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
         return None
 
