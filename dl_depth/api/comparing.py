@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +22,7 @@ from dl_depth.results.metrics import METRICS, architecture_of, totals_of
 from dl_depth.results.report import Report, Violation
 from dl_depth.results.stored import parse_stored
 from dl_depth.results.training import TrainingResults
+from dl_depth.support.arguments import one_or_many
 from dl_depth.support.errors import DlDepthError, did_you_mean, listed
 from dl_depth.support.files import fold_name, read_json
 from dl_depth.support.progress import Progress, silent
@@ -63,7 +63,7 @@ def compare(
 
     A mapping gives the models labels. `sweep` gives values to arguments, or to symbols in the inputs' shapes.
     """
-    fail_on, keep, columns = ([each] if isinstance(each, str) else each for each in (fail_on, keep, columns))
+    fail_on, keep, columns = map(one_or_many, (fail_on, keep, columns))
     limits, filters = list(map(parse_limit, fail_on)), list(map(parse_limit, keep))
     key = _known(sort, SORT_KEYS, "sort by") if sort else ""
     columns = [_known(name, COLUMNS, "show") for name in columns]
@@ -75,11 +75,9 @@ def compare(
     train_step = train_step or any(metric.needs_step for metric in wanted)
     step = step_settings(train_step, optimizer, amp, checkpoint, shards)
     decode = decode or any(metric.needs_decoding for metric in wanted)
-    labelled = (
-        zip(map(str, models), models.values(), strict=True)
-        if isinstance(models, Mapping)
-        else zip(repeat(None), models)
-    )
+    labelled: list[tuple[str | None, Model]] = [(None, model) for model in models]
+    if isinstance(models, Mapping):
+        labelled = [(str(label), model) for label, model in models.items()]
     given = [
         Request(model, inputs, args, device, inputs_from, dtype, step, decode, label=label) for label, model in labelled
     ]

@@ -15,6 +15,7 @@ from dl_depth.measure.threads import check_threads
 from dl_depth.results.bottlenecks import Bottlenecks, find_bottlenecks
 from dl_depth.results.metrics import architecture_of
 from dl_depth.results.report import Report
+from dl_depth.support.arguments import one_or_many
 from dl_depth.support.errors import DlDepthError
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def profile(
     """
     check_threads(threads, latency)
     target = None if hardware is None else parse_hardware(hardware)
-    limits = list(map(parse_limit, [fail_on] if isinstance(fail_on, str) else fail_on))
+    limits = list(map(parse_limit, one_or_many(fail_on)))
     context_budget = parse_bytes(str(fit), "--fit") if decode and fit is not None else None
     batch_budget = fit if train_step or not decode else None
     step = step_settings(train_step or needs_step(limits), optimizer, amp, checkpoint, shards, batch_budget)
@@ -97,7 +98,7 @@ def bottleneck(
             "--decode ranks the layers of one more token. It takes no --latency, training step or saved report."
         )
     target = None if hardware is None else parse_hardware(hardware)
-    report = examine(request, hardware=target).unbroken()
+    report = examine(request, hardware=None if decode else target).unbroken()
     if decode:
         from dl_depth.measure.decoding import step_report
 

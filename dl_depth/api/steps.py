@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dl_depth.gate.limits import parse_bytes
 from dl_depth.loaders.request import dtype_name
 from dl_depth.results.train_step import StepSettings
+from dl_depth.support.arguments import one_or_many
 
 
 def step_settings(
@@ -21,7 +22,7 @@ def step_settings(
     settings = StepSettings(
         optimizer="adamw" if optimizer is None else str(optimizer).strip().lower(),
         amp=None if amp is None else dtype_name(amp),
-        checkpoint=[checkpoint] if isinstance(checkpoint, str) else list(checkpoint),
+        checkpoint=one_or_many(checkpoint),
         shards=1 if shards is None else shards,
         fit_bytes=None if fit is None else parse_bytes(str(fit), "--fit"),
     )

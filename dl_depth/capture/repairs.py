@@ -108,7 +108,7 @@ class Repairer(Interceptor):
         recorder = self.recorder
         assert recorder
         calls = recorder.modules.calls
-        module, source = calls[recorder.modules.stack[-1]].module, recorder.sources.current()
+        module, source = recorder.modules.running, recorder.sources.current()
         return Site(
             recorder.values, recorder.nodes, calls, self._layers, module, source, len(recorder.nodes), self.faults
         )

@@ -36,8 +36,9 @@ def _working_in(folder: Path) -> Iterator[None]:
 
 def profile_entry(entry: Entry, folder: Path) -> Report:
     """Even if its shapes do not fit."""
+    limits = entry.limits.parsed()
     with _working_in(folder):
-        step = StepSettings() if needs_step(entry.limits.parsed()) else None
+        step = StepSettings() if needs_step(limits) else None
         step = StepSettings(**dict(entry.train_step)) if entry.train_step else step
         request = Request(
             entry.model,
@@ -47,10 +48,10 @@ def profile_entry(entry: Entry, folder: Path) -> Report:
             entry.inputs_from,
             entry.dtype,
             step,
-            needs_decoding(entry.limits.parsed()),
+            needs_decoding(limits),
         )
         report = examine(request)
-        if needs_gradients(entry.limits.parsed()) and not report.mismatches:
+        if needs_gradients(limits) and not report.mismatches:
             report = with_gradients(report, request)
     return replace(report, model=entry.title)
 

@@ -10,6 +10,7 @@ from dl_depth.gate.rules import RULES
 from dl_depth.graph.shapes import parse_input
 from dl_depth.loaders.request import dtype_name
 from dl_depth.results.metrics import METRICS
+from dl_depth.results.train_step import MOST_SHARDS
 from dl_depth.support.arguments import parse_value
 from dl_depth.support.errors import DlDepthError, did_you_mean, listed
 from dl_depth.support.files import fold_name, read_yaml
@@ -80,7 +81,7 @@ class Step(Section):
     checkpoint: Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=str | list[str])] = Field(
         default_factory=list
     )
-    shards: Annotated[int, Field(ge=1, le=2**20)] = 1
+    shards: Annotated[int, Field(ge=1, le=MOST_SHARDS)] = 1
 
 
 class Entry(Section):

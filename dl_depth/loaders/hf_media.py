@@ -69,11 +69,13 @@ class MediaInputs:
         medium, kwargs = _medium_of(model), dict(wanted.kwargs)
         if not medium or not isinstance(source := kwargs.get(medium.argument), Input):
             return wanted
+        accepted = _arguments(model)
+        needs_source = _is_required(accepted[medium.argument])
         has_text = bool(given.args) or not given.kwargs.keys().isdisjoint(("input_ids", "inputs_embeds"))
         has_source = medium.argument in given.kwargs or len(given.args) > 1
-        text = kwargs.get("input_ids") if "input_ids" in _arguments(model) else Input((source.shape[0], 0))
+        text = kwargs.get("input_ids") if "input_ids" in accepted else Input((source.shape[0], 0))
         rest = {name: item for name, item in kwargs.items() if name != medium.argument}
-        if has_text and not has_source and not _is_required(_arguments(model)[medium.argument]):
+        if has_text and not has_source and not needs_source:
             self._notes.append(f"The input is text alone. To add one {medium.word}, give -i {source} too.")
             return Arguments(wanted.args, rest)
         if not isinstance(text, Input) or len(text.shape) != 2:
@@ -81,7 +83,7 @@ class MediaInputs:
         if source.shape not in self._found:
             self._found[source.shape] = _find_arrangement(model, medium, source.shape, rest)
         if isinstance(found := self._found[source.shape], str):
-            if has_source or _is_required(_arguments(model)[medium.argument]):
+            if has_source or needs_source:
                 return wanted
             self._notes.append(
                 f"The input is text alone, since no made-up {medium.word} fits this config ({found}). "

@@ -64,9 +64,8 @@ class Request:
     def _own_name(self) -> str:
         if isinstance(self.model, str | Path):
             return str(self.model)
-        return (
-            self.model if inspect.isclass(self.model) or inspect.isfunction(self.model) else type(self.model)
-        ).__name__
+        is_factory = inspect.isclass(self.model) or inspect.isfunction(self.model)
+        return self.model.__name__ if is_factory else type(self.model).__name__
 
     @property
     def is_saved(self) -> bool:

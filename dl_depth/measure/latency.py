@@ -24,6 +24,14 @@ def measure_latency(subject: Subject, graph: Graph, device: torch.device | None,
         return in_turns([timed_pass(subject, graph, device, threads)], device)[0]
 
 
+def milliseconds_of(work: Callable[[], object], device: torch.device) -> float:
+    devices.synchronize(device)
+    start = time.perf_counter()
+    work()
+    devices.synchronize(device)
+    return (time.perf_counter() - start) * 1000
+
+
 def timed_pass(subject: Subject, graph: Graph, device: torch.device, threads: int | None = None) -> Callable[[], float]:
     """Builds the model and warms it up. The result runs it once, and gives the milliseconds."""
     model, arguments = ready_to_run(subject, graph, device, "--latency")
@@ -38,11 +46,7 @@ def timed_pass(subject: Subject, graph: Graph, device: torch.device, threads: in
     def run() -> float:
         with watching(), torch.set_grad_enabled(subject.needs_gradients):
             args, kwargs = arguments.to(device)  # afresh, since a model may write into its input
-            devices.synchronize(device)
-            start = time.perf_counter()
-            forward(*args, **kwargs)
-            devices.synchronize(device)
-            return (time.perf_counter() - start) * 1000
+            return milliseconds_of(lambda: forward(*args, **kwargs), device)
 
     with watching(), torch.set_grad_enabled(subject.needs_gradients):
         for _ in range(_WARM_UP_RUNS):

@@ -12,12 +12,11 @@ from torch import nn
 from torch.autograd.profiler import profile, record_function
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from dl_depth.capture import devices
 from dl_depth.capture.execution import ready_to_run, run_forward
 from dl_depth.capture.subject import Subject
 from dl_depth.graph.module_paths import ancestors
 from dl_depth.graph.nodes import Graph
-from dl_depth.measure.latency import summary
+from dl_depth.measure.latency import milliseconds_of, summary
 from dl_depth.operators import torch_private
 from dl_depth.operators.registry import short_name
 from dl_depth.results.report import Latency
@@ -46,12 +45,12 @@ def time_layers(
 
     def run(marked: Callable[[], Any] = nullcontext) -> float:
         args, kwargs = arguments.to(device)  # afresh, since a model may write into its input
-        devices.synchronize(device)
-        start = time.perf_counter()
-        with marked():
-            forward(*args, **kwargs)
-        devices.synchronize(device)
-        return (time.perf_counter() - start) * 1000
+
+        def work() -> None:
+            with marked():
+                forward(*args, **kwargs)
+
+        return milliseconds_of(work, device)
 
     watcher = _Watcher(model, graph, device, run)
     times: list[float] = []

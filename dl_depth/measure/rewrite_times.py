@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from dl_depth.analysis.layers import Layer
 from dl_depth.analysis.reduction import Conv, reduced, separable, stacked
 from dl_depth.analysis.rewrites import REDUCTION, Rewrite
-from dl_depth.capture import devices
+from dl_depth.measure.latency import milliseconds_of
 from dl_depth.results.timing import RewriteTime
 
 _WARM_UP_ROUNDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 5, 200
@@ -28,14 +28,10 @@ def time_rewrite(rewrite: Rewrite, calls: Sequence[Layer], dtype: torch.dtype, d
 
     inputs = [make(*call.input_shape or ()) for call in calls]
 
-    def run(steps: list[Step]) -> float:
-        devices.synchronize(device)
-        start = time.perf_counter()
+    def run(steps: list[Step]) -> None:
         for data in inputs:
             for step in steps:
                 data = step(data)
-        devices.synchronize(device)
-        return (time.perf_counter() - start) * 1000
 
     designs = before_and_after(rewrite, calls[0], make)
     rounds: list[list[float]] = []
@@ -43,7 +39,7 @@ def time_rewrite(rewrite: Rewrite, calls: Sequence[Layer], dtype: torch.dtype, d
     while len(rounds) < _WARM_UP_ROUNDS + _FEWEST_ROUNDS or (
         time.perf_counter() < deadline and len(rounds) < _MOST_ROUNDS
     ):
-        rounds.append([run(steps) for steps in designs])
+        rounds.append([milliseconds_of(functools.partial(run, steps), device) for steps in designs])
     before, after = (round(statistics.median(times), 5) for times in zip(*rounds[_WARM_UP_ROUNDS:], strict=True))
     return RewriteTime(rewrite.module, rewrite.kind, rewrite.macs_saved, before, after)
 

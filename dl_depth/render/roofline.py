@@ -37,11 +37,11 @@ def milliseconds(ms: float, largest: float) -> Number:
 def rooflines_of(result: Report | Bottlenecks) -> dict[str, Roofline]:
     """By what each is of."""
     is_step = isinstance(result, Bottlenecks) and result.is_decoding
-    rooflines = {
-        "the next token" if is_step else "a forward pass": result.roofline,
-        **({"the next token": result.decode.roofline} if isinstance(result, Report) and result.decode else {}),
-        "a training step": result.train_step.roofline if result.train_step else None,
-    }
+    rooflines = {"the next token" if is_step else "a forward pass": result.roofline}
+    if isinstance(result, Report) and result.decode:
+        rooflines["the next token"] = result.decode.roofline
+    if result.train_step:
+        rooflines["a training step"] = result.train_step.roofline
     return {subject: roofline for subject, roofline in rooflines.items() if roofline}
 
 
@@ -55,15 +55,12 @@ def roofline_blocks(result: Report | Bottlenecks, layers: int | None = None) -> 
     blocks: list[Block] = []
     for subject, roofline in found.items():
         blocks += [Text(f"Roofline estimate: {subject} on {hardware.name}", "heading"), _facts(roofline)]
-        blocks += (
-            [
-                _by_type(roofline)
-                if layers is None
-                else _table("Layer", by_repeats(roofline.layers, roles), roofline, layers)
-            ]
-            if roofline.layers
-            else []
-        )
+        if not roofline.layers:
+            continue
+        if layers is None:
+            blocks.append(_by_type(roofline))
+        else:
+            blocks.append(_table("Layer", by_repeats(roofline.layers, roles), roofline, layers))
     if missing := sorted({dtype for roofline in found.values() for dtype in roofline.without_rate}):
         text = f"{hardware.name} has no rate for {listed(missing)} here, so that of float32 stands in. Try --dtype."
         blocks.append(Text(text, "warning"))

@@ -7,7 +7,7 @@ from dl_depth.support.errors import DlDepthError
 
 OPTIMIZERS = {"adamw": "AdamW", "sgd": "SGD with momentum"}
 AMP_DTYPES = ("bfloat16", "float16")
-_MOST_SHARDS = 2**20
+MOST_SHARDS = 2**20
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class StepSettings:
             raise DlDepthError(f"--optimizer is adamw or sgd, not {self.optimizer!r}.")
         if self.amp is not None and self.amp not in AMP_DTYPES:
             raise DlDepthError(f"--amp is bfloat16 or float16, not {self.amp!r}.")
-        if type(self.shards) is not int or not 1 <= self.shards <= _MOST_SHARDS:
-            raise DlDepthError(f"--shards is a number of GPUs, from 1 to {_MOST_SHARDS:,}, not {self.shards!r}.")
+        if type(self.shards) is not int or not 1 <= self.shards <= MOST_SHARDS:
+            raise DlDepthError(f"--shards is a number of GPUs, from 1 to {MOST_SHARDS:,}, not {self.shards!r}.")
 
 
 @dataclass(frozen=True)

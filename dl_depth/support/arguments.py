@@ -2,7 +2,7 @@
 
 import ast
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,10 @@ def parse_value(text: str) -> Any:
         with suppress(ValueError, RecursionError):
             return json.loads(text) if text.startswith(("{", "[")) else text
         return text
+
+
+def one_or_many(texts: str | Iterable[str]) -> list[str]:
+    return [texts] if isinstance(texts, str) else list(texts)
 
 
 def parse_args(texts: list[str] | None) -> dict[str, Any]:

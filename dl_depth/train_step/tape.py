@@ -131,7 +131,7 @@ class Tape:
         return torch.is_grad_enabled() or len(self._modules.stack) > 1 or torch_private.is_inside_autograd_function()
 
     def _record_forward(self, call: Invocation) -> None:
-        module = self._modules.calls[self._modules.stack[-1]].module
+        module = self._modules.running
         self.ticks.append(Tick(self.stage, module))
         self._module_of_node.setdefault(torch_private.newest_autograd_node(), module)
         self.add_product(call)
