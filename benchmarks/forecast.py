@@ -8,6 +8,7 @@ folder. `--write` puts the constants of a fit to everything into `kernels.yaml`.
 """
 
 import csv
+import json
 import math
 import os
 import pickle
@@ -19,6 +20,7 @@ import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
+import gpu
 import timm.layers
 
 from dl_depth.analysis.traffic import Cost, costs_of
@@ -34,8 +36,9 @@ from dl_depth.results.train_step import OPTIMIZERS
 
 CARDS, CONSTANTS = accelerators(), speeds.constants()
 RECORDED = Path(tempfile.gettempdir(), f"dldepth-passes-{os.getuid()}.pickle")
-WEIGHTS = {"neusight": 6, "timm-train": 1.5, "kernels": 0.15}  # so that no suite drowns another
+WEIGHTS = {"neusight": 6, "timm-train": 1.5, "kernels": 0.15, "h100-parts": 2}  # so that no suite drowns another
 FOLDS = 10
+OLD = " in torch 1.12"  # which timm trained with; that kernel has since been rewritten, so it is fitted apart
 
 
 def recorded(row):
@@ -43,7 +46,7 @@ def recorded(row):
     is_training, is_timm = row["mode"] == "train", row["model"].startswith("timm:")
     timm.layers.set_fused_attn(not is_training)  # the training runs date from before it
     options = {"optimizer": "sgd"} if is_training else {"train_step": False}
-    args = None if is_timm else {"attn_implementation": "eager"}
+    args = None if is_timm or row["suite"] == "h100-parts" else {"attn_implementation": "eager"}
     plan = Plan(row["model"], [row["input"]], args, amp=row["amp"] or None, hardware=row["hardware"], **options)
     with opened(plan) as model:
         report = with_passes(forward_report(model, plan), model, plan, plan.passes)
@@ -63,6 +66,23 @@ def passes():
         if not row["params_m"] or abs(params / 1e6 - float(row["params_m"])) <= 0.011:
             yield row
     RECORDED.write_bytes(pickle.dumps(known))
+
+
+def parts_on_an_h100():
+    """Our own, from `gpu.py`. Unlike whole passes, these tell one kind of kernel from another."""
+    for run in map(json.loads, Path(gpu.__file__).with_name("h100.jsonl").read_text().splitlines()):
+        if "parts" in run:
+            row = {"model": gpu.model_of(run), "input": f"{run['batch']}x{run['sample']}", "amp": run["amp"]}
+            row |= {"mode": "train" if run["run"] == "step" else "infer", "hardware": "h100", "suite": "h100-parts"}
+            row["operations"] = recorded(row)[1]
+            for part, ms in run["parts"].items():
+                if ms > 0.02 * sum(run["parts"].values()):
+                    yield row | {"family": run["model"], "part": part, "ms": ms}
+
+
+def part_of(operation, kernel):
+    is_apart = kernel.kind in ("strided", "transpose", "reduce") and kernel.launches  # torch's, around a library's
+    return "other" if is_apart else gpu.part_of(operation.op if operation.outputs else "foreach")
 
 
 def single_kernels():
@@ -90,12 +110,18 @@ def measurement(row):
     for operation, count in row["operations"].items():
         precision = precision_of(operation)
         for kernel in kernels_of(operation, card):
+            if "part" in row and part_of(operation, kernel) != row["part"]:
+                continue
             computing, moving = (count * part for part in speeds.ideal_seconds(kernel, precision, card))
             unit = speeds.unit_of(kernel, precision, card)
-            if unit and unit != ("tensor" if row.get("amp") else "float32"):  # too rare in this suite to be fitted
+            if "part" not in row and unit not in (
+                "clock",
+                "tensor" if row.get("amp") else "float32",
+            ):  # too rare to fit
                 computing, unit = computing / speeds.sustained(card, unit), None
-            by_computing = (kernel.kind, "compute"), (card.key, unit) if unit else None
-            terms.append(Term(computing, moving, by_computing, ((kernel.kind, "memory"), (card.key, "memory"))))
+            kind = kernel.kind + OLD * (row["suite"] == "timm-train" and kernel.kind == "layer_norm_backward")
+            by_computing = (kind, "compute"), (card.key, unit) if unit else None
+            terms.append(Term(computing, moving, by_computing, ((kind, "memory"), (card.key, "memory"))))
             launches += count * kernel.launches
     row["host_ms"] = sum(count * launch_ms(operation, card) for operation, count in row["operations"].items())
     return Measurement(float(row["ms"]) / 1000, terms, launches * CONSTANTS["kernel_us"] / 1e6)
@@ -109,7 +135,9 @@ def priors(measurements):
         usual = 1.2 if kind in PRODUCTS else 0.04 if kind.startswith("depthwise") else 0.15
         found[kind, "compute"] = (1, 100) if kind == "matmul" else (usual, 0.1)
         found[kind, "memory"] = (1, 100) if kind == "elementwise" else (1.1, 0.3)
-        found |= {term.by_moving[1]: (1.13, 3)} | ({unit: (1.15, 0.15)} if unit else {})
+        found |= {term.by_moving[1]: (1.13, 3)} | (
+            {unit: (1, 1) if unit[1] == "clock" else (1.15, 0.15)} if unit else {}
+        )
     return found
 
 
@@ -124,7 +152,7 @@ def of_other_cards(constants, cards):
 
 def show(title, rows, forecasts):
     print(f"\n| {title} | Rows | Median error | Mean | Nine in ten within | In range |\n| --- |{' ---: |' * 5}")
-    for suite in sorted({row["suite"] for row in rows} - {"kernels"}):
+    for suite in sorted({row["suite"] for row in rows} - {"kernels", "h100-parts"}):
         own = [
             (row, max(1000 * it, row["host_ms"]))
             for row, it in zip(rows, forecasts, strict=True)
@@ -144,7 +172,7 @@ def show(title, rows, forecasts):
 
 def write(constants, cards):
     lines = ["kinds:"]
-    for kind in sorted({name[0] for name in constants if name and name[1] == "compute"}):
+    for kind in sorted({name[0] for name in constants if name and name[1] == "compute" and OLD not in name[0]}):
         lines.append(
             f"  {kind}: {{compute: {constants[kind, 'compute']:.3g}, memory: {constants[kind, 'memory']:.3g}}}"
         )
@@ -163,7 +191,7 @@ def write(constants, cards):
 
 def main():
     os.chdir(sys.argv[1])
-    rows = [*passes(), *single_kernels()]
+    rows = [*passes(), *single_kernels(), *parts_on_an_h100()]
     measurements, cards = list(map(measurement, rows)), sorted({row["hardware"] for row in rows})
     problem = Problem(measurements, priors(measurements))
 

@@ -107,7 +107,11 @@ CASES = {
         "1x2x5",
         4 * 48,
     ),
-    "sparse": (lambda: Net(lambda m, x: torch.sparse.mm(m.edges, x), edges=torch.eye(6).to_sparse()), "6x4", 6 * 4),
+    "sparse": (
+        lambda: Net(lambda m, x: torch.sparse.mm(m.edges.to(x.device), x), edges=torch.eye(6).to_sparse()),
+        "6x4",
+        6 * 4,
+    ),
     "norms and pools are free": (
         lambda: nn.Sequential(nn.BatchNorm2d(3), nn.GELU(), nn.AvgPool2d(2), nn.Upsample(scale_factor=2)),
         "1x3x4x4",

@@ -48,6 +48,8 @@ def is_about_shapes(error: BaseException | None) -> bool:
 def input_advice(error: BaseException, method: str, is_accepted: bool) -> str:
     """Once a layer has accepted the input, other inputs are an unlikely cure."""
     text = str(error)
+    if "on the same device" in text:
+        return "Register a tensor that the model holds as a buffer, and make new ones on the device of its input."
     if "NVIDIA" in text or "CUDA" in text:
         return "The model names a GPU itself. Take the device from its input, or pass --device cuda."
     if isinstance(error, IndexOutOfTable):

@@ -173,7 +173,7 @@ class OpenModel:
             return self._skipping_build(device)
         with self.running_on(device or CPU):
             module = self._module()
-            homes = {tensor.device for tensor in snapshots.own_tensors(module)}
+            homes = {tensor.device for tensor in (*snapshots.own_tensors(module), *module.parameters())}  # lazy too
             if any(home.type == "meta" for home in homes):
                 raise Weightless(self.name)
             is_elsewhere = device is not None and bool(homes - {device})

@@ -11,7 +11,16 @@ from dl_depth.hardware.attention import Attention
 from dl_depth.hardware.cards import Hardware
 
 # These kinds count their work in FLOPs, which a card does at the rate of its data sheet.
-PRODUCTS = ("matmul", "pointwise", "pointwise_backward", "convolution", "grouped", "attention", "recurrent")
+PRODUCTS = (
+    "matmul",
+    "pointwise",
+    "pointwise_backward",
+    "convolution",
+    "grouped",
+    "attention",
+    "attention_backward",
+    "recurrent",
+)
 _TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (32, 128), (32, 32))
 _CHEAP_ACTIVATIONS = ("relu", "relu6", "hardtanh", "leaky_relu", "clamp")
 _SORTS = ("sort", "topk")
@@ -124,7 +133,11 @@ def _product(operation: Operation, sms: int | None) -> list[Kernel]:
     most_axes = {"linear": 2, "matmul": 3}.get(op, math.inf)
     copies = [_copy(factor) for factor in factors if factor.strides and len(factor.shape) > most_axes]
     biases = [Kernel("strided", result.elements, 2 * result.nbytes)] if copies and operation.others else []
-    return [Kernel("matmul", flops, moved), *copies, *biases]
+    # Tensor cores take rows of 16 bytes. With any other length, the tiles are fetched in smaller pieces.
+    piece = math.gcd(8, *(it.shape[it.inner_axis] for it in (*factors, result) if it.shape))
+    is_ragged = sms and piece < 8 and itemsize(result.dtype) == 2
+    fetches = [Kernel("strided", flops / _TILES[0][0] / piece, 0, 0)] if is_ragged else []
+    return [Kernel("matmul", flops, moved), *copies, *biases, *fetches]
 
 
 def _recurrent(operation: Operation, sms: int | None) -> list[Kernel]:
@@ -169,6 +182,7 @@ def _convolution(operation: Operation, sms: int | None) -> list[Kernel]:
         if is_last:
             return [*found, Kernel("depthwise_channels_last", 2 * macs, moved)]
         is_usual = not is_strided and (is_backward or taps in (1, 9, 25, 49))  # for which cuDNN has kernels
+        is_usual &= not sms or data.dtype == "float16"
         idle = max(16 / data.shape[-1], 1) if is_usual or is_backward else 1  # a narrow map leaves lanes empty
         return [*found, Kernel(("depthwise" if is_usual else "depthwise_strided") + suffix, 2 * macs * idle, moved)]
     if taps == groups == 1 and not is_strided:
@@ -195,8 +209,9 @@ def _attention(operation: Operation, hardware: Hardware) -> list[Kernel]:
     if is_fused and all(factor.inner_axis == -1 for factor in factors):
         padded = _rounded_up(queries, 64) * _rounded_up(keys, 64) * (_rounded_up(head, 32) + _rounded_up(width, 32))
         waste = padded / (queries * keys * (head + width)) if sms else 1
-        again = 1.25 if operation.op.endswith("backward") else 1  # the scores are computed once more
-        return [Kernel("attention", 2 * macs * waste * again, moved)]
+        if operation.op.endswith("backward"):  # the scores are computed once more
+            return [Kernel("attention_backward", 2.5 * macs * waste, moved)]
+        return [Kernel("attention", 2 * macs * waste, moved)]
     scores = 4 * heads * queries * keys  # bytes, since the math kernel works in float32
     flops = _tiled_flops(heads, queries, keys, head, sms) + _tiled_flops(heads, queries, width, keys, sms)
     return [

@@ -33,45 +33,46 @@ judged_kinds:
   recurrent: {compute: 1.2, memory: 1.1}
   sort: {compute: 1.5, memory: 2}
 
-# `benchmarks/forecast.py` fits the rest, to timm's and NeuSight's measurements.
+# `benchmarks/forecast.py` fits the rest, to timm's and NeuSight's measurements and ours of an H100.
 # kinds: `memory` multiplies the time of a kernel's bytes, against that of a plain sum. `compute` multiplies the time of
 #   its FLOPs, against that of a large product; for other work than products, it is cycles of an SM for each element.
-# cards: the share of the data sheet's rates that each sustains: its tensor cores, its float32 units and its memory.
+# cards: the share of the data sheet's rates that each sustains: of its clock, tensor cores, float32 units and memory.
 kinds:
-  activation: {compute: 0.105, memory: 0.898}
-  attention: {compute: 1.15, memory: 0.779}
-  batch_norm: {compute: 0.102, memory: 1.05}
-  batch_norm_backward: {compute: 0.188, memory: 1.05}
-  batch_norm_training: {compute: 3.37, memory: 1.09}
-  cast: {compute: 0.169, memory: 0.685}
-  convolution: {compute: 0.919, memory: 0.915}
-  depthwise: {compute: 0.0303, memory: 1.21}
-  depthwise_backward: {compute: 0.019, memory: 0.931}
-  depthwise_channels_last: {compute: 0.0058, memory: 1.08}
-  depthwise_strided: {compute: 0.167, memory: 0.844}
-  depthwise_strided_backward: {compute: 0.305, memory: 1.09}
-  elementwise: {compute: 0.0622, memory: 1}
-  grouped: {compute: 1.17, memory: 1.48}
-  layer_norm: {compute: 0.627, memory: 1.09}
-  layer_norm_backward: {compute: 0.155, memory: 6.32}
-  layout: {compute: 0.309, memory: 0.927}
-  matmul: {compute: 1, memory: 1.01}
-  pointwise: {compute: 1.01, memory: 1.06}
-  pointwise_backward: {compute: 1.69, memory: 1.15}
-  pool: {compute: 0.436, memory: 0.857}
-  reduce: {compute: 0.307, memory: 0.937}
-  resize: {compute: 0.6, memory: 1.15}
-  softmax: {compute: 1.06, memory: 1.14}
-  strided: {compute: 0.147, memory: 1.15}
-  transpose: {compute: 0.138, memory: 1.39}
+  activation: {compute: 0.106, memory: 0.898}
+  attention: {compute: 1.76, memory: 1.17}
+  attention_backward: {compute: 2.86, memory: 2.38}
+  batch_norm: {compute: 0.574, memory: 0.908}
+  batch_norm_backward: {compute: 2.55, memory: 1.53}
+  batch_norm_training: {compute: 1.53, memory: 1.34}
+  cast: {compute: 0.578, memory: 0.552}
+  convolution: {compute: 0.899, memory: 0.815}
+  depthwise: {compute: 0.0385, memory: 1.16}
+  depthwise_backward: {compute: 0.0771, memory: 1.08}
+  depthwise_channels_last: {compute: 0.0215, memory: 1.26}
+  depthwise_strided: {compute: 0.103, memory: 0.845}
+  depthwise_strided_backward: {compute: 0.209, memory: 1.17}
+  elementwise: {compute: 0.0532, memory: 1}
+  grouped: {compute: 1.18, memory: 1.33}
+  layer_norm: {compute: 0.77, memory: 0.848}
+  layer_norm_backward: {compute: 0.547, memory: 2.25}
+  layout: {compute: 0.735, memory: 0.775}
+  matmul: {compute: 1, memory: 0.916}
+  pointwise: {compute: 0.987, memory: 1.03}
+  pointwise_backward: {compute: 2.14, memory: 2.07}
+  pool: {compute: 0.36, memory: 1.04}
+  reduce: {compute: 0.219, memory: 1.02}
+  resize: {compute: 0.633, memory: 1.13}
+  softmax: {compute: 0.126, memory: 1.38}
+  strided: {compute: 0.172, memory: 1.15}
+  transpose: {compute: 0.142, memory: 1.41}
 cards:
-  a100-pcie: {float32: 0.91, memory: 0.88}
-  a100-pcie-40gb: {float32: 0.97, memory: 0.89}
-  h100: {float32: 0.85, memory: 0.89}
-  l4: {float32: 0.36, memory: 0.89}
-  rtx3090: {memory: 0.96, tensor: 1.06}
-  rtx4090: {memory: 0.97, tensor: 1.10}
-  rtx5090: {memory: 0.85, tensor: 0.95}
-  t4: {float32: 0.54, memory: 0.87}
-  v100-pcie: {float32: 1.11, memory: 0.89}
-other_cards: {float32: 0.88, memory: 0.89, tensor: 0.83}
+  a100-pcie: {clock: 0.99, float32: 0.91, memory: 0.88}
+  a100-pcie-40gb: {clock: 0.97, float32: 0.96, memory: 0.89}
+  h100: {clock: 0.79, float32: 0.84, memory: 0.89, tensor: 0.83}
+  l4: {clock: 1.00, float32: 0.36, memory: 0.89}
+  rtx3090: {clock: 1.21, memory: 0.94, tensor: 1.13}
+  rtx4090: {clock: 1.05, memory: 0.94, tensor: 1.14}
+  rtx5090: {clock: 0.93, memory: 0.85, tensor: 0.98}
+  t4: {clock: 0.99, float32: 0.54, memory: 0.87}
+  v100-pcie: {clock: 0.97, float32: 1.09, memory: 0.89}
+other_cards: {clock: 0.99, float32: 0.87, memory: 0.89, tensor: 0.83}

@@ -39,8 +39,10 @@ class Needs(Record, frozen=True):
         return self.context_bytes > 0 and abs(self.total - self.memory_bytes) <= TIGHT * self.memory_bytes
 
 
-def needs_within(memory: int, tensors: int, weights: int, workspace: int = 0, cards: int = 1) -> Needs:
-    """`weights` are part of `tensors`.
+def needs_within(
+    memory: int, tensors: int, weights: int, workspace: int = 0, cards: int = 1, largest: int = 0
+) -> Needs:
+    """`weights` are part of `tensors`. A block as large as the `largest` of them can be left idle between others.
 
     >>> needs_within(8 * 2**30, tensors=3000, weights=2000).total - 2**29, needs_within(10**6, 3000, 2000).total
     (3100, 3000)
@@ -48,7 +50,7 @@ def needs_within(memory: int, tensors: int, weights: int, workspace: int = 0, ca
     if memory < SMALLEST_CARD:
         return Needs(memory, tensors)
     context = _CONTEXT_BYTES + _NCCL_BYTES * (cards > 1)
-    return Needs(memory, tensors, round(SLACK * (tensors - weights)), workspace, context)
+    return Needs(memory, tensors, max(round(SLACK * (tensors - weights)), largest - workspace), workspace, context)
 
 
 def as_held(trace: Trace, capability: float | None) -> Trace:

@@ -29,17 +29,15 @@ def ideal_seconds(kernel: Kernel, precision: str, card: Hardware) -> tuple[float
     return kernel.work / rate, kernel.nbytes * (1 - cached + cached / _CACHE_SPEEDUP) / card.bytes_per_second
 
 
-def unit_of(kernel: Kernel, precision: str, card: Hardware) -> str | None:
-    """The part of the card whose sustained rate limits a product."""
+def unit_of(kernel: Kernel, precision: str, card: Hardware) -> str:
+    """The part of the card whose sustained rate limits the work."""
     if kernel.kind not in PRODUCTS:
-        return None
+        return "clock"
     return "float32" if card.rate_for(precision) == "float32" else "tensor"
 
 
-def sustained(card: Hardware, unit: str | None) -> float:
+def sustained(card: Hardware, unit: str) -> float:
     """As a share of the data sheet's rate."""
-    if unit is None:
-        return 1
     table = constants()
     fitted, usual = table["cards"].get(card.key, {}), table["other_cards"][unit]
     if unit == "tensor":  # a card that its power limit slows in float32 is slowed here too
@@ -49,13 +47,17 @@ def sustained(card: Hardware, unit: str | None) -> float:
 
 def seconds_of(kernel: Kernel, precision: str, hardware: Hardware) -> float:
     """On the device. The host's time to launch it is apart."""
+    own = constants()["kinds"][kernel.kind]
     if calibration := hardware.calibration:
         table = calibration.speeds[calibrated_dtype(precision, hardware)]
         work, nbytes = table[forward_kind(kernel.kind)]
+        if hardware.sms:  # kernels of training are as much slower than these as on the measured cards
+            timed = constants()["kinds"][forward_kind(kernel.kind)]
+            work, nbytes = work * timed["compute"] / own["compute"], nbytes * timed["memory"] / own["memory"]
         return float(
             overlapped(kernel.work / work, kernel.nbytes / nbytes) + kernel.launches * calibration.kernel_seconds
         )
-    (computing, moving), own = ideal_seconds(kernel, precision, hardware), constants()["kinds"][kernel.kind]
+    computing, moving = ideal_seconds(kernel, precision, hardware)
     computing *= own["compute"] / sustained(hardware, unit_of(kernel, precision, hardware))
     moving *= own["memory"] / sustained(hardware, "memory")
     return float(overlapped(computing, moving) + kernel.launches * constants()["kernel_us"] / 1e6)

@@ -53,6 +53,7 @@ def signature(func: Any) -> Signature:
         return Signature(f"higher_order::{func.name()}", "", (), {})
     arguments = func._schema.arguments
     known = torch._C._dispatch_has_kernel(func.name())
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
     tags = frozenset(tag.name for tag in func.tags) if known else frozenset()
     return Signature(
         name=func._schema.name,
@@ -62,7 +63,7 @@ def signature(func: Any) -> Signature:
         tensors=tuple(argument.name for argument in arguments if "Tensor" in str(argument.type)),
         written=tuple(argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write),
         is_view=func.is_view,
-        is_composite=known and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE),
+        is_composite=known and has_kernel(_COMPOSITE) and not has_kernel(_KEY.CPU),  # `silu_backward` has both
         is_random="nondeterministic_seeded" in tags,
         tags=tags,
     )
@@ -71,6 +72,10 @@ def signature(func: Any) -> Signature:
 def kernel_of(func: Any) -> Callable[..., Any]:
     """An ordinary overload only passes its arguments on."""
     return func._op if type(func) is torch._ops.OpOverload else func
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
 
 
 def decomposition(func: Any) -> Callable[..., Any]:

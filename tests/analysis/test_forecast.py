@@ -61,6 +61,15 @@ def test_a_large_product_runs_near_the_data_sheet():
     assert 2 * 8192**3 / found.ms / 1e9 == pytest.approx(790, rel=0.1)
 
 
+def test_a_vocabulary_that_is_no_multiple_of_eight_is_slow():
+    """On an H100, GPT-2's head took 13 ms for 16,384 tokens, which is a seventh of the usual rate."""
+    odd, even = (
+        forecast(nn.Linear(768, words, bias=False), "16384x768", "h100", dtype="bfloat16").ms
+        for words in (50257, 50304)
+    )
+    assert 4 < odd / even < 10
+
+
 def per_sample(body, shape, **parts):
     return forecast(Net(body, **parts), shape, dtype="float16").ms / shape[0]
 

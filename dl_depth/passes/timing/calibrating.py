@@ -1,6 +1,5 @@
 """Times a fixed set of kernels on this machine, and fits the speed of each kind."""
 
-import functools
 import math
 import statistics
 import time
@@ -19,6 +18,7 @@ from dl_depth.hardware.fitting import Measurement, Problem, Term
 from dl_depth.hardware.kernels import Kernel, kernels_of, operation_of
 from dl_depth.hardware.speeds import constants
 from dl_depth.loaders.loading import open_model
+from dl_depth.operators import torch_private
 from dl_depth.passes.forward import forward_trace
 from dl_depth.passes.timing.latency import milliseconds_of
 from dl_depth.passes.timing.probes import Probe, probes
@@ -28,7 +28,7 @@ from dl_depth.support.units import counted
 
 SECONDS = 45.0
 _FEWEST_ROUNDS = 3
-_GPU_REPEATS = 4  # launches between two waits, which would otherwise be most of the time
+_HEAD_START = 10**6  # cycles that a GPU idles while the host launches the kernels of a probe
 _OVERHEAD = "kernel_us"
 
 
@@ -56,7 +56,7 @@ def calibrate_device(name: str, device: torch.device, threads: int | None, progr
                 card.multi_processor_count,
                 card.major + card.minor / 10,
             )
-            facts["launch_us"] = _launch_us(device)
+            facts["launch_us"], torch.backends.cudnn.benchmark = _launch_us(device), True
         shell = Hardware(name, {ANY_DTYPE: 1}, 1, 1, capability=facts.get("capability"), sms=facts.get("sms"))
         dtypes = [torch.float16] * on_gpu + [torch.float32]
         batch = 2 ** int(math.log2(shell.sms)) // 2 or 1 if shell.sms else 1  # enough to fill a GPU
@@ -73,8 +73,8 @@ def calibrate_device(name: str, device: torch.device, threads: int | None, progr
 
 
 def _launch_us(device: torch.device) -> float:
-    layer, data, count = nn.ReLU(), torch.ones(8, device=device), 1000
-    times = [milliseconds_of(lambda: _repeated(layer, data, count), device) for _ in range(5)]
+    layer, data, count = nn.Linear(8, 8, device=device), torch.ones(8, 8, device=device), 1000
+    times = [milliseconds_of(lambda: [layer(data) for _ in range(count)], device) for _ in range(5)]
     return round(1000 * statistics.median(times) / count, 1)
 
 
@@ -86,9 +86,18 @@ def _kernels(call: _Call, shape: tuple[int, ...], dtype: torch.dtype, shell: Har
     return [kernel for operation in operations for kernel in kernels_of(operation, shell)]
 
 
-def _repeated(module: nn.Module, data: torch.Tensor, times: int) -> None:
-    for _ in range(times):
+def _seconds(module: nn.Module, data: torch.Tensor) -> float:
+    """A GPU's own clock leaves out the launches and the wait, which would be most of the time."""
+    if data.is_cpu:
+        return milliseconds_of(lambda: module(data), data.device) / 1000
+    with torch.cuda.device(data.device):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch_private.keep_gpu_busy(_HEAD_START)
+        start.record()
         module(data)
+        end.record()
+        end.synchronize()
+    return float(start.elapsed_time(end)) / 1000
 
 
 def _timed(
@@ -99,15 +108,12 @@ def _timed(
     report: Any,
 ) -> list[float]:
     """In turns, as in a network: each finds its input in the cache, and its weights and code pushed out."""
-    repeats = _GPU_REPEATS if device.type == "cuda" else 1
     source = torch.rand(max(math.prod(shape) for _, shape in calls), dtype=dtype, device=device)
     modules, rounds, start = [call.to(device) for call, _ in calls], list[list[float]](), time.perf_counter()
     while len(rounds) <= _FEWEST_ROUNDS or time.perf_counter() - start < seconds:
         rounds.append([])
         for module, (_, shape) in zip(modules, calls, strict=True):
-            data = source[: math.prod(shape)].view(shape).clone()
-            ms = milliseconds_of(functools.partial(_repeated, module, data, repeats), device)
-            rounds[-1].append(ms / repeats / 1000)
+            rounds[-1].append(_seconds(module, source[: math.prod(shape)].view(shape).clone()))
             report(min((time.perf_counter() - start) / (seconds or 1), 1))
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]  # the first chooses algorithms
 
@@ -129,10 +135,10 @@ def _fitted(kernels: Sequence[list[Kernel]], seconds: Sequence[float], on_gpu: b
             (it, time_taken)
             for each, time_taken in zip(kernels, seconds, strict=True)
             for it in each
-            if it.kind == kind
+            if it.kind.startswith(kind)  # in float32, a GPU runs only the variants of `depthwise`
         ]
         priors[kind, "work"] = min(taken / it.work for it, taken in shown if it.work), 0.05
-        priors[kind, "bytes"] = min(taken / it.nbytes for it, taken in shown), 0.05
+        priors[kind, "bytes"] = min(taken / it.nbytes for it, taken in shown if it.nbytes), 0.05
     found = Problem(measurements, priors).solve([1] * len(measurements))
     speeds = {kind: {part: float(f"{1e-9 / found[kind, part]:.3g}") for part in ("work", "bytes")} for kind in KINDS}
     return speeds, round(1e6 * launch, 1)

@@ -95,11 +95,12 @@ class Timeline:
         update = _update_bytes(OPTIMIZERS[settings.optimizer], resident.shards)
         self.moments = [*moments[:-1], moments[-1]._replace(temporaries=moments[-1].temporaries + update)]
         self.peak = max(self.moments, key=attrgetter("total"))
+        self.largest = max((it.nbytes for kind in _KINDS[2:] for it in self._kinds[kind]), default=0)
 
     def needs(self, memory: int) -> Needs:
         nodes, peak = self.trace.nodes, self.peak
         with_workspace = max(it.total + workspace_of(self.trace, nodes[it.operator]) for it in self.moments)
-        return needs_within(memory, peak.total, peak.weights, with_workspace - peak.total, self.cards)
+        return needs_within(memory, peak.total, peak.weights, with_workspace - peak.total, self.cards, self.largest)
 
     def peaks_by_place(self) -> dict[tuple[str, str, str], int]:
         """By phase, module and operator."""

@@ -100,9 +100,15 @@ def test_what_a_step_needs_of_a_card():
 
 
 def test_a_size_from_1_gb_is_a_card_and_a_smaller_one_is_for_tensors():
-    budget, card = (step_of("Block", "1x32", fit=size) for size in (10**9 - 1, 10**9))
+    tower = nn.Sequential(*(nn.Linear(32, 32) for _ in range(20)))
+    budget, card = (dl_depth.profile(tower, ["1x32"], fit=size).train_step for size in (10**9 - 1, 10**9))
     assert budget.fit.needs.total == budget.fit.peak_bytes
     assert card.largest_batch / budget.largest_batch == pytest.approx((1 - 2**29 / 10**9) / 1.1, rel=0.001)
+
+
+def test_the_allocator_may_leave_a_block_as_large_as_the_scores_idle():
+    step = dl_depth.profile(nn.Linear(8, 5000), ["1000x8"], train_step=True, hardware="h100").train_step
+    assert step.roofline.needs.slack_bytes == 4 * 1000 * 5000
 
 
 def test_a_convolution_takes_workspace():

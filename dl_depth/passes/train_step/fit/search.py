@@ -79,6 +79,7 @@ class Sizes:
             weights = [math.prod((size - other) / (at - other) for other in sizes if other != at) for at in sizes]
             tensors = round(max(sum(map(operator.mul, weights, place)) for place in places))
             workspace = round(workspace_share * tensors)
-            return needs_within(self._steps.memory, tensors, last.peak.weights, workspace, last.cards)
+            largest = last.largest * tensors // last.peak.total
+            return needs_within(self._steps.memory, tensors, last.peak.weights, workspace, last.cards, largest)
 
         return needs
