@@ -1,6 +1,7 @@
 """Every speed and memory target, as a ratio to a reference that is measured in the same run.
 
     python benchmarks/speed.py [startup] [scale] [steps] [formats] [language] [train_step] [gradients] [training]
+        [screening]
 
 Commands are whole processes, run in shuffled rounds so that all meet the same noise, and each figure is a median.
 """
@@ -10,6 +11,7 @@ import importlib.util
 import json
 import os
 import random
+import shutil
 import statistics
 import subprocess
 import sys
@@ -33,6 +35,16 @@ SCRIPTS = {
     + "from torch.utils.flop_counter import FlopCounterMode\nwith FlopCounterMode(): m(x)",
     "FlopCounterMode scan": "import torch, loops; from torch.utils.flop_counter import FlopCounterMode\n"
     "with torch.no_grad(), FlopCounterMode(): loops.Scan()(torch.randn(1, 32768, 16))",
+    "FlopCounterMode on each": """
+import torch, spaces
+from torch.utils.flop_counter import FlopCounterMode
+torch.set_num_threads(1)
+for arch in open("cells.csv").read().split()[1:]:
+    model = spaces.cells(arch).eval()
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model(torch.randn(1, 3, 32, 32))
+    print(counter.get_total_flops(), sum(weight.numel() for weight in model.parameters()))
+""",
     "MemTracker script": """
 import torch, torchvision
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -200,6 +212,20 @@ def train_step():
     show(f"Memory of `{llama}`", race(TRAIN_STEP)[1][llama], 2000, " MB")
 
 
+def screening():
+    shutil.copy(Path(__file__).parent.parent / "examples/spaces.py", ".")
+    command, draw, peaks = "compare spaces.py:cells -i 1x3x32x32 --candidates cells.csv", random.Random(0), []
+    for count, rounds in ((300, 3), (3000, 1)):
+        cells = ("".join(draw.choices("nsp13", k=6)) for _ in range(count))
+        Path("cells.csv").write_text("\n".join(["arch", *cells]))
+        print(f"| {count} cells | | |")
+        targets = [
+            (f"{command} --jobs {jobs}", "FlopCounterMode on each", most) for jobs, most in ((1, 0.75), (2, 0.45))
+        ]
+        peaks.append(race(targets, rounds)[1][targets[0][0]])
+    show("Memory for ten times the cells", peaks[1] / peaks[0], 1.05)
+
+
 def language():
     prepare()
     for target, count, most in zip(LANGUAGE, (ROUNDS, 1), (2000, None), strict=True):
@@ -356,7 +382,8 @@ def training():
 
 if __name__ == "__main__":
     parts = {
-        part.__name__: part for part in (startup, scale, steps, formats, language, train_step, gradients, training)
+        part.__name__: part
+        for part in (startup, scale, steps, formats, language, train_step, gradients, training, screening)
     }
     print("| Measure | Result | Target |\n| --- | ---: | --- |")
     with tempfile.TemporaryDirectory() as folder:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from dl_depth.api.experiments import train as train
     from dl_depth.api.profiling import bottleneck as bottleneck
     from dl_depth.api.profiling import profile as profile
+    from dl_depth.api.screening import screen as screen
     from dl_depth.api.shapes import shapecheck as shapecheck
     from dl_depth.gate.checking import check as check
     from dl_depth.operators.custom import register_rule as register_rule
@@ -25,6 +26,7 @@ _HOMES = {
     "bottleneck": "dl_depth.api.profiling",
     "shapecheck": "dl_depth.api.shapes",
     "compare": "dl_depth.api.comparing",
+    "screen": "dl_depth.api.screening",
     "check": "dl_depth.gate.checking",
     "gradients": "dl_depth.api.experiments",
     "calibrate": "dl_depth.api.experiments",

@@ -81,9 +81,7 @@ class LayerTable:
         self._trace = trace = topology.trace
         self.ancestry = trace_ancestry(topology)
         self.projections = find_projections(topology, self.ancestry)
-        self.fields = ReceptiveFields(trace)
         self._listed = functools.cache(list[int])  # rows share their shapes
-        self.live = live_bytes(trace.allocations, len(trace.nodes))
         self._groups: list[list[int]] = []
         self._taken: dict[str, int] = {}
         self.names: list[str] = []
@@ -98,14 +96,31 @@ class LayerTable:
         self._calls_with_layers = {trace.nodes[index].call for index in topology.vertex_of}
         for index, node in enumerate(trace.nodes):
             self._place(index, node)
-        self._reader, self.used = self._first_readers()
         self.outputs = self.names_behind(topology.ends)
-        self._traits = TraitFinder(trace, self.row_of)
-        rows = [self._layer(row) for row in range(len(self._groups))]
-        self.paths = PathCount(rows, self.outputs)
-        for row in rows:
-            row.depth = self.paths.longest_to(row.name)
-        self.layers = rows + self._idle_parameters()
+        self._rows = [self._wired(row) for row in range(len(self._groups))]
+        self.paths = PathCount(self._rows, self.outputs)
+
+    @functools.cached_property
+    def fields(self) -> ReceptiveFields:
+        return ReceptiveFields(self._trace)
+
+    @functools.cached_property
+    def _traits(self) -> TraitFinder:
+        return TraitFinder(self._trace, self.row_of)
+
+    @functools.cached_property
+    def layers(self) -> list[Layer]:
+        """Depth needs only their wiring, which is a small part of this work."""
+        live = live_bytes(self._trace.allocations, len(self._trace.nodes))
+        for row, (layer, group) in enumerate(zip(self._rows, self._groups, strict=True)):
+            layer.live_bytes, layer.depth = max(live[group[0] : group[-1] + 1]), self.paths.longest_to(layer.name)
+            self._describe(row, layer)
+        return self._rows + self._idle_parameters()
+
+    @property
+    def used(self) -> set[int]:
+        """The parameters that the pass reads."""
+        return self._first_readers[1]
 
     def add_values(self) -> list[Output]:
         """Adds to each layer's traits the constants and the weights that it reads. Gives the outputs likewise."""
@@ -208,6 +223,7 @@ class LayerTable:
         is_preamble = node.call in self._calls_with_layers and not layer_kind(self._trace.values, node)  # say, padding
         return not is_preamble
 
+    @functools.cached_property
     def _first_readers(self) -> tuple[dict[int, list[int]], set[int]]:
         """Each parameter goes to the first row that reads it, or anything computed from it alone."""
         trace = self._trace
@@ -234,19 +250,25 @@ class LayerTable:
         size = round(sum(p.elements * p.element_bytes for p in parameters))
         return sum(p.elements for p in parameters), size, sum(not p.trainable for p in parameters)
 
-    def _layer(self, row: int) -> Layer:
+    def _wired(self, row: int) -> Layer:
+        topology, vertex = self.topology, self.topology.vertex_of.get(self._groups[row][0])
+        layer = Layer(self.names[row], self._modules[row][0], "", "", inputs=self._named(self._inputs[row]))
+        if vertex is not None and (leader := topology.leader(vertex)) in topology.feed and layer.inputs:
+            layer.length = int(leader not in self.projections)
+            layer.fused_with = self.names[self.row_of[topology.node_of[leader]]] if leader != vertex else None
+        return layer
+
+    def _describe(self, row: int, layer: Layer) -> None:
         trace, topology, group = self._trace, self.topology, self._groups[row]
         values, node = trace.values, trace.nodes[group[0]]
         nodes = [node] if len(group) == 1 else [trace.nodes[index] for index in group]
         module, is_whole = self._modules[row]
-        shown_type = trace.module_types[module] if is_whole else node.op
-        layer = Layer(self.names[row], module, shown_type, _kind_of(trace, nodes), node.op)
-        layer.macs, layer.source, layer.inputs = node.macs, node.source, self._named(self._inputs[row])
-        layer.live_bytes, frozen = max(self.live[group[0] : group[-1] + 1]), 0
+        layer.type, layer.kind = trace.module_types[module] if is_whole else node.op, _kind_of(trace, nodes)
+        layer.op, layer.macs, layer.source, frozen = node.op, node.macs, node.source, 0
         if node.settings:
             layer.settings = _geometry(node)
-        if row in self._reader:
-            layer.params, layer.weight_bytes, frozen = self._weights(self._reader[row])
+        if parameters := self._first_readers[0].get(row):
+            layer.params, layer.weight_bytes, frozen = self._weights(parameters)
         if read := topology.carriers(node):
             layer.input_shape = self._listed(values[read[0]].shape)
         if results := nodes[-1].outputs:
@@ -254,17 +276,12 @@ class LayerTable:
             layer.output_shape, layer.receptive_field = self._listed(output.shape), self.fields.of(results[0])
             if output.allocation is not None and output.allocation not in [values[it].allocation for it in node.inputs]:
                 layer.output_bytes = trace.allocations[output.allocation].nbytes
-        vertex = topology.vertex_of.get(group[0])
-        if vertex is not None and (leader := topology.leader(vertex)) in topology.feed and self._inputs[row]:
-            layer.length = int(leader not in self.projections)
-            layer.fused_with = self.names[self.row_of[topology.node_of[leader]]] if leader != vertex else None
         layer.traits = self._traits.of_row(row, nodes, frozen)
-        return layer
 
     def _idle_parameters(self) -> list[Layer]:
         """Rows for the parameters that no row reads, so that the table adds up."""
         trace = self._trace
-        placed = {parameter for read in self._reader.values() for parameter in read}
+        placed = {parameter for read in self._first_readers[0].values() for parameter in read}
         left = (index for index, parameter in enumerate(trace.parameters) if index not in placed and parameter.elements)
         idle = grouped(left, lambda at: (trace.parameters[at].owner, "parameters" if at in self.used else "unused"))
         rows = []

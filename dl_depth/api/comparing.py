@@ -9,23 +9,20 @@ from dl_depth.api.profiling import Args, Model
 from dl_depth.diff.changes import diff
 from dl_depth.diff.weights import existing_weights
 from dl_depth.gate.limits import violations
-from dl_depth.gate.screening import Screening
-from dl_depth.plans.limits import parse_limit
+from dl_depth.gate.shortlist import Shortlist
+from dl_depth.plans.columns import known, unshown
+from dl_depth.plans.limits import parse_limits
 from dl_depth.plans.plan import Plan
 from dl_depth.plans.sweeps import Sweep, swept
 from dl_depth.results.comparison import Comparison, Failure, SweepPoint
 from dl_depth.results.metrics import METRICS, architecture_of, totals_of
 from dl_depth.results.report import Report
 from dl_depth.support.arguments import one_or_many
-from dl_depth.support.errors import DlDepthError, did_you_mean, listed
-from dl_depth.support.files import fold_name
+from dl_depth.support.errors import DlDepthError
 from dl_depth.support.progress import Progress, silent
 
 if TYPE_CHECKING:
     from dl_depth.loaders.inputs import Inputs
-
-COLUMNS = (*METRICS, "accuracy")
-SORT_KEYS = (*COLUMNS, "name")
 
 
 def compare(
@@ -46,9 +43,9 @@ def compare(
     A mapping gives the models labels. `sweep` gives values to arguments, or to symbols in the inputs' shapes.
     `options` are the others of `dldepth compare`, such as `fail_on=["macs:+5%"]` or `latency=True`.
     """
-    filters = list(map(parse_limit, one_or_many(keep)))
-    key = _known(sort, SORT_KEYS, "sort by") if sort else None
-    columns = [_known(name, COLUMNS, "show") for name in one_or_many(columns)]
+    filters = parse_limits(keep)
+    key = known(sort, "sort by") if sort else None
+    columns = [known(name, "show") for name in one_or_many(columns)]
     metrics = [limit.metric for limit in filters] + [METRICS[name] for name in (key, *columns) if name in METRICS]
     labels = list(map(str, models)) if isinstance(models, Mapping) else [None] * len(models)
     named = list(zip(labels, models.values() if isinstance(models, Mapping) else models, strict=True))
@@ -61,23 +58,23 @@ def compare(
         plans = [replace(plan, behaviour=not plan.is_saved) for plan in plans]
     if all(plan.is_saved and (plan.builds or plan.gradients) for plan in plans):
         raise DlDepthError("Saved reports cannot be run again. Leave out the options that build or run a model.")
-    screening, failures = Screening(filters), []
+    shortlist, failures = Shortlist(filters), []
     for done, plan in enumerate(plans):
         progress(plan.name, done, len(plans))
         try:
-            screening.add(plan)
+            shortlist.add(plan)
         except DlDepthError as error:
-            is_the_base = screening.reference is None and any(limit.is_growth for limit in limits + filters)
+            is_the_base = shortlist.reference is None and any(limit.is_growth for limit in limits + filters)
             if is_the_base or (len(plans) <= 2 and not filters and not sweep):
                 raise
             failures.append(Failure(plan.name, str(error)))
-    screening.finish(next((plan for plan in plans if plan.latency), plans[0]))
-    reference, kept = screening.reference, screening.kept
+    shortlist.finish(next((plan for plan in plans if plan.latency), plans[0]))
+    reference, kept = shortlist.reference, shortlist.kept
     if reference is None:
         symbol = next((key for key in plans[0].args or () if key in (sweep or ()) and key.isupper()), None)
         hint = f" If {symbol} is a size, write it in the input, as in -i 1x3x{symbol}x{symbol}." if symbol else ""
         raise DlDepthError(f"No model could be profiled. {failures[0].error}{hint}")
-    is_diff = len(kept) == 2 and not screening.dropped and not failures and not sweep
+    is_diff = len(kept) == 2 and not shortlist.dropped and not failures and not sweep
     base = architecture_of(reference)
     second = architecture_of(kept[1]) if is_diff else None
     changes = diff(base, second) if second else []
@@ -97,38 +94,23 @@ def compare(
         reference_totals=base.totals,
         is_diff=is_diff and len(rows) == 2,
         changes=changes,
-        limits=list(map(str, limits)),
+        limits=list(dict.fromkeys(map(str, limits))),
         violations=found,
-        dropped=screening.dropped,
-        dropped_totals=screening.dropped_totals,
-        budgets={it.metric.name: float(it.amount) for it in (*limits, *filters) if not it.is_growth},
+        dropped=shortlist.dropped,
+        dropped_totals=shortlist.dropped_totals,
+        budgets={it.metric.name: float(it.amount) for it in (*limits, *filters) if not (it.is_growth or it.is_floor)},
         failures=failures,
         sweep={
             plan.name: SweepPoint(given[number // each].name, {name: _plain(item) for name, item in values.items()})
             for number, (plan, values) in enumerate(points)
             if values
         },
-        columns=columns and columns + _unshown(plans[0], columns),
+        columns=columns and columns + unshown(plans[0], columns),
         sort=key,
         existing_weights=verdict,
         keys=keys,
         is_reversed=is_diff and rows[0] is not kept[0],
     )
-
-
-def _unshown(plan: Plan, columns: list[str]) -> list[str]:
-    """The columns of each pass that was asked for by its own option, unless one of them is chosen."""
-    chosen = [METRICS[name] for name in columns if name in METRICS]
-    unshown = replace(plan, metrics=(), fail_on=None).passes - {metric.needs for metric in chosen}
-    wanted = [it for it in METRICS.values() if it.needs in unshown and (plan.card or not it.needs_card)]
-    wanted += [METRICS["forecast"]] if plan.card and not any(metric.needs_card for metric in chosen) else []
-    return [metric.name for metric in wanted]
-
-
-def _known(text: str, names: Sequence[str], verb: str) -> str:
-    if (name := fold_name(text)) not in names:
-        raise DlDepthError(f"Cannot {verb} {text!r}.{did_you_mean(name, names, 2)} Use {listed(names, 'or', 20)}.")
-    return name
 
 
 def _plain(value: Any) -> Any:

@@ -16,6 +16,8 @@ from dl_depth.operators.invocation import Invocation, Role
 _KEEPS_EVERY_OPERAND = (Kind.CONCAT, *REARRANGING)
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.bool)
 _DATA, _COMPUTES = Flow.DATA, Role.COMPUTES  # looking up a member of an enum is slow
+_FILLING = frozenset(("zeros", "zeros_like", "new_zeros", "zero", "full", "full_like", "new_full", "fill"))
+_COPYING = frozenset(("clone", "_to_copy", "copy", "contiguous", "reshape", "repeat"))
 MASKING_NUMBER = -1e4  # anything this low is added to scores to rule some out
 
 
@@ -23,6 +25,18 @@ class Lineages:
     def __init__(self, values: Sequence[Value]) -> None:
         self._values = values
         self._masking: set[int] = set()  # values that hold a number such as -inf, and no data
+        self.zeros: set[int] = set()  # values that are zero by the code, whatever the inputs and the weights
+
+    def gives_zeros(self, call: Invocation, inputs: tuple[int, ...]) -> bool:
+        name = call.operator.name
+        if name == "mul":
+            return not self.zeros.isdisjoint(inputs) or _is_zero(call.args[1]) or _is_zero(call.args[0])
+        if name in _FILLING:
+            return "zero" in name or _is_zero(call.args[-1])
+        if name == "lift_fresh":
+            return call.args[0].numel() == 1 and is_plain(call.args[0]) and _is_zero(call.args[0].item())
+        is_kept = not call.operator.touches_elements or name in _COPYING
+        return is_kept and bool(inputs) and self.zeros.issuperset(inputs)
 
     def through(
         self, kind: Kind, inputs: tuple[int, ...], selectors: tuple[int, ...] = (), extras: tuple[int, ...] = ()
@@ -98,6 +112,10 @@ class Lineages:
         is_number = tensor.dim() == 0 and tensor.is_floating_point() and is_plain(tensor)
         if is_number and not deferral.is_pending(tensor) and float(tensor) <= MASKING_NUMBER:
             self._masking.add(value)
+
+
+def _is_zero(item: object) -> bool:
+    return type(item) in (int, float, bool) and not item
 
 
 def _finds_indices(call: Invocation, result: torch.Tensor, inherited: Lineage) -> bool:

@@ -6,11 +6,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from types import GeneratorType
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from dl_depth.analysis.memory import built_weight_bytes, peak_bytes
 from dl_depth.capture import autocast, containers, devices, isolation, parameters, snapshots
@@ -24,7 +26,7 @@ from dl_depth.capture.lora import add_adapters
 from dl_depth.capture.module_calls import shape_of
 from dl_depth.capture.patches import patched, replaced
 from dl_depth.capture.recorder import Recorder
-from dl_depth.capture.skipping import deferral
+from dl_depth.capture.skipping import deferral, prediction
 from dl_depth.capture.skipping.runners import NeedsRealRun, RealRunner, SkippingRunner
 from dl_depth.capture.skipping.storages import TooLarge
 from dl_depth.capture.sources import SourceFinder
@@ -65,6 +67,7 @@ class OpenModel:
     lora: int | None = None  # the rank of the adapters that it is given
     is_fitting: bool = False  # so its passes may be far too large to compute
     amp: str | None = None  # the autocast that its forward passes run under
+    builds_plainly: bool = False  # its weights are expected to be small; if one is not, the build fails
     symbol_value: int | None = None  # of the symbol in the shapes of its inputs
     traces: dict[str, Trace] = field(default_factory=dict)  # by the name of the pass
     is_compared: bool = False  # so the forward pass reads its constants, and notes the next two
@@ -185,19 +188,23 @@ class OpenModel:
         runner = SkippingRunner()
         if self.is_borrowed:
             module = self._module()
+        elif self.builds_plainly:
+            with register_module_parameter_registration_hook(_refuse_large):
+                module = self._module()
         else:
             try:
-                with runner.building(), Interceptor(runner).intercepting():
+                with runner.building(), (interceptor := Interceptor(runner)).intercepting():
                     module = self._module()
             finally:
                 self.skipped_weight_bytes = deferral.pending_weight_bytes()
-        elsewhere = [tensor for tensor in snapshots.own_tensors(module) if device and tensor.device != device]
+            self.names_a_gpu |= interceptor.functions.was_needed
+        elsewhere = [tensor for tensor in snapshots.own_tensors(module) if tensor.device != device] if device else []
         if elsewhere or (self.is_borrowed and _is_lazy(module)):
             with Interceptor(runner).intercepting():  # the copy of a meta tensor is a skipped one
                 moved = {id(tensor): _on_cpu(tensor) for tensor in elsewhere}
             module = self.copy_of(module, moved)
-        if (own := _real_runner(module, None)).device != CPU:
-            return Build(module, own)
+        if _home(module) != CPU:
+            return Build(module, _real_runner(module, None))
         runner.take_over(module)
         return Build(module, runner)
 
@@ -353,14 +360,24 @@ def _without_flash_attention() -> ExitStack:
     return patched({target: wrap} if "transformers.modeling_utils" in sys.modules else {})
 
 
+def _refuse_large(module: nn.Module, name: str, weight: torch.Tensor) -> None:
+    """A layer registers its weight before it fills it."""
+    if not weight.is_cpu or (not nn.parameter.is_lazy(weight) and weight.numel() > prediction.LIMITS.drawn):
+        raise MemoryError
+
+
 def _is_lazy(module: nn.Module) -> bool:
-    return any(map(nn.parameter.is_lazy, (*module.parameters(), *module.buffers())))
+    return any(map(nn.parameter.is_lazy, chain(module.parameters(), module.buffers())))
 
 
 def _real_runner(module: nn.Module, device: torch.device | None) -> RealRunner:
     """Without a device, a module that comes on GPUs stays where it is, perhaps on several."""
-    home = device or next((it.device for it in (*module.parameters(), *module.buffers()) if not it.is_meta), CPU)
+    home = device or _home(module)
     return RealRunner(home, keeps_gpus=device is None and home != CPU)
+
+
+def _home(module: nn.Module) -> torch.device:
+    return next((it.device for it in chain(module.parameters(), module.buffers()) if not it.is_meta), CPU)
 
 
 def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:

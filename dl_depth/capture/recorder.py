@@ -113,6 +113,7 @@ class Recorder:
             output_keys=tuple(keys),
             dropouts=tuple(self.dropouts),
             masks=self.masks,
+            zeros=frozenset(self._lineages.zeros),
         )
 
     def value_of(self, tensor: torch.Tensor) -> Value:
@@ -237,6 +238,8 @@ class Recorder:
         selectors = self._numbers_of(work.selectors) if work.selectors else ()
         extras = self._numbers_of(work.extras) if work.extras else ()
         carriers, lineage = self._lineages.through(kind, inputs, selectors, extras)
+        if is_zero := self._lineages.gives_zeros(call, inputs):
+            carriers, lineage = (), Lineage(origins=lineage.origins)
         if self._freed:
             self._note_freed()
         index, outputs = len(self.nodes), []
@@ -252,6 +255,8 @@ class Recorder:
             own = self._lineages.of_result(call, tensor, lineage, inputs, index)
             outputs.append(self._add_value(tensor, own, index, allocation))
             self._bind(tensor, outputs[-1], allocation, contents)
+        if is_zero:
+            self._lineages.zeros.update(outputs)
         source, options = self.sources.current(skipping=5), self._options(call, kind, lineage)
         self.nodes.append(
             Node(call.operator.name, kind, inputs, selectors, extras, carriers, tuple(outputs), work.macs,

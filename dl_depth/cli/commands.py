@@ -14,7 +14,7 @@ Command = Callable[..., None]
 
 
 def command(
-    declared: dict[str, Any] | None = None, defaults: Any = None, *, plots: bool = False, diagrams: bool = False
+    declared: dict[str, Any] | None = None, defaults: Any = None, *, plots: bool = False
 ) -> Callable[[Command], Command]:
     """The decorated function takes a `Printer`, its arguments, and by name the `declared` options and its plan's."""
 
@@ -27,7 +27,7 @@ def command(
         def with_shared(
             format: Any, json: bool, output: Any, force: bool, debug: bool, plot: Any = None, **given: Any
         ) -> None:
-            printer = Printer(format_for(format, json, output, diagrams), output, plot, force)
+            printer = Printer(format_for(format, json, output, run.__name__), output, plot, force)
             printer.protect(*given.values())
             run(printer, **given | ({"args": parse_args(given["args"])} if "args" in shared else {}))
 

@@ -10,7 +10,7 @@ from dl_depth.loaders.kinds import forms
 from dl_depth.loaders.specs.catalog import builtin_files
 
 MODEL_HELP = f"One of {forms()}, or a saved report.json."
-FORMATS = ("table", "json", "csv", "markdown", "latex", "html", "mermaid", "dot")
+FORMATS = ("table", "json", "jsonl", "csv", "markdown", "latex", "html", "mermaid", "dot")
 Format = Enum("Format", {name: name for name in FORMATS}, type=str)  # type: ignore[misc]
 
 

@@ -20,10 +20,12 @@ from dl_depth.support.files import write_text
 from dl_depth.support.progress import Progress, silent
 
 DIAGRAMS = ("mermaid", "dot")
+_ONLY_FROM = dict.fromkeys(DIAGRAMS, "profile") | {"jsonl": "compare --candidates"}
 _FILE_OR_MODULE = re.compile(r"^\s*(.+?):(?![/\\])")
 _SUFFIXES = {
     ".txt": "table", ".json": "json", ".csv": "csv", ".md": "markdown", ".tex": "latex", ".html": "html",
     ".htm": "html", ".mmd": "mermaid", ".dot": "dot", ".gv": "dot", ".log": "table", "": "table",
+    ".jsonl": "jsonl",
 }  # fmt: skip
 
 
@@ -51,7 +53,7 @@ class Printer:
         for path, format in ((self.output, self.format), (self.plot, "plot")):
             if path and path.is_dir():
                 raise refusal(path, "is a folder", "Name a file.")
-            if path and not self.force:
+            if path and not self.force and format != "jsonl":  # which is resumed, and never replaced
                 check_replaceable(path, format)
 
     def protect(self, *arguments: Any) -> None:
@@ -87,7 +89,7 @@ class Printer:
         if self.format != "table" and not sys.stdout.isatty() and hasattr(sys.stdout, "reconfigure"):
             sys.stdout.reconfigure(encoding="utf-8")  # a file, whatever the terminal can show
         try:
-            sys.stdout.write(_inert(text, is_json=self.format == "json"))
+            sys.stdout.write(_inert(text, is_json=self.format.startswith("json")))
             sys.stdout.flush()
         except OSError as error:
             with suppress(OSError):
@@ -102,15 +104,15 @@ def _is_same(path: Path, name: str) -> bool:
     return False
 
 
-def format_for(format: Format | None, as_json: bool, output: Path | None, has_diagram: bool = False) -> str:
+def format_for(format: Format | None, as_json: bool, output: Path | None, command: str = "") -> str:
     if as_json and format not in (None, Format("json")):
         raise DlDepthError("--json and --format ask for different formats. Keep one.")
     chosen = "json" if as_json else format.value if format else _SUFFIXES.get(output.suffix.lower() if output else "")
     if chosen is None:
         suffixes = listed(list(_SUFFIXES)[:6], "or")
         raise DlDepthError(f"No format has the suffix of {output}. Use {suffixes}, or --format.")
-    if chosen in DIAGRAMS and not has_diagram:
-        raise DlDepthError(f"Only `dldepth profile` writes {chosen}. Choose another format.")
+    if (writer := _ONLY_FROM.get(chosen)) and writer.split()[0] != command:
+        raise DlDepthError(f"Only `dldepth {writer}` writes {chosen}. Choose another format.")
     return chosen
 
 

@@ -14,7 +14,7 @@ from dl_depth.render.document import Detail
 from dl_depth.support.errors import DlDepthError
 
 
-@command(plots=True, diagrams=True)
+@command(plots=True)
 def profile(
     printer: Printer,
     model: options.Model,

@@ -7,8 +7,8 @@ from pydantic import BeforeValidator, Field, ValidationInfo, create_model, field
 
 from dl_depth.gate.rules import RULES
 from dl_depth.graph.shapes import dtype_name, parse_input
-from dl_depth.plans.limits import Limit, parse_amount
-from dl_depth.results.metrics import METRICS
+from dl_depth.plans.limits import Limit, parse_amount, parse_range
+from dl_depth.results.metrics import METRICS, Metric
 from dl_depth.results.train_step import MOST, optimizer_name
 from dl_depth.support.arguments import parse_value
 from dl_depth.support.errors import DlDepthError, did_you_mean, listed
@@ -17,12 +17,13 @@ from dl_depth.support.references import parse_reference
 from dl_depth.support.validation import Section, as_list, checked, no_truth_value, validate
 
 # YAML would read `1.10` as 1.1, and `no` as false.
-_TEXT_KEYS = ("name", "allow", "forbid", "max", "max_increase")
+_TEXT_KEYS = ("name", "allow", "forbid", "min", "max", "max_increase")
 Amount = str | int | float
 _Shapes = str | list[str | int | list[int]] | dict[str, str | list[int]]
 
 
 class Bounds(Section):
+    min: Annotated[Amount | None, Field(description="A floor, such as 14")] = None
     max: Annotated[Amount | None, Field(description="A ceiling, such as 4.2G")] = None
     max_increase: Annotated[Amount | None, Field(description="Growth over the baseline, such as 5% or 0")] = None
 
@@ -30,15 +31,19 @@ class Bounds(Section):
     @classmethod
     def _says_which(cls, data: Any) -> Any:
         if not isinstance(data, dict) or not data:
-            raise ValueError("give max, max_increase or both under it")
+            raise ValueError("give min, max or max_increase under it")
         return data
 
-    @field_validator("max", "max_increase", mode="plain", json_schema_input_type=Amount)
+    @field_validator("min", "max", "max_increase", mode="plain", json_schema_input_type=Amount)
     @classmethod
     def _readable(cls, value: Any, info: ValidationInfo) -> str:
         text = "" if value is None else str(value)
         checked(parse_amount, info.context["metric"], text, is_growth=info.field_name == "max_increase")  # type: ignore[index]
         return text
+
+    def limits(self, metric: Metric) -> list[Limit]:
+        growth = [parse_amount(metric, str(self.max_increase), is_growth=True)] if self.max_increase else []
+        return parse_range(metric, self.min, self.max) + growth  # type: ignore[arg-type]
 
 
 _FIELDS: dict[str, Any] = dict.fromkeys(METRICS, (Bounds | None, None))
@@ -49,15 +54,12 @@ class Limits(_BoundsByMetric):
     @field_validator("*", mode="plain", json_schema_input_type=Bounds)
     @classmethod
     def _in_the_metrics_units(cls, value: Any, info: ValidationInfo) -> Bounds:
-        return Bounds.model_validate(value, context={"metric": METRICS[str(info.field_name)]})
+        metric = METRICS[str(info.field_name)]
+        checked((bounds := Bounds.model_validate(value, context={"metric": metric})).limits, metric)
+        return bounds
 
     def parsed(self) -> list[Limit]:
-        return [
-            parse_amount(METRICS[metric], text, is_growth=key == "max_increase")
-            for metric, bounds in self
-            for key, text in bounds or ()
-            if text is not None
-        ]
+        return [limit for name, bounds in self if bounds for limit in bounds.limits(METRICS[name])]
 
 
 def _path(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """Whether a model keeps its limits."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
@@ -11,7 +12,6 @@ from dl_depth.results.report import Violation
 from dl_depth.support.errors import DlDepthError, listed
 from dl_depth.support.units import show_percent
 
-_ROUNDING = Fraction(1, 10**9)  # depths are floats
 _MOST_CAUSES = 3
 
 
@@ -59,12 +59,12 @@ def violations(
             now, was = measured_alike(model.totals, base.totals)
             value, before = _value(model._replace(totals=now), limit), _value(base._replace(totals=was), limit)
             allowed = Fraction(before) * (1 + limit.amount) if limit.is_relative else Fraction(before) + limit.amount
-        if Fraction(value) > allowed + _ROUNDING:
-            ceiling = allowed // 1 if isinstance(value, int) else float(allowed)
-            causes, share = _causes(limit.metric, model, changes)
-            message = _message(limit, value, before, ceiling, causes, share)
+        if limit.is_past(value, allowed):
+            bound = (math.ceil if limit.is_floor else math.floor)(allowed) if isinstance(value, int) else float(allowed)
+            causes, share = ({}, 0) if limit.is_floor else _causes(limit.metric, model, changes)
+            message = _message(limit, value, before, bound, causes, share)
             found.append(
-                Violation(limit.metric.name, model.name, limit.text, value, ceiling, before, list(causes), message)
+                Violation(limit.metric.name, model.name, limit.text, value, bound, before, list(causes), message)
             )
     return found
 
@@ -92,12 +92,15 @@ def _causes(metric: Metric, model: Architecture, changes: Sequence[Change]) -> t
 
 
 def _message(
-    limit: Limit, value: float, before: float | None, ceiling: float, causes: dict[str, str], share: float
+    limit: Limit, value: float, before: float | None, bound: float, causes: dict[str, str], share: float
 ) -> str:
     metric, percent = limit.metric, show_percent(before, value)
     state = f"is {metric.show(value)}" if before is None else f"went from {metric.show(before)} to {metric.show(value)}"
-    excess = metric.show_change(value - ceiling).lstrip("+")
+    excess = metric.show_change(abs(value - bound)).lstrip("+")
+    side = (
+        f"under the floor of {limit.text.partition('..')[0]}" if limit.is_floor else f"over the limit of {limit.text}"
+    )
     blamed = listed(f"{module or '(model)'} ({effect})" for module, effect in causes.items())
-    message = f"{metric.name} {state}{f' ({percent})' if percent else ''}, {excess} over the limit of {limit.text}."
+    message = f"{metric.name} {state}{f' ({percent})' if percent else ''}, {excess} {side}."
     lead = "Most of it:" if share > 0.5 else "The largest parts:" if share else "See"
     return f"{message} {lead} {blamed}." if blamed else message

@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import functools
 import importlib
 import importlib.machinery
 import importlib.util
@@ -95,14 +96,18 @@ def imported(target: str) -> Iterator[ModuleType]:
 def _import_root(file: Path) -> Path:
     """The folder above the file's outermost package, which its relative imports may imply without an __init__.py."""
     try:
-        tree = ast.parse(file.read_bytes())
+        levels = _levels_imported(file.read_bytes())
     except (SyntaxError, ValueError, OSError):
         return file.parent  # importing it will say what is wrong
-    levels = max((node.level for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)), default=0)
     root = file.parent
     while (levels > 0 or (root / "__init__.py").exists()) and root != root.parent:
         root, levels = root.parent, levels - 1
     return root
+
+
+@functools.lru_cache(4)  # each candidate of a search space imports the same file
+def _levels_imported(source: bytes) -> int:
+    return max((node.level for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom)), default=0)
 
 
 def _import_file(file: Path, root: Path) -> ModuleType:

@@ -4,8 +4,7 @@ from collections import Counter
 from typing import Any
 
 from dl_depth.analysis import memory
-from dl_depth.analysis.depth.topology import Topology
-from dl_depth.analysis.experts import find_routing
+from dl_depth.analysis.counts import Counts
 from dl_depth.analysis.language import cache_bytes, count_tokens
 from dl_depth.analysis.layers import WEIGHT_KINDS, LayerTable
 from dl_depth.analysis.masks import unmasked_macs
@@ -18,51 +17,52 @@ from dl_depth.results.report import Macs, Memory, Module, Params, Report, Shapes
 
 
 def build_report(trace: Trace, model: str, args: dict[str, Any], hardware: Hardware | None = None) -> Report:
-    routing = find_routing(trace)
-    trace = routing.trace
-    table = LayerTable(Topology(trace))
+    counts = Counts(trace)
+    trace, table = counts.trace, counts.table
     merges = MergeFinder(table)
     unused = [parameter for index, parameter in enumerate(trace.parameters) if index not in table.used]
     uncounted = trace.uncounted
     by_kind: Counter[str] = Counter()
     for layer in table.layers:
         by_kind[layer.kind] += layer.macs
-    counts = Counter(layer.kind for layer in table.layers)
+    kinds = Counter(layer.kind for layer in table.layers)
     report = Report(
         model=model,
         args={name: repr(value) for name, value in sorted(args.items())},
         inputs=list(trace.input_specs),
         params=Params(
-            total=sum(parameter.elements for parameter in trace.parameters),
+            total=counts.params,
             trainable=sum(parameter.elements for parameter in trace.parameters if parameter.trainable),
             unused=sum(parameter.elements for parameter in unused),
             unused_names=[parameter.name for parameter in unused if parameter.elements],
             unregistered=sum(parameter.elements for parameter in trace.parameters if parameter.owner == UNREGISTERED),
             from_constants=trace.is_frozen,
-            active=routing.active_parameters,
+            active=counts.active_params,
+            live=counts.live_params,
         ),
         macs=Macs(
-            total=by_kind.total(),
+            total=counts.macs,
             complete=not uncounted,
             uncounted=uncounted,
             by_kind=dict((+by_kind).most_common()),
             data_dependent=list(trace.value_reads),
             left_out=sorted({node.called_as.partition(".")[0] for node in trace.nodes if _is_fourier(node)}),
-            masked_experts=routing.masked_macs,
-            per_token=round(by_kind.total() / tokens) if (tokens := count_tokens(trace)) else None,
+            masked_experts=counts.routing.masked_macs,
+            per_token=round(counts.macs / tokens) if (tokens := count_tokens(trace)) else None,
             unmasked=unmasked_macs(trace),
+            live=counts.live_macs,
         ),
         depth=table.paths.depth(),
         receptive_field=table.fields.of_model(),
         memory=Memory(
             memory.weight_bytes(trace),
             trace.buffer_bytes,
-            memory.peak_bytes(trace),
+            counts.activation_memory,
             weights_known=all(parameter.is_size_known for parameter in trace.parameters),
             cache_bytes=cache_bytes(trace, zip(trace.output_keys, trace.outputs, strict=False)) or None,
             least_activation_bytes=memory.least_peak_bytes(trace),
         ),
-        layer_counts={kind: counts[kind] for kind in WEIGHT_KINDS},
+        layer_counts={kind: kinds[kind] for kind in WEIGHT_KINDS},
         shapes=Shapes(not merges.problems, merges.merges, merges.problems, trace.failure),
         modules=_containers(trace),
         layers=table.layers,

@@ -1,12 +1,14 @@
 """Limits and sizes, as people type them."""
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
 
 from dl_depth.results.metrics import METRICS, Metric
+from dl_depth.support.arguments import one_or_many
 from dl_depth.support.errors import DlDepthError, did_you_mean, listed
 from dl_depth.support.files import fold_name
 
@@ -14,6 +16,7 @@ _AMOUNT = re.compile(
     r"(?P<sign>[+-]?)\s*(?P<number>(?:[0-9]{1,3}(?:[, '][0-9]{3})+|[0-9][0-9_]*)(?:\.[0-9]*)?|\.[0-9]+)"
     r"(?P<exponent>e[+-]?[0-9]{1,2})?\s*(?P<unit>[a-z\u00b5\u03bc% -]*)"
 )
+_ROUNDING = Fraction(1, 10**9)  # depths are floats
 
 
 class Limit(NamedTuple):
@@ -22,9 +25,13 @@ class Limit(NamedTuple):
     is_growth: bool
     is_relative: bool
     text: str
+    is_floor: bool = False
 
     def __str__(self) -> str:
         return f"{self.metric.name}:{self.text}"
+
+    def is_past(self, value: float, bound: Fraction) -> bool:
+        return Fraction(value) < bound - _ROUNDING if self.is_floor else Fraction(value) > bound + _ROUNDING
 
 
 def parse_metric(text: str) -> Metric:
@@ -35,16 +42,34 @@ def parse_metric(text: str) -> Metric:
     return METRICS[name]
 
 
-def parse_limit(text: str) -> Limit:
+def parse_limits(texts: str | Iterable[str] | None) -> list[Limit]:
+    """A range gives a floor and a ceiling.
+
+    >>> [(str(it.amount), it.is_floor) for it in parse_limits(["MACs: 4.2 g", "params:+5%", "nominal_depth:2..3.5"])]
+    [('4200000000', False), ('1/20', False), ('2', True), ('7/2', False)]
     """
-    >>> parse_limit("MACs: 4.2 g").amount, parse_limit("params:+5%").amount
-    (Fraction(4200000000, 1), Fraction(1, 20))
-    """
-    metric, colon, amount = text.partition(":")
-    if not colon:
-        raise DlDepthError(f"Cannot read the limit {text!r}. Write it like macs:4.2G or macs:+5%.")
-    amount = amount.strip()
-    return parse_amount(parse_metric(metric), amount, is_growth=amount.startswith(("+", "-")) or amount.endswith("%"))
+    limits: list[Limit] = []
+    for text in one_or_many(texts or ()):
+        name, colon, amount = (part.strip() for part in text.partition(":"))
+        if not colon or amount == ".." or "..." in amount:
+            raise DlDepthError(f"Cannot read the limit {text!r}. Write it like macs:4.2G, macs:1G..4G or macs:+5%.")
+        metric, (low, dots, high) = parse_metric(name), amount.partition("..")
+        if dots:
+            limits += (limit._replace(text=amount) for limit in parse_range(metric, low.strip(), high.strip()))
+        else:
+            limits.append(parse_amount(metric, amount, is_growth=amount.startswith(("+", "-")) or amount.endswith("%")))
+    return limits
+
+
+def parse_range(metric: Metric, low: str | None, high: str | None) -> list[Limit]:
+    limits = [parse_amount(metric, low, is_growth=False)._replace(text=f"{low}..", is_floor=True)] if low else []
+    limits += [parse_amount(metric, high, is_growth=False)] if high else []
+    if low and high:
+        if limits[0].amount > limits[1].amount:
+            raise DlDepthError(f"No {metric.name} lies from {low} to {high}. Put the smaller first.")
+        if metric.unit.is_whole and 0 < limits[0].amount < 1000 and low[-1].isdigit() and not high[-1].isdigit():
+            raise DlDepthError(f"{high} has a unit and {low} has none, which is ambiguous. Give both ends a unit.")
+    return limits
 
 
 def parse_amount(metric: Metric, text: str, *, is_growth: bool) -> Limit:
@@ -62,7 +87,7 @@ def parse_amount(metric: Metric, text: str, *, is_growth: bool) -> Limit:
     if "," in match["number"] and (unit or not metric.unit.is_whole or match["exponent"] or match["number"][0] == "0"):
         raise unreadable("its comma could be a decimal point")
     if not is_growth and (unit == "%" or match["sign"]):
-        raise unreadable("a ceiling has no sign or percentage; growth is max_increase")
+        raise unreadable("a floor or ceiling has no sign or percentage; growth is max_increase")
     amount = (
         Fraction(Decimal(match["sign"] + re.sub("[, '_]", "", match["number"]) + (match["exponent"] or "")))
         * units[unit]

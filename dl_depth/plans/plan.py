@@ -9,7 +9,7 @@ from typing import Any
 from dl_depth.graph.shapes import dtype_name
 from dl_depth.hardware.cards import Hardware, is_calibration
 from dl_depth.hardware.naming import parse_hardware
-from dl_depth.plans.limits import Limit, parse_bytes, parse_limit
+from dl_depth.plans.limits import Limit, parse_bytes, parse_limits
 from dl_depth.plans.options import Options, options_of
 from dl_depth.plans.symbols import symbols_in
 from dl_depth.results.metrics import Metric
@@ -65,7 +65,7 @@ class Plan(Options):
         self.fit_bytes = self.symbol = None
         if self.fit is not None:
             self._read_fit(str(self.fit).strip())
-        self.limits = list(map(parse_limit, one_or_many(self.fail_on or ())))
+        self.limits = parse_limits(self.fail_on)
         self.passes = {name for name in _PASSES if getattr(self, name)}
         metrics = [*self.metrics, *(limit.metric for limit in self.limits)]
         self.passes |= {metric.needs for metric in metrics if metric.needs}

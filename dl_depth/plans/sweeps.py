@@ -9,7 +9,7 @@ from typing import Any
 
 from dl_depth.plans.plan import Plan
 from dl_depth.plans.symbols import has_symbol, with_symbol
-from dl_depth.support.arguments import parse_value
+from dl_depth.support.arguments import are_codes, parse_value
 from dl_depth.support.errors import DlDepthError
 
 MOST_COMBINATIONS = 500
@@ -32,8 +32,8 @@ def parse_sweep(texts: Sequence[str]) -> dict[str, list[Any]]:
         if key in sweep:
             raise DlDepthError(f"--sweep names {key} twice. Give all its values at once.")
         whole = parse_value(f"[{values}]")
-        parts = (part.strip() for part in _COMMA.split(values))
-        sweep[key] = whole if isinstance(whole, list) else [parse_value(part) for part in parts if part]
+        parts = [part.strip() for part in _COMMA.split(values) if part.strip()]
+        sweep[key] = parts if are_codes(parts) else whole if isinstance(whole, list) else list(map(parse_value, parts))
     return sweep
 
 
@@ -49,20 +49,21 @@ def swept(plans: Sequence[Plan], sweep: Sweep, fixed: Collection[str] = ()) -> l
         raise DlDepthError(f"--sweep and --arg both set {key}. Keep one.")
     count = len(plans) * math.prod(map(len, sweep.values()))
     if sweep and not 0 < count <= MOST_COMBINATIONS:
-        raise DlDepthError(f"This sweep has {count:,} combinations. Give it from 1 to {MOST_COMBINATIONS}.")
-    found = []
-    for plan, values in itertools.product(plans, itertools.product(*sweep.values())):
-        point = dict(zip(sweep, values, strict=True))
-        if point and plan.is_saved:
-            raise DlDepthError(f"{plan.name} is a saved report, which cannot be swept. Pass the model itself.")
-        inputs, args = plan.inputs, dict(plan.args or {})
-        for key, value in point.items():
-            if has_symbol(plan.inputs, key):
-                inputs = with_symbol(inputs, key, value)
-            else:
-                args[key] = value
-        shown = " ".join([plan.name, *(f"{key}={value}" for key, value in point.items())])
-        found.append(
-            (replace(plan, inputs=inputs, args=args, label=shown, swept=tuple(point)) if point else plan, point)
+        raise DlDepthError(
+            f"This sweep has {count:,} combinations. Give it from 1 to {MOST_COMBINATIONS}, or use --candidates."
         )
-    return found
+    points = [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]
+    return [(at_point(plan, point) if point else plan, point) for plan in plans for point in points]
+
+
+def at_point(plan: Plan, point: Mapping[str, Any]) -> Plan:
+    if plan.is_saved:
+        raise DlDepthError(f"{plan.name} is a saved report, which cannot be swept. Pass the model itself.")
+    inputs, args = plan.inputs, dict(plan.args or {})
+    for key, value in point.items():
+        if has_symbol(plan.inputs, key):
+            inputs = with_symbol(inputs, key, value)
+        else:
+            args[key] = value
+    shown = " ".join([plan.name, *(f"{key}={value}" for key, value in point.items())])
+    return replace(plan, inputs=inputs, args=args, label=shown, swept=tuple(point))

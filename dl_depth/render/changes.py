@@ -32,8 +32,8 @@ def metric_rows(before: Totals | None, after: Totals, limited: Collection[str] =
         was, now = getattr(before, name, None), getattr(after, name)
         if (metric.needs or metric.needs_card) and now is None:
             continue
-        is_dense = all(own.active_params in (None, own.params) for own in (before or after, after))
-        if name == "active_params" and is_dense and name not in limited:
+        usual = (getattr(own, name) in (None, getattr(own, metric.usually or name)) for own in (before or after, after))
+        if metric.usually and all(usual) and name not in limited:
             continue
         rows[name] = [metric.label, metric_cell(metric, after)]
         if before:

@@ -11,6 +11,12 @@ from dl_depth.results.report import Report
 from dl_depth.support.units import BYTES, PARAMS, TIME, prefix_for
 
 _MOST_DECIMALS = 6
+_HEADINGS = {
+    "params": "Params", "nominal_depth": "Nom. depth", "effective_depth": "Eff. depth", "receptive_field": "Field",
+    "gradient_depth": "Grad. depth", "activation_memory": "Peak", "train_macs": "Train MACs",
+    "train_memory": "Train peak", "decode_macs": "Token MACs", "train_forecast": "Step",
+    "decode_forecast": "Token", "live_params": "Live params", "shortest_depth": "Shortest",
+}  # fmt: skip
 
 
 def decimals_for(values: Sequence[float], fewest: int) -> int:
@@ -45,9 +51,10 @@ def metric_column(metric: Metric, totals: Sequence[Totals]) -> tuple[str, list[C
     return prefix.replace("G", "B") if metric.unit is PARAMS else prefix, cells
 
 
-def macs_column(totals: Sequence[Totals]) -> tuple[str, list[Cell]]:
-    prefix, cells = metric_column(METRICS["macs"], totals)
-    return f"{prefix}-MACs".lstrip("-"), cells
+def headed_column(name: str, totals: Sequence[Totals]) -> tuple[str, list[Cell]]:
+    unit, cells = metric_column(METRICS[name], totals)
+    heading = _HEADINGS.get(name, METRICS[name].label)
+    return heading if not unit else f"{unit}-MACs" if name == "macs" else f"{heading} ({unit})", cells
 
 
 def with_totals(records: list[dict[str, Any]], result: Report | Bottlenecks) -> list[dict[str, Any]]:

@@ -28,6 +28,7 @@ class Metric(NamedTuple):
     at_layer: Callable[[Layer], float] | None = None  # the figure while each layer runs, if the total is their peak
     needs_card: bool = False
     is_counted: bool = False  # an operator without a rule makes it a lower bound
+    usually: str | None = None  # while it equals this metric, a diff shows it only if it has a limit
 
     def show_change(self, change: float | None) -> str:
         """
@@ -70,13 +71,20 @@ def _forecast(part: Report | TrainStep | Decode | None) -> float | None:
 
 _NO_CARD = "it was stored without one (save it with --hardware, or run `dldepth check --update`)"
 _OLD = "it was stored without one (save it again, or run `dldepth check --update`)"
+_NOT_LIVE = f"it returns no tensor, or {_OLD}"
 _NO_STEP = "it was saved without a training step (save it again, or run `dldepth check --update`)"
 _ROWS = (
     Metric("params", "Parameters", PARAMS, lambda r: r.params.total, "26M", in_layer=lambda x: x.params),
-    Metric("active_params", "Active parameters", PARAMS, lambda r: r.params.active, "3B", why_missing=_OLD),
+    Metric("active_params", "Active parameters", PARAMS, lambda r: r.params.active, "3B", why_missing=_OLD,
+           usually="params"),
     Metric("macs", "MACs", MACS, lambda r: r.macs.total, "4.2G", in_layer=lambda x: x.macs, is_counted=True),
+    Metric("live_params", "Live parameters", PARAMS, lambda r: r.params.live, "26M", why_missing=_NOT_LIVE,
+           usually="params"),
+    Metric("live_macs", "Live MACs", MACS, lambda r: r.macs.live, "4.2G", why_missing=_NOT_LIVE, is_counted=True,
+           usually="macs"),
     Metric("nominal_depth", "Nominal depth", DEPTH, lambda r: r.depth.nominal, "26"),
     Metric("effective_depth", "Effective depth", DEPTH, lambda r: r.depth.effective, "26"),
+    Metric("shortest_depth", "Shortest path", DEPTH, lambda r: r.depth.shortest, "26", usually="shortest_depth"),
     Metric("receptive_field", "Receptive field", PIXELS, lambda r: max(r.receptive_field.size or [0]) or None, "224",
            why_missing=f"no window slides over its input, or {_OLD}"),
     Metric("weight_memory", "Weight memory", BYTES, _weight_memory, "100MB", blank="unknown",

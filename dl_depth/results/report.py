@@ -28,6 +28,7 @@ class Params(Record, frozen=True):
     unregistered: int  # read by the pass, but missing from model.parameters()
     from_constants: bool = False  # those of frozen TorchScript, which no longer says what was a parameter
     active: int | None = None  # the total, less the experts that one token is not routed to
+    live: int | None = None  # without those of layers that reach no output, or that only zeros feed
 
 
 class Macs(Record, frozen=True):
@@ -40,6 +41,7 @@ class Macs(Record, frozen=True):
     masked_experts: int = 0  # not in the total: experts that the code runs, and then masks
     per_token: int | None = None
     unmasked: int | None = None  # without the pairs that attention masks; None if a mask is too large to read
+    live: int | None = None  # without layers that reach no output, or that only zeros feed
 
 
 class Memory(Record, frozen=True):
@@ -110,7 +112,7 @@ class Decode(Record, frozen=True):
 
 
 class Violation(Record, frozen=True):
-    """`value` is over `allowed`, the ceiling that `limit` comes to. `modules` caused most of it."""
+    """`value` is past `allowed`, the ceiling or floor that `limit` comes to. `modules` caused most of it."""
 
     metric: str
     model: str

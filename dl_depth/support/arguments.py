@@ -2,17 +2,46 @@
 
 import ast
 import json
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from dl_depth.support.errors import DlDepthError
 
+_STRING_OR_CODE = re.compile(r"""("(?:\\.|[^"])*"|'(?:\\.|[^'])*')|(?<![\w.+-])0[0-9]+(?![\w.])""")
+
+
+def with_codes_quoted(source: str) -> str:
+    """Digits with a leading zero are a code, and no number.
+
+    >>> print(with_codes_quoted("007, 0, 0.05, 1e-05, 'a 01'"))
+    '007', 0, 0.05, 1e-05, 'a 01'
+    """
+    return _STRING_OR_CODE.sub(lambda match: match[1] or repr(match[0]), source)
+
+
+def are_codes(texts: Iterable[str]) -> bool:
+    """Whether a series of values is all text, although some of it would pass for numbers.
+
+    >>> are_codes(["01", "22"]), are_codes(["3s1", "111"]), are_codes(["auto", "1024"]), are_codes(["1e3", "100"])
+    (True, True, False, False)
+    """
+    lengths, has_code = set(), False
+    for text in texts:
+        if re.fullmatch("0[0-9]+", text):
+            return True
+        lengths.add(len(text))
+        has_code = has_code or (text.isalnum() and not text.isalpha() and parse_value(text) == text)
+    return has_code and len(lengths) == 1
+
 
 def parse_value(text: str) -> Any:
     """A Python literal, true or false, a list or dict in JSON, or else the text itself."""
     try:
-        return text.lower() == "true" if text.lower() in ("true", "false") else ast.literal_eval(text)
+        return (
+            text.lower() == "true" if text.lower() in ("true", "false") else ast.literal_eval(with_codes_quoted(text))
+        )
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         with suppress(ValueError, RecursionError):
             return json.loads(text) if text.startswith(("{", "[")) else text

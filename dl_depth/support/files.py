@@ -19,6 +19,7 @@ MAX_YAML_BYTES = 2**18
 MAX_YAML_NESTING = 32
 MAX_YAML_VALUES = 50_000  # with every alias written out
 MAX_JSON_BYTES = 2**28
+_TYPED = (":int", ":float", ":bool", ":timestamp")
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -124,7 +125,7 @@ def _check_extent(path: Path, data: bytes) -> None:
             raise DlDepthError(f"{path} holds more than the limit of {MAX_YAML_VALUES:,} values, counting aliases.")
 
 
-def _read_as_meant(path: Path, node: Any, text_keys: Sequence[str], is_text: bool = False) -> None:
+def _read_as_meant(path: Path, node: Any, text_keys: Sequence[str], parent: str = "") -> None:
     """YAML drops the first of two equal keys without a word, and takes 050 for an octal number."""
     if node.id == "mapping":
         seen = set()
@@ -132,11 +133,13 @@ def _read_as_meant(path: Path, node: Any, text_keys: Sequence[str], is_text: boo
             if (name := fold_name(str(key.value))) in seen and name != "<<":
                 raise DlDepthError(f"{path}:{key.start_mark.line + 1}: {key.value!r} is given twice. Keep one.")
             seen.add(name)
-            _read_as_meant(path, value, () if name == "args" else text_keys, name in text_keys)
+            _read_as_meant(path, value, text_keys, parent if parent == "args" else name)
     elif node.id == "sequence":
         for item in node.value:
-            _read_as_meant(path, item, text_keys, is_text)
-    elif is_text and node.tag.endswith((":int", ":float", ":bool", ":timestamp")):
+            _read_as_meant(path, item, text_keys, parent)
+    elif node.tag.endswith(_TYPED) and (
+        parent in text_keys or (parent == "args" and re.fullmatch("0[0-9]+", node.value))
+    ):
         node.tag = "tag:yaml.org,2002:str"
     elif node.tag.endswith(":int") and node.value.lstrip("+-").isdigit():
         node.value = str(int(node.value))

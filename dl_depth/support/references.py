@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dl_depth.support.arguments import with_codes_quoted
 from dl_depth.support.errors import DlDepthError
 
 _LABELLED = re.compile(r"\s*(?P<label>[^=:\\()]*(?:\([^=]*\)[^=:\\()]*)?)=(?P<rest>.+)", re.DOTALL)
@@ -49,7 +50,7 @@ def parse_reference(text: str, folder: str = "") -> Reference:
     if call is None or os.path.exists(text.removeprefix("hf:")):  # noqa: PTH110
         return Reference(text, label)
     try:
-        tree = ast.parse(f"_({call['arguments']})", mode="eval").body
+        tree = ast.parse(f"_({with_codes_quoted(call['arguments'])})", mode="eval").body
         if not isinstance(tree, ast.Call) or not isinstance(tree.func, ast.Name):
             raise ValueError
         if not all(keyword.arg for keyword in tree.keywords):

@@ -1,7 +1,8 @@
-"""Shares runs among the processes that torchrun starts. Alone, a process is the one rank."""
+"""Shares training runs, or candidates, among the processes that torchrun starts. Alone, a process is the one rank."""
 
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import NamedTuple, TypeVar, cast
@@ -24,6 +25,10 @@ class Ranks(NamedTuple):
     def device(self, name: str | None) -> torch.device:
         name = name or ("cuda" if torch.cuda.is_available() else "cpu")
         return parse_device(f"cuda:{self.local}" if self.size > 1 and name.strip().lower() == "cuda" else name)
+
+    def share_of(self, jobs: Iterable[T]) -> Iterator[T]:
+        """They are dealt out like cards."""
+        return itertools.islice(jobs, self.rank, None, self.size)
 
     def gather(self, own: list[T]) -> list[T]:
         """What every rank has, once all have got here."""

@@ -54,7 +54,7 @@ class Study:
             planned = TrainingResults(protocol=self.protocol, data=summary, models=reports)
             with ranks.first_on_each_machine():
                 folder = RunFolder(out, planned, fingerprints, claims if ranks.rank == 0 else None)
-            jobs = [(index, seed) for index in range(len(reports)) for seed in range(seeds)][ranks.rank :: ranks.size]
+            jobs = list(ranks.share_of((index, seed) for index in range(len(reports)) for seed in range(seeds)))
             runs = {(index, seed): folder.files(reports[index], seed).finished() for index, seed in jobs}
             waiting = [job for job in jobs if runs[job] is None]
             clock = _Clock([reports[index].macs.total for index, _ in waiting], self.protocol.epochs)

@@ -11,7 +11,7 @@ from torch import nn
 
 import dl_depth
 from dl_depth import DlDepthError
-from dl_depth.plans.limits import parse_limit
+from dl_depth.plans.limits import parse_limits
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ from dl_depth.plans.limits import parse_limit
     ],
 )
 def test_limits_read_as_people_type_them(text, amount):
-    assert parse_limit(text).amount == amount
+    assert parse_limits(text)[0].amount == amount
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_limits_read_as_people_type_them(text, amount):
 )
 def test_an_unclear_limit_is_refused(text):
     with pytest.raises(DlDepthError):
-        parse_limit(text)
+        parse_limits(text)
 
 
 def test_a_ceiling_is_inclusive(cli):
@@ -137,3 +137,34 @@ def test_csv_holds_exact_changes(cli):
     rows = list(csv.DictReader(io.StringIO(cli("compare", "resnet20", "plain20", "resnet56", "--format", "csv").out)))
     assert [row["nominal_depth_change"] for row in rows] == ["0", "0", "36"]
     assert int(rows[1]["params_change"]) == -(16 * 32 + 32 * 64 + 2 * (32 + 64))
+
+
+@pytest.mark.parametrize(("limit", "code"), [("20..", 0), ("20.5..", 1), ("..20", 0), ("3 .. 19", 1), ("20..20", 0)])
+def test_floors_and_ranges_are_inclusive(cli, write, limit, code):
+    assert cli("profile", "plain20", "--fail-on", f"effective_depth:{limit}").code == code
+    bounds = {key: text for key, text in zip(("min", "max"), limit.split(".."), strict=True) if text}
+    write("dldepth.yaml", f"models:\n- model: plain20\n  limits: {{effective_depth: {bounds}}}")
+    assert cli("check").code == code
+
+
+def test_a_broken_floor_says_by_how_much():
+    (found,) = dl_depth.profile("plain20", fail_on=["nominal_depth:22.5..30"]).violations
+    assert (found.allowed, found.message) == (23, "nominal_depth is 20, 3 under the floor of 22.5.")
+
+
+@pytest.mark.parametrize("limit", ["macs:..", "macs:2G..1G", "macs:1..5G", "macs:+5%..", "nominal_depth:1...2"])
+def test_a_range_that_could_be_misread_is_refused(limit):
+    with pytest.raises(dl_depth.DlDepthError):
+        parse_limits(limit)
+
+
+def test_digits_with_a_leading_zero_are_text_everywhere(cli, write):
+    write("net.py", "from torch import nn\ndef build(code): return nn.Linear(1, len(code), bias=False)")
+    write(
+        "dldepth.yaml", "models:\n- {model: 'net.py:build', input: 1x1, args: {code: 000}, limits: {params: {min: 3}}}"
+    )
+    assert cli("check").code == 0
+    assert cli("profile", "net.py:build", "-i", "1x1", "--arg", "code=000", "--json").json["params"]["total"] == 3
+    assert dl_depth.profile("net.py:build(code=0012)", ["1x1"]).params.total == 4
+    swept = cli("compare", "net.py:build", "-i", "1x1", "--sweep", "code=00,222", "--json").json["models"]
+    assert [report["params"]["total"] for report in swept] == [2, 3]

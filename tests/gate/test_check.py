@@ -115,7 +115,7 @@ def test_a_bad_baseline_never_passes(cli, project, damage, says):
         ("models: []", "nothing to check"),
         (ENTRY, "nothing to check"),
         (ENTRY + GROWTH, "nothing to compare with"),
-        (ENTRY + "    limits:\n      macs:\n", "give max, max_increase or both"),
+        (ENTRY + "    limits:\n      macs:\n", "give min, max or max_increase"),
         (ENTRY + "    limits:\n      macs:\n        max:\n", "not a number"),
         (ENTRY + "    limits:\n      macs: {max: 5%}\n", "max_increase"),
         (ENTRY + "    baseline: net.py\n", ".json"),

@@ -201,7 +201,7 @@ def test_numbers_in_the_config_are_read_as_typed(write):
 
     config = "models:\n- {model: lenet, allow: [1.10, 010], args: {max: 010}, limits: {nominal_depth: {max: 050}}}"
     ((entry, _),) = read_config(write("dldepth.yaml", config))
-    assert (entry.allow, entry.args, entry.limits.parsed()[0].amount) == (["1.10", "010"], {"max": 10}, 50)
+    assert (entry.allow, entry.args, entry.limits.parsed()[0].amount) == (["1.10", "010"], {"max": "010"}, 50)
 
 
 def test_keywords_in_the_config_may_have_any_case(write):

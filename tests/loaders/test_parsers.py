@@ -15,7 +15,7 @@ from dl_depth.analysis.shapes.search import parse_sizes
 from dl_depth.gate.config import Entry, Limits, read_config
 from dl_depth.graph.shapes import parse_input, parse_shape
 from dl_depth.loaders.specs.spec import BLOCK_KEYS, Block
-from dl_depth.plans.limits import parse_limit
+from dl_depth.plans.limits import parse_limits
 from dl_depth.render.output import render
 from dl_depth.results.metrics import METRICS
 from dl_depth.results.shapecheck import ShapeCheck
@@ -47,7 +47,7 @@ def test_typed_text_never_crashes(text, other, metric):
     for parse in (
         parse_input,
         parse_sizes,
-        lambda _: parse_limit(f"{metric}:{text}"),
+        lambda _: parse_limits(f"{metric}:{text}"),
         lambda _: parse_args([f"a={text}"]),
         lambda _: render(ShapeCheck(ok=False, **check_shapes(text, other)._asdict()), "table"),
     ):

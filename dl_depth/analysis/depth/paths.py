@@ -125,6 +125,10 @@ class PathCount:
         return self._sets[self._end.path_set].longest if self._end else None
 
     @property
+    def shortest(self) -> int | None:
+        return self._sets[self._end.path_set].shortest if self._end else None
+
+    @property
     def effective(self) -> float | None:
         return self._sets[self._end.path_set].lengths / self._sets[self._end.path_set].paths if self._end else None
 

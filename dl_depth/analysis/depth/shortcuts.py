@@ -62,10 +62,8 @@ def trace_ancestry(topology: Topology) -> list[Ancestry]:
             state = state._replace(
                 any=state.any | own, past_layer=state.any, past_block=state.past_nonlinearity, is_activated=False
             )
-        multiplies = not is_layer and len(carriers) > 1 and node.kind in _PRODUCTS
-        if (multiplies or node.kind in _NONLINEAR) and not (
-            state.is_activated and state.past_nonlinearity is state.past_layer
-        ):
+        is_up_to_date = state.is_activated and state.past_nonlinearity is state.past_layer
+        if not is_up_to_date and _is_nonlinear(node, carriers[:1] if is_layer else carriers):
             state = state._replace(past_nonlinearity=state.past_layer, is_activated=True)
         for value in node.outputs:
             if topology.frontier[value]:
@@ -74,6 +72,10 @@ def trace_ancestry(topology: Topology) -> list[Ancestry]:
             if last_read.get(value) == index:
                 ancestry[value] = _NO_ANCESTRY
     return ancestry
+
+
+def _is_nonlinear(node: Node, carriers: Sequence[int]) -> bool:
+    return node.kind in _NONLINEAR or (len(carriers) > 1 and node.kind in _PRODUCTS)
 
 
 def _without_statistics(topology: Topology, node: Node) -> Sequence[int]:
@@ -97,7 +99,7 @@ def find_projections(topology: Topology, ancestry: list[Ancestry]) -> set[int]:
         node = trace.nodes[topology.node_of[vertex]]
         if vertex not in fused and _is_pointwise(node):
             index = sums.entered_by(node.outputs[0])
-            if index is not None and sums.has_term_past_block(index, feed):
+            if index is not None and sums.has_term_past_block(index, feed) and not sums.is_activated_for(node):
                 found.add(vertex)
     return found
 
@@ -164,6 +166,19 @@ class _Sums:
                     pending += [output for output in self._nodes[index].outputs if output not in region]
                     region.update(self._nodes[index].outputs)
         return exits.pop() if len(exits) == 1 else None
+
+    def is_activated_for(self, layer: Node) -> bool:
+        """Whether an activation feeds this layer alone. One that another branch reads too is in neither's term."""
+        topology, value = self._topology, self._topology.carriers(layer)[0]
+        while len(self._readers[value]) == 1:
+            index = topology.trace.values[value].producer
+            if index is None or index in topology.vertex_of or index in topology.merging:
+                break
+            carriers = _without_statistics(topology, self._nodes[index])
+            if _is_nonlinear(self._nodes[index], carriers):
+                return True
+            value = carriers[0]
+        return False
 
     def has_term_past_block(self, first: int, feed: int) -> bool:
         """Whether a term of the chain from this addition on has crossed two layers since it left all of `feed`."""

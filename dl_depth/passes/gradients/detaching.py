@@ -57,6 +57,20 @@ class Vertex(NamedTuple):
     attentions: int = 0  # for sampling: how many attentions the gradient has crossed on its way here
 
 
+class _Runner(RealRunner):
+    """On a CPU, the derivative of an average pool is many times as fast with the channels last."""
+
+    def run(self, call: Invocation) -> Any:
+        data = call.args[0] if call.name == "avg_pool2d" else None
+        if type(data) is not torch.Tensor or not (data.is_cpu and data.dim() == 4 and data.is_contiguous()):
+            return super().run(call)
+        with torch_private.as_if_eager(call.autocast, autograd=self.tracks_gradients):
+            result = call.operator.kernel(
+                data.contiguous(memory_format=torch.channels_last), *call.args[1:], **call.kwargs
+            )
+            return result.contiguous()
+
+
 class DetachedPass:
     def __init__(self, model: OpenModel, module: nn.Module, arguments: Arguments, device: torch.device) -> None:
         self.points: list[DetachPoint] = []
@@ -71,7 +85,7 @@ class DetachedPass:
         )
         # Taken now, since the model may write into its input.
         edges = [get_gradient_edge(tensor) if tensor.requires_grad else None for tensor, _ in arguments.named_tensors()]
-        interceptor = Interceptor(RealRunner(device), tap=self._tap)
+        interceptor = Interceptor(_Runner(device), tap=self._tap)
         self.trace, self.outputs = record_call(model, module, arguments, interceptor, self._recorder)
         for value, edge in zip(self.trace.inputs, edges, strict=True):
             self._entries += [self._add_point(value, None, edge)] if edge else []

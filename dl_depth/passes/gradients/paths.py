@@ -11,12 +11,14 @@ from dl_depth.passes.gradients.scaling import NOTHING, ScaledSums, log_norm, to_
 from dl_depth.results.measurements import GradientDepth
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.progress import Progress
+from dl_depth.support.records import grouped
 
 TARGET_ERROR = 0.01
 MAX_CONNECTIONS = 2_000_000
 _ATTENTION_COUNTS = 4
 _PILOT_PATHS = 16
 _FEWEST_SAMPLES = 100  # with fewer, the standard error is itself too uncertain
+_MORE_SAMPLES = 25  # at a time
 _RESCALE_PAST = 10.0
 _NO_GRADIENT = GradientDepth(None, None, True, 0)
 
@@ -29,6 +31,14 @@ class _PathGradient(NamedTuple):
     log_scale: float
     log_norm: float  # of the true one
     length: int
+
+
+class _Walk(NamedTuple):
+    """A path that was drawn. By vertex: which feed it takes, and the log of the true gain over the proposed one."""
+
+    length: int
+    choices: dict[int, int]
+    errors: dict[int, float]
 
 
 class PathGradients:
@@ -105,37 +115,43 @@ class PathGradients:
                     sums[self._vertices[flow.vertex].attentions].add(flow.gradient, flow.log_scale, factor)
         return gains
 
-    def _walk(self, proposal: "_Proposal", random: np.random.Generator) -> tuple[int, dict[int, float]]:
-        """Draws a path. Returns its length, and at each vertex the log of the true gain over the proposed one."""
-        flow: _PathGradient | None = self._start
-        errors = {}
-        number, length = self._start.vertex, 0
-        while number != INPUTS:
-            vertex = self._vertices[number]
-            choice = random.choice(len(vertex.feeds), p=proposal.chances[number])
-            if flow:
-                before, flow = flow, next(iter(self._step(flow, [vertex.feeds[choice]])), None)
-                errors[number] = flow.log_norm - before.log_norm - proposal.gains[number][choice] if flow else NOTHING
-            number, length = vertex.feeds[choice], length + vertex.length
-        return length, errors
+    def _walks(self, proposal: "_Proposal", count: int, random: np.random.Generator) -> list[_Walk]:
+        """Draws paths, and follows them together for as long as they agree."""
+        walks = [proposal.draw(random) for _ in range(count)]
+        pending, done = [(self._start, walks)], 0
+        while pending:
+            before, together = pending.pop()
+            number, feeds = before.vertex, self._vertices[before.vertex].feeds
+            parting = grouped(together, lambda walk, number=number: walk.choices[number])  # type: ignore[misc]
+            flows = {flow.vertex: flow for flow in self._step(before, [feeds[choice] for choice in parting])}
+            for choice, own in parting.items():
+                flow = flows.get(feeds[choice])
+                for walk in own:
+                    walk.errors[number] = (
+                        flow.log_norm - before.log_norm - proposal.gains[number][choice] if flow else NOTHING
+                    )
+                if flow and flow.vertex != INPUTS:
+                    pending.append((flow, own))
+                else:
+                    self._progress("Sampling paths", done := done + len(own), count)
+        return walks
 
     def _sampled(self, gains: list[np.ndarray], budget: int, random: np.random.Generator) -> GradientDepth:
-        proposal = _Proposal(self._vertices, gains)
-        pilot = [self._walk(proposal, random)[1] for _ in range(_PILOT_PATHS)]
-        proposal = _Proposal(self._vertices, _corrected(gains, pilot))
+        pilot = self._walks(_Proposal(self._vertices, gains), _PILOT_PATHS, random)
+        proposal = _Proposal(self._vertices, _corrected(gains, [walk.errors for walk in pilot]))
         shares = proposal.shares_by_length()
         proposed = _mean_length(shares)
         lengths: list[int] = []
         logs: list[float] = []
         value, error = proposed, math.inf
+        walks: list[_Walk] = []
         while len(logs) < _FEWEST_SAMPLES or (len(logs) < budget and error >= TARGET_ERROR * value):
-            length, errors = self._walk(proposal, random)
+            walks = walks or self._walks(proposal, _MORE_SAMPLES if logs else _FEWEST_SAMPLES, random)
+            length, _, errors = walks.pop(0)
             lengths.append(length)
             logs.append(sum(errors.values()))
             if len(logs) >= _FEWEST_SAMPLES and sum(log > NOTHING for log in logs) > 1:
                 value, error = _estimate(proposed, np.array(lengths), _normalised(np.array(logs)))
-            needed = len(logs) * (error / (TARGET_ERROR * value)) ** 2 if math.isfinite(error) and value else 0
-            self._progress("Sampling paths", len(logs), max(_FEWEST_SAMPLES, len(logs), min(needed, budget)))
         if not math.isfinite(error):
             return GradientDepth(None, None, False, len(logs))
         possible = np.flatnonzero(shares)
@@ -155,6 +171,14 @@ class _Proposal:
             logs = gains[number] + log_totals[vertex.feeds]
             if np.any(logs > NOTHING):
                 log_totals[number], self.chances[number] = np.logaddexp.reduce(logs), _normalised(logs)
+
+    def draw(self, random: np.random.Generator) -> _Walk:
+        number, length, choices = len(self.vertices) - 1, 0, {}
+        while number != INPUTS:
+            vertex = self.vertices[number]
+            choices[number] = int(self.chances[number].cumsum()[:-1].searchsorted(random.random(), "right"))
+            number, length = vertex.feeds[choices[number]], length + vertex.length
+        return _Walk(length, choices, {})
 
     def shares_by_length(self) -> np.ndarray:
         shares = np.zeros((len(self.vertices), 1 + sum(vertex.length for vertex in self.vertices)))

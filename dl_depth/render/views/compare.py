@@ -5,7 +5,7 @@ from typing import Any
 from dl_depth.hardware.roofline import Roofline
 from dl_depth.render import charts
 from dl_depth.render.changes import change_blocks, metric_rows, violation_blocks
-from dl_depth.render.columns import decimals_for, macs_column, metric_column
+from dl_depth.render.columns import decimals_for, headed_column
 from dl_depth.render.document import Block, Cell, Detail, Document, Number, Picture, Table, Text
 from dl_depth.render.headline import show_field
 from dl_depth.render.roofline import rooflines_of
@@ -20,12 +20,6 @@ from dl_depth.support.errors import listed
 from dl_depth.support.records import grouped
 from dl_depth.support.units import counted, show_percent
 
-_HEADINGS = {
-    "params": "Params", "nominal_depth": "Nom. depth", "effective_depth": "Eff. depth", "receptive_field": "Field",
-    "gradient_depth": "Grad. depth", "activation_memory": "Peak", "train_macs": "Train MACs",
-    "train_memory": "Train peak", "decode_macs": "Token MACs", "train_forecast": "Step",
-    "decode_forecast": "Token",
-}  # fmt: skip
 _ROOM_FOR_A_NAME = 16
 _PER_DEPTH = "ms per depth"
 _TIME_NOTE = "* No other model is as accurate in less time."
@@ -160,12 +154,8 @@ def _wide_table(comparison: Comparison) -> Table:
         if name == "accuracy":
             front = training.front(models, _time_metric(models) or "macs")
             columns.append(("Top-1 %", [training.accuracy(own.training, at in front) for at, own in enumerate(models)]))
-        elif name == "macs":
-            columns.append(macs_column(totals))
         else:
-            unit, cells = metric_column(METRICS[name], totals)
-            heading = _HEADINGS.get(name, METRICS[name].label)
-            columns.append((f"{heading} ({unit})" if unit else heading, cells))
+            columns.append(headed_column(name, totals))
         columns += [(_PER_DEPTH, _per_depth(models))] if name == "latency" else []
         if name in ("params", "macs") and not comparison.columns and not estimates:
             values = [getattr(own, name) for own in totals]

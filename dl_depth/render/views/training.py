@@ -3,7 +3,7 @@
 from typing import Any
 
 from dl_depth.render import charts
-from dl_depth.render.columns import macs_column
+from dl_depth.render.columns import headed_column
 from dl_depth.render.document import Block, Cell, Detail, Document, Number, Table, Text
 from dl_depth.render.views import document
 from dl_depth.results.measurements import Run, Training
@@ -18,7 +18,7 @@ FRONT_NOTE = "* No other model is as accurate with fewer MACs."
 @document.register
 def _view(results: TrainingResults, _: Detail) -> Document:
     protocol, data, best = results.protocol, results.data, front(results.models)
-    unit, macs = macs_column(list(map(totals_of, results.models)))
+    unit, macs = headed_column("macs", list(map(totals_of, results.models)))
     rows = [_row(report, macs[index], index in best) for index, report in enumerate(results.models)]
     headings = ["Model", "Nominal depth", "Effective depth", "Gradient depth", "Params", unit, "Top-1 %"]
     blocks: list[Block] = [Table(headings, rows)]

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from dl_depth.passes.timing.latency import TimedPass
 
 
-class Screening:
+class Shortlist:
     def __init__(self, filters: Sequence[Limit]) -> None:
         self.reference: Report | None = None  # the first model, even if it is dropped
         self.kept: list[Report] = []

@@ -1,0 +1,41 @@
+"""screen()."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from dl_depth.api.profiling import Args, Model
+from dl_depth.results.screening import Row
+from dl_depth.screening.job import Job
+from dl_depth.screening.workers import Task, rows_from_workers
+from dl_depth.support.arguments import one_or_many
+
+if TYPE_CHECKING:
+    from dl_depth.loaders.inputs import Inputs
+
+
+def screen(
+    model: Model,
+    candidates: Iterable[Mapping[str, Any]],
+    inputs: "Inputs" = None,
+    args: Args = None,
+    device: str | None = None,
+    *,
+    keep: Sequence[str] = (),
+    columns: Sequence[str] = (),
+    jobs: int = 1,
+    **options: Any,
+) -> Iterator[Row]:
+    """A row of metrics for each candidate, which gives values to arguments or to symbols in the inputs' shapes.
+
+    Rows that `keep` drops, and those that fail, come too, and say so. With several `jobs`, they come as they finish.
+    `options` are the others of `dldepth compare`, such as `hardware="h100"`.
+    """
+    job = Job(model, inputs, args, device, one_or_many(keep), one_or_many(columns), None, options)
+    job.check_jobs(jobs)
+
+    def tasks() -> Iterator[Task]:
+        for index, candidate in enumerate(candidates):
+            job.check(candidate)
+            yield index, candidate
+
+    return (job.row(*task) for task in tasks()) if jobs == 1 else rows_from_workers(job, tasks(), jobs)

@@ -1,0 +1,1 @@
+"""Many candidates of one model, each reduced to a row of metrics."""
