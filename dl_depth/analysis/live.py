@@ -1,4 +1,4 @@
-"""The work that counts for something: it reaches an output, and is fed by more than constant zeros."""
+"""The work that counts: it reaches an output or steers the pass, and is fed by more than constant zeros."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ class Live(NamedTuple):
 
 
 def find_live(trace: Trace) -> Live:
-    starved, needed, macs = set(trace.zeros), set(trace.outputs), 0
+    starved, needed, macs = set(trace.zeros), {*trace.outputs, *trace.read}, 0
     for node in trace.nodes if starved else ():
         if _is_starved(trace, node, starved):
             starved.update(node.outputs)

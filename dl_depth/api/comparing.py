@@ -1,6 +1,5 @@
 """compare()."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -17,7 +16,7 @@ from dl_depth.plans.sweeps import Sweep, swept
 from dl_depth.results.comparison import Comparison, Failure, SweepPoint
 from dl_depth.results.metrics import METRICS, architecture_of, totals_of
 from dl_depth.results.report import Report
-from dl_depth.support.arguments import one_or_many
+from dl_depth.support.arguments import as_json, one_or_many
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.progress import Progress, silent
 
@@ -101,7 +100,7 @@ def compare(
         budgets={it.metric.name: float(it.amount) for it in (*limits, *filters) if not (it.is_growth or it.is_floor)},
         failures=failures,
         sweep={
-            plan.name: SweepPoint(given[number // each].name, {name: _plain(item) for name, item in values.items()})
+            plan.name: SweepPoint(given[number // each].name, {name: as_json(item) for name, item in values.items()})
             for number, (plan, values) in enumerate(points)
             if values
         },
@@ -111,11 +110,6 @@ def compare(
         keys=keys,
         is_reversed=is_diff and rows[0] is not kept[0],
     )
-
-
-def _plain(value: Any) -> Any:
-    """As JSON can hold it."""
-    return value if isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value)) else str(value)
 
 
 def _rank(report: Report, key: str) -> tuple[bool, Any]:

@@ -26,17 +26,28 @@ class Lineages:
         self._values = values
         self._masking: set[int] = set()  # values that hold a number such as -inf, and no data
         self.zeros: set[int] = set()  # values that are zero by the code, whatever the inputs and the weights
+        self.read: set[int] = set()  # data or weights that Python has seen
 
     def gives_zeros(self, call: Invocation, inputs: tuple[int, ...]) -> bool:
         name = call.operator.name
         if name == "mul":
-            return not self.zeros.isdisjoint(inputs) or _is_zero(call.args[1]) or _is_zero(call.args[0])
+            return not self.zeros.isdisjoint(inputs) or self._is_zero(call.args[1]) or self._is_zero(call.args[0])
         if name in _FILLING:
-            return "zero" in name or _is_zero(call.args[-1])
+            return "zero" in name or self._is_zero(call.args[-1])
         if name == "lift_fresh":
-            return call.args[0].numel() == 1 and is_plain(call.args[0]) and _is_zero(call.args[0].item())
+            return call.args[0].numel() == 1 and is_plain(call.args[0]) and self._is_zero(call.args[0].item())
         is_kept = not call.operator.touches_elements or name in _COPYING
         return is_kept and bool(inputs) and self.zeros.issuperset(inputs)
+
+    def _is_zero(self, item: object) -> bool:
+        """Once Python has read data or weights, a number may have come from those."""
+        return type(item) in (int, float, bool) and not item and not self.read
+
+    def note_read(self, numbers: Sequence[int], *, exported: bool) -> None:
+        self.read.update(number for number in numbers if self._values[number].varies or self._values[number].learned)
+        if exported:  # and so may be written unseen
+            homes = {self._values[number].allocation for number in numbers}
+            self.zeros = {number for number in self.zeros if self._values[number].allocation not in homes}
 
     def through(
         self, kind: Kind, inputs: tuple[int, ...], selectors: tuple[int, ...] = (), extras: tuple[int, ...] = ()
@@ -112,10 +123,6 @@ class Lineages:
         is_number = tensor.dim() == 0 and tensor.is_floating_point() and is_plain(tensor)
         if is_number and not deferral.is_pending(tensor) and float(tensor) <= MASKING_NUMBER:
             self._masking.add(value)
-
-
-def _is_zero(item: object) -> bool:
-    return type(item) in (int, float, bool) and not item
 
 
 def _finds_indices(call: Invocation, result: torch.Tensor, inherited: Lineage) -> bool:

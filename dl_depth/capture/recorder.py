@@ -114,6 +114,7 @@ class Recorder:
             dropouts=tuple(self.dropouts),
             masks=self.masks,
             zeros=frozenset(self._lineages.zeros),
+            read=frozenset(self._lineages.read),
         )
 
     def value_of(self, tensor: torch.Tensor) -> Value:
@@ -186,7 +187,8 @@ class Recorder:
 
     def note_read(self, tensors: list[torch.Tensor], *, exported: bool = False) -> None:
         """Python is about to see these elements, or a shape that depends on them."""
-        varying = [number for number in map(self.number_of, tensors) if self.values[number].varies]
+        self._lineages.note_read(numbers := self._numbers_of(tensors), exported=exported)
+        varying = [number for number in numbers if self.values[number].varies]
         if varying:
             self._reads[self.sources.current() or "a torch module"] = None
             self.has_read_numbers |= any(self.values[number].dtype != "bool" for number in varying)

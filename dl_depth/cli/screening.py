@@ -41,4 +41,6 @@ def screen(
         printer.show(result)
     elif printer.output:
         replace(printer, format="table", output=None, force=printer.force and bool(printer.plot)).show(result)
-    printer.tell_hidden([f"{result.failed:,} candidates failed."] * bool(result.failed and not lines))
+    printer.tell_hidden(
+        [f"{result.kept:,} kept, {result.failed:,} failed."] * (not lines and bool(result.failed or not result.kept))
+    )

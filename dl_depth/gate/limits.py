@@ -97,9 +97,8 @@ def _message(
     metric, percent = limit.metric, show_percent(before, value)
     state = f"is {metric.show(value)}" if before is None else f"went from {metric.show(before)} to {metric.show(value)}"
     excess = metric.show_change(abs(value - bound)).lstrip("+")
-    side = (
-        f"under the floor of {limit.text.partition('..')[0]}" if limit.is_floor else f"over the limit of {limit.text}"
-    )
+    low, _, high = limit.text.rpartition("..")
+    side = f"under the floor of {low.strip()}" if limit.is_floor else f"over the limit of {high.strip()}"
     blamed = listed(f"{module or '(model)'} ({effect})" for module, effect in causes.items())
     message = f"{metric.name} {state}{f' ({percent})' if percent else ''}, {excess} {side}."
     lead = "Most of it:" if share > 0.5 else "The largest parts:" if share else "See"

@@ -193,6 +193,7 @@ class Trace(NamedTuple):
     gradients: tuple[tuple[int, int], ...] = ()  # after a backward pass, each parameter's value and its gradient's
     masks: Mapping[int, float] = {}  # by node, the share of elements that its mask rules out; NaN if that is unknown
     zeros: frozenset[int] = frozenset()  # values that are zero whatever the inputs and the weights
+    read: frozenset[int] = frozenset()  # values of data or weights that Python saw
     # These are noted only for a pass that is to be compared with another.
     constants: Mapping[int, Constant] = {}  # by value
     unsteady: frozenset[int] = frozenset()  # values that are drawn at random, left unwritten, or running statistics

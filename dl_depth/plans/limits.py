@@ -67,14 +67,15 @@ def parse_range(metric: Metric, low: str | None, high: str | None) -> list[Limit
     if low and high:
         if limits[0].amount > limits[1].amount:
             raise DlDepthError(f"No {metric.name} lies from {low} to {high}. Put the smaller first.")
-        if metric.unit.is_whole and 0 < limits[0].amount < 1000 and low[-1].isdigit() and not high[-1].isdigit():
+        bare = re.fullmatch(r"([0-9.]+) *[a-zA-Z]+", high)
+        if metric.unit.is_whole and bare and low[-1].isdigit() and 0 < limits[0].amount <= Decimal(bare[1]):
             raise DlDepthError(f"{high} has a unit and {low} has none, which is ambiguous. Give both ends a unit.")
     return limits
 
 
 def parse_amount(metric: Metric, text: str, *, is_growth: bool) -> Limit:
     def unreadable(cause: str) -> DlDepthError:
-        remedy = f"Write it like {metric.example}, or +5% for growth."
+        remedy = f"Write it like {metric.example}, {metric.example}.. for a floor, or +5% for growth."
         return DlDepthError(f"Cannot read {text!r} as a limit on {metric.name}: {cause}. {remedy}")
 
     match = _AMOUNT.fullmatch(" ".join(text.lower().split())) if len(text) < 100 else None

@@ -13,6 +13,9 @@ from dl_depth.support.errors import DlDepthError
 
 MOST_CANDIDATES, MOST_COLUMNS, LONGEST_LINE = 1_000_000, 200, 100_000
 ACCURACY = "accuracy"
+_GROUPED = [
+    re.compile(rf"[1-9]\d{{0,2}}([{mark}\s']\d{{3}})+([.,]\d+)?") for mark in ",."
+]  # the second with semicolons
 _GAPS = ("", "-", "na", "n/a", "#n/a", "nan", "none", "null")
 
 
@@ -26,17 +29,17 @@ class CandidateFile:
             raise DlDepthError(f"{path} has more than the limit of {MOST_COLUMNS} columns.")
         for name in (name for name in self.columns if name and self.columns.count(name) > 1):
             raise DlDepthError(f"{path} has two columns named {name}. Keep one.")
-        self.count = sum(1 for _ in self._records())
+        self.count = sum(1 for _ in self.records())
         if not self.count or not set(self.columns) - {ACCURACY, ""}:
             raise DlDepthError(
                 f"{path} has no candidates. Name the arguments on its first line, and give values below."
             )
-        self.has_accuracy = any(ACCURACY in record for record in self._records())
-        self._codes = {key for key in self.columns if are_codes(it[key] for it in self._records() if key in it)}
+        self.has_accuracy = any(ACCURACY in record for record in self.records())
+        self._codes = {key for key in self.columns if are_codes(it[key] for it in self.records() if key in it)}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """An empty cell leaves its argument out."""
-        for record in self._records():
+        for record in self.records():
             yield {
                 key: text if key in self._codes else parse_value(self._pointed(text)) for key, text in record.items()
             }
@@ -53,10 +56,14 @@ class CandidateFile:
         return name
 
     def _pointed(self, text: str) -> str:
-        """Where semicolons part the cells, a comma is the decimal point."""
-        return text.replace(",", ".") if self._delimiter == ";" and re.fullmatch(r"-?\d+,\d+", text) else text
+        """Where commas do not part the cells, one in a number is its decimal point."""
+        return (
+            text.replace(",", ".")
+            if self._delimiter != "," and re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", text)
+            else text
+        )
 
-    def _records(self) -> Iterator[dict[str, str]]:
+    def records(self) -> Iterator[dict[str, str]]:
         lines = self._lines()
         next(lines, None)
         for count, (line, cells) in enumerate(lines):
@@ -65,10 +72,16 @@ class CandidateFile:
             record = {key: text for key, text in zip(self.columns, cells, strict=False) if text}
             if "" in record or any(cells[len(self.columns) :]):
                 raise DlDepthError(
-                    f"{self.path}:{line}: a value has no heading. Name its column, or quote a value with a comma in it."
+                    f"{self.path}:{line}: a value has no heading. Put headings first, and quote commas in values."
                 )
             if (accuracy := record.pop(ACCURACY, "")).lower() not in _GAPS:
                 record[ACCURACY] = self._accuracy(accuracy, line)
+            grouped = _GROUPED[self._delimiter == ";"]
+            for text in (text for key, text in record.items() if key != ACCURACY and grouped.fullmatch(text)):
+                raise DlDepthError(
+                    f"{self.path}:{line}: {text} is ambiguous. Write a number without marks between its thousands, "
+                    "and several numbers in brackets."
+                )
             yield record
 
     def _accuracy(self, text: str, line: int) -> str:

@@ -77,8 +77,8 @@ class Job:
     def check(self, candidate: Mapping[str, Any]) -> None:
         if not isinstance(candidate, Mapping):
             raise DlDepthError(f"A candidate is a mapping such as {{'width': 32}}, not {candidate!r:.60}.")
-        for key in candidate.keys() & set(self.args or ()):
-            raise DlDepthError(f"The candidates and --arg both set {key}. Keep one.")
+        for key in candidate.keys() & set(self.plan.args or ()):
+            raise DlDepthError(f"The candidates and the command both set {key}. Keep one.")
 
     def blank(self, index: int, candidate: Mapping[str, Any], error: str | None = None) -> Row:
         args = {key: value for key, value in candidate.items() if key != ACCURACY}

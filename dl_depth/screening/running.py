@@ -2,15 +2,18 @@
 
 import itertools
 import json
+import math
+from array import array
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
 from dl_depth.results.screening import Row, Screening
-from dl_depth.screening.candidates import CandidateFile
+from dl_depth.screening.candidates import ACCURACY, CandidateFile
+from dl_depth.screening.digests import digest_of, users_code
 from dl_depth.screening.job import Job
-from dl_depth.screening.journal import digest_of, journal_at, line_of, users_files
+from dl_depth.screening.journal import journal_at, line_of
 from dl_depth.screening.tally import Tally
 from dl_depth.screening.workers import rows_from_workers
 from dl_depth.support.errors import DlDepthError
@@ -19,12 +22,12 @@ from dl_depth.support.progress import Progress
 _TRIED = 20
 
 
-def _files_of_the_model(job: Job, candidates: CandidateFile) -> set[Path]:
+def _code_of_the_model(job: Job, candidates: CandidateFile) -> list[bytes]:
     """If none of the first candidates even loads, the fault is in the command, and would be in every row."""
     errors = []
     for candidate in itertools.islice(candidates, _TRIED):
         try:
-            return users_files(replace(job.plan_of(candidate), device=None))
+            return users_code(replace(job.plan_of(candidate), device=None))
         except DlDepthError as error:
             errors.append(error)
     raise errors[0]
@@ -43,14 +46,15 @@ def screen_file(
     from dl_depth.training.ranks import joined
 
     job.check(dict.fromkeys(candidates.columns))
-    files, tally, is_done = _files_of_the_model(job, candidates), Tally(job, top), bytearray(candidates.count)
+    code, tally, is_done = _code_of_the_model(job, candidates), Tally(job, top), bytearray(candidates.count)
     with joined() as ranks, ExitStack() as stack:
         journal = None
         if isinstance(output, Path) and not ranks.rank:
-            journal = stack.enter_context(journal_at(output, digest_of(job, files, candidates), force=force))
+            journal = stack.enter_context(journal_at(output, digest_of(job, code, candidates), force=force))
+            accuracies = array("d", (float(record.get(ACCURACY, "nan")) for record in candidates.records()))
             for row in (row for row in journal.earlier() if not is_done[row["index"]]):
                 is_done[row["index"]] = True
-                tally.add(row)
+                tally.add(row | {ACCURACY: None if math.isnan(accuracy := accuracies[row["index"]]) else accuracy})
         is_done = ranks.gather([is_done])[0]
         tasks = ranks.share_of(task for task in enumerate(candidates) if not is_done[task[0]])
         own = replace(job, device=str(ranks.device(job.device))) if job.device else job

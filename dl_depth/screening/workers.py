@@ -7,13 +7,15 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
+from pickle import PicklingError
 from typing import Any
 
 from dl_depth.results.screening import Row
 from dl_depth.screening.job import Job
+from dl_depth.support.errors import DlDepthError
 from dl_depth.support.interpreter import with_stack_room
 
 Task = tuple[int, Mapping[str, Any]]
@@ -27,13 +29,15 @@ class _Worker:
         context: Any = multiprocessing.get_context("fork" if forks else "spawn")
         self.connection, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(job, theirs), daemon=True)
-        self.process.start()
+        with _sending():
+            self.process.start()
         theirs.close()
         self.tasks: deque[Task] = deque()
+        self.is_fresh = True
 
     def give(self, task: Task) -> None:
         self.tasks.append(task)
-        with suppress(OSError):  # its death shows when it is next read
+        with _sending(), suppress(OSError):  # its death shows when it is next read
             self.connection.send(task)
 
     def end(self) -> str:
@@ -42,6 +46,16 @@ class _Worker:
         self.connection.close()
         code = self.process.exitcode
         return f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+
+
+@contextmanager
+def _sending() -> Iterator[None]:
+    try:
+        yield
+    except (PicklingError, AttributeError, TypeError) as error:
+        raise DlDepthError(
+            f"Other processes cannot be given this: {error}. Use one job, or names for such values."
+        ) from error
 
 
 def _end_with_the_parent() -> None:
@@ -80,12 +94,16 @@ def rows_from_workers(job: Job, tasks: Iterable[Task], count: int) -> Generator[
             for worker in map(busy.__getitem__, wait(busy)):
                 task = worker.tasks.popleft()
                 try:
-                    row = worker.connection.recv()
+                    row, worker.is_fresh = worker.connection.recv(), False
                 except (EOFError, OSError):
                     workers.remove(worker)
                     again.extend(worker.tasks)
                     worker.process.join(1)
                     row = job.blank(*task, f"The process that ran it {worker.end()}.")
+                    if not worker.is_fresh:  # an earlier candidate may be to blame
+                        workers.append(_Worker(job))
+                        workers[-1].give(task)
+                        continue
                 yield row
     finally:
         for worker in workers:

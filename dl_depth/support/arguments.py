@@ -24,16 +24,17 @@ def with_codes_quoted(source: str) -> str:
 def are_codes(texts: Iterable[str]) -> bool:
     """Whether a series of values is all text, although some of it would pass for numbers.
 
-    >>> are_codes(["01", "22"]), are_codes(["3s1", "111"]), are_codes(["auto", "1024"]), are_codes(["1e3", "100"])
-    (True, True, False, False)
+    >>> [are_codes(it.split()) for it in ("01 22", "3s1p 1111", "auto 1024", "None bn1d", "2x2 128")]
+    [True, True, False, False, False]
     """
     lengths, has_code = set(), False
     for text in texts:
-        if re.fullmatch("0[0-9]+", text):
+        if re.fullmatch("0[0-9_]+", text):
             return True
-        lengths.add(len(text))
-        has_code = has_code or (text.isalnum() and not text.isalpha() and parse_value(text) == text)
-    return has_code and len(lengths) == 1
+        is_word = text.isalnum() and len(text) > 3 and text.lower() not in ("none", "true", "false")
+        lengths.add(is_word and len(text))
+        has_code = has_code or (not text.isalpha() and parse_value(text) == text)
+    return has_code and len(lengths) == 1 and all(lengths)
 
 
 def parse_value(text: str) -> Any:
@@ -46,6 +47,14 @@ def parse_value(text: str) -> Any:
         with suppress(ValueError, RecursionError):
             return json.loads(text) if text.startswith(("{", "[")) else text
         return text
+
+
+def as_json(value: Any) -> Any:
+    """The value if JSON can hold it, or else its text."""
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        return str(value)
 
 
 def one_or_many(texts: str | Iterable[str]) -> list[str]:

@@ -52,6 +52,21 @@ def test_zeros_that_are_filled_feed_a_layer(fed, params):
     assert figures(lambda m, x: m.a(x) + m.b(fed(m, torch.zeros(1, 4))), query=weight(4)) == (32, params, 1)
 
 
+def test_a_zero_that_python_read_is_no_constant():
+    gated = figures(lambda m, x: m.b(x + m.a(x) * m.gate.item()), gate=nn.Parameter(torch.zeros(1)))
+    assert gated == (32, 33, 1.5)
+    assert figures(lambda m, x: m.b(x) * float((m.a(x) > 1e9).sum())) == (32, 32, 1)
+
+
+def test_zeros_that_numpy_may_have_written_are_no_constant():
+    def run(m, x):
+        mask = torch.zeros(4)
+        mask.numpy()[:2] = 1
+        return m.b(m.a(x) * mask)
+
+    assert figures(run) == (32, 32, 2)
+
+
 def test_a_fused_model_that_keeps_its_old_branch():
     report = dl_depth.profile(Net(lambda m, x: m.a(x), a=nn.Linear(4, 4), old=nn.Linear(4, 9)), ["1x4"])
     assert "Live 20 parameters and 16 MACs" in " ".join(repr(report).split())

@@ -104,19 +104,31 @@ def test_a_killed_run_resumes_to_the_same_rows(cli, write):
         ("space.py", "WIDTH = 3\n", [], "code has changed"),
         ("helper.py", "WIDTH = 3\n", [], "code has changed"),
         ("space.csv", "21,71\n", [], "candidates have changed"),
-        ("space.py", "", ["--arg", "width=8"], "settings have changed"),
+        ("space.py", "", ["--arg", "width=8"], "filters have changed"),
         ("rows.jsonl", "my notes", [], "line 21 is no row"),
     ],
 )
 def test_a_changed_run_is_not_resumed(cli, refused, write, file, more, options, cause):
     write("helper.py", "")
-    write("space.py", "    import helper" + SPACE)
+    write("space.py", SPACE + "    def rarely():\n        import helper\n")
     cli(*COMMAND, "-o", "rows.jsonl")
     Path(file).write_text(Path(file).read_text() + more)
     before = Path("rows.jsonl").read_text()
     assert cause in refused(*COMMAND, *options, "-o", "rows.jsonl") and Path("rows.jsonl").read_text() == before
     assert cli(*COMMAND, *options, "-o", "rows.jsonl", "--force").code == 0
     assert len(rows_in("rows.jsonl")) == 20 + (file == "space.csv")
+
+
+def test_accuracies_may_be_filled_in_afterwards(cli, write):
+    write("space.csv", "depth\n1\n2\n3\n")
+    cli(*COMMAND, "-o", "rows.jsonl")
+    write("space.csv", "depth,accuracy\n1,70\n2,60\n3,50\n")
+    assert "macs -1.00 3" in cli(*COMMAND, "-o", "rows.jsonl").text and len(rows_in("rows.jsonl")) == 3
+
+
+def test_any_value_makes_valid_json(cli, write):
+    write("space.csv", 'fate\n"{(1, 2): 3}"\n1e999\n"(1, 2)"\n')
+    assert [row["args"]["fate"] for row in cli(*COMMAND, "--json").json["rows"]] == ["{(1, 2): 3}", "inf", [1, 2]]
 
 
 def test_a_comment_or_another_order_does_not_stop_a_resume(cli, write):
@@ -147,7 +159,7 @@ def test_torchrun_deals_the_candidates_out(write):
     [
         "\ufeffrate,Accuracy\r\n0.5,81.5\r\n",
         "\n rate ;ACCURACY (%);;\n0,5;81,5;;\n;;;\n",
-        'rate\taccuracy\n"0.5"\t81.5%',
+        'rate\taccuracy\n"5,0E-01"\t81.5%',
         'rate, accuracy\r0.5, "81,5"\r',
     ],
 )
@@ -157,8 +169,8 @@ def test_a_file_as_a_spreadsheet_saves_it(text):
 
 
 def test_a_column_of_codes_is_text_throughout(write):
-    found = list(CandidateFile(write("space.csv", "a,b,c,d\n00,1s,auto,(3)\n22,11,64,\n")))
-    assert found == [{"a": "00", "b": "1s", "c": "auto", "d": 3}, {"a": "22", "b": "11", "c": 64}]
+    found = list(CandidateFile(write("space.csv", "a,b,c,d\n00,1s3p,bn1d,(3)\n22,1111,None,\n")))
+    assert found == [{"a": "00", "b": "1s3p", "c": "bn1d", "d": 3}, {"a": "22", "b": "1111", "c": None}]
 
 
 @pytest.mark.parametrize(
@@ -169,6 +181,8 @@ def test_a_column_of_codes_is_text_throughout(write):
         ("depth,depth\n1,2\n", [], "two columns named depth"),
         ("depth\n1,2\n", [], "space.csv:2: a value has no heading"),
         ("depth,accuracy\n1,good\n", [], "space.csv:2: the accuracy 'good'"),
+        ('depth\n"1,024"\n', [], "space.csv:2: 1,024 is ambiguous"),
+        ("depth;width\n1;1.024\n", [], "1.024 is ambiguous"),
         ('depth\n"1\n', [], "Check its quotes"),
         ("depth\n" + "1\n" * 31, [], "limit of 30 candidates"),
         ("dpeth\n1\n", [], "Did you mean depth"),

@@ -26,9 +26,7 @@ def save_plot(charts: list[Chart], path: Path) -> None:
     from matplotlib.figure import Figure
 
     if not charts:
-        raise DlDepthError(
-            f"There is nothing to draw in {path}: no model that is left has a path through a weight layer."
-        )
+        raise DlDepthError(f"There is nothing to draw in {path}: no row has both of the figures that a chart needs.")
     columns = 2 if len(charts) == 4 else min(len(charts), 3)
     rows, buffer = math.ceil(len(charts) / columns), io.BytesIO()
     with matplotlib.rc_context({"text.parse_math": False, "text.usetex": False}), warnings.catch_warnings():

@@ -21,7 +21,7 @@ def _view(result: Screening, _: Detail) -> Document:
     blocks += (Text(f"Failed: {_name(row)}: {' '.join(row['error'].split())}", "warning") for row in result.failures)
     blocks += (_chart(result, name) for name in result.correlations)
     title = f"{counted(result.candidates, 'candidate')} of {result.model}: {', '.join(outcomes)}"
-    return Document(title, blocks, lambda: [_record(row, result) for row in result.rows])
+    return Document(title, blocks, lambda: _records(result))
 
 
 def _losses(result: Screening) -> list[tuple[str, int]]:
@@ -78,6 +78,11 @@ def _chart(result: Screening, name: str) -> Chart:
     )
 
 
-def _record(row: Row, result: Screening) -> dict[str, Any]:
-    figures = {name: row[name] for name in (*result.metrics, "accuracy")} | {"macs_complete": not row["uncounted"]}
-    return {"index": row["index"]} | {f"arg_{key}": value for key, value in row["args"].items()} | figures
+def _records(result: Screening) -> list[dict[str, Any]]:
+    keys = dict.fromkeys(key for row in result.rows for key in row["args"])
+    return [
+        {"index": row["index"], **{f"arg_{key}": row["args"].get(key) for key in keys}}
+        | {name: row[name] for name in (*result.metrics, "accuracy")}
+        | {"macs_complete": not row["uncounted"]}
+        for row in result.rows
+    ]
