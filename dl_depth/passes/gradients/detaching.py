@@ -57,18 +57,9 @@ class Vertex(NamedTuple):
     attentions: int = 0  # for sampling: how many attentions the gradient has crossed on its way here
 
 
-class _Runner(RealRunner):
-    """On a CPU, the derivative of an average pool is many times as fast with the channels last."""
-
-    def run(self, call: Invocation) -> Any:
-        data = call.args[0] if call.name == "avg_pool2d" else None
-        if type(data) is not torch.Tensor or not (data.is_cpu and data.dim() == 4 and data.is_contiguous()):
-            return super().run(call)
-        with torch_private.as_if_eager(call.autocast, autograd=self.tracks_gradients):
-            result = call.operator.kernel(
-                data.contiguous(memory_format=torch.channels_last), *call.args[1:], **call.kwargs
-            )
-            return result.contiguous()
+def _channels_last(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    """On a CPU, the derivative of an average pool is several times as fast for such a gradient."""
+    return None if gradient is None else gradient.contiguous(memory_format=torch.channels_last)
 
 
 class DetachedPass:
@@ -85,7 +76,7 @@ class DetachedPass:
         )
         # Taken now, since the model may write into its input.
         edges = [get_gradient_edge(tensor) if tensor.requires_grad else None for tensor, _ in arguments.named_tensors()]
-        interceptor = Interceptor(_Runner(device), tap=self._tap)
+        interceptor = Interceptor(RealRunner(device), tap=self._tap)
         self.trace, self.outputs = record_call(model, module, arguments, interceptor, self._recorder)
         for value, edge in zip(self.trace.inputs, edges, strict=True):
             self._entries += [self._add_point(value, None, edge)] if edge else []
@@ -96,6 +87,8 @@ class DetachedPass:
 
     def _tap(self, call: Invocation, recorded: range, result: Any) -> Any:
         recorder = self._recorder
+        if call.name == "avg_pool2d" and result.is_cpu and result.requires_grad and result.dim() == 4:
+            result.register_hook(_channels_last)
         nodes = {index: recorder.nodes[index] for index in recorded if recorder.nodes[index].called_as}
         if not any(recorder.value_of(tensor).carries for tensor in call.outputs):
             return result
