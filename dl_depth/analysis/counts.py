@@ -24,7 +24,7 @@ class Counts:
     @cached_property
     def _live(self) -> Live | None:
         """Unknown for a pass that stopped early, or that returns no tensor."""
-        return find_live(self.trace) if self.trace.outputs else None
+        return find_live(self.trace) if self.trace.outputs and not self.trace.earlier_paths else None
 
     live_macs = property(lambda self: self._live and self._live.macs)
     live_params = property(lambda self: self._live and self._live.params)

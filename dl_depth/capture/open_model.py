@@ -68,6 +68,7 @@ class OpenModel:
     is_fitting: bool = False  # so its passes may be far too large to compute
     amp: str | None = None  # the autocast that its forward passes run under
     builds_plainly: bool = False  # its weights are expected to be small; if one is not, the build fails
+    earlier_paths: bool = False  # as in `Trace`
     symbol_value: int | None = None  # of the symbol in the shapes of its inputs
     traces: dict[str, Trace] = field(default_factory=dict)  # by the name of the pass
     is_compared: bool = False  # so the forward pass reads its constants, and notes the next two

@@ -70,6 +70,7 @@ def open_model(plan: Plan, fit: Fit = _AS_GIVEN) -> Iterator[OpenModel]:
             loaded, name, args, make_inputs, imports.renew, makes_up_inputs, dtype, device, plan.card, plan.lora
         )
         model.amp, model.is_compared, model.is_fitting = plan.inference_amp, plan.behaviour, plan.fit is not None
+        model.earlier_paths = plan.earlier_paths
         with model.within_memory(name):
             yield model
 

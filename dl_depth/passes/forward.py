@@ -66,6 +66,7 @@ def record_call(
 
     Those end with what `effects` gives, which is called with the module's result.
     """
+    recorder.earlier_paths = model.earlier_paths
     try:
         result = interceptor.record(recorder, arguments, lambda: model.forward(module, arguments, recorder))
     except PassFailed as failure:

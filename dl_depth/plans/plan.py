@@ -33,6 +33,7 @@ def check_threads(threads: int | None) -> None:
 class Plan(Options):
     metrics: Sequence[Metric] = ()  # that something other than `fail_on` reads
     behaviour: bool = False  # it is to be compared, so all that it does is recorded
+    earlier_paths: bool = False  # as in `Trace`, to be held to a file that has those
     label: str | None = None  # shown in place of the model's name
     positional: tuple[Any, ...] = ()  # arguments without names
     swept: tuple[str, ...] = ()  # the arguments that a sweep has set
