@@ -1,5 +1,6 @@
 """dldepth compare --candidates"""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,7 @@ def screen(
     inputs, args, device, sort = (plan.pop(name) for name in ("inputs", "args", "device", "sort"))
     job = Job(model, inputs, args, device, keep, columns, sort and known(sort, "sort by"), plan)
     job.check_jobs(jobs)
+    gc.set_threshold(50_000)  # a long run must free its cycles, and reading a literal makes some
     candidates, lines = CandidateFile(path.expanduser()), printer.format == "jsonl"
     if (printer.plot or job.sort == "accuracy") and not candidates.has_accuracy:
         raise DlDepthError(f"--plot and --sort accuracy need accuracies, and {path} has none. Add that column.")
