@@ -14,8 +14,6 @@ class Counts:
     def __init__(self, trace: Trace) -> None:
         self.routing = find_routing(trace)
         self.trace = self.routing.trace
-        self.params = sum(parameter.elements for parameter in trace.parameters)
-        self.active_params, self.macs = self.routing.active_parameters, self.trace.macs
 
     @cached_property
     def table(self) -> LayerTable:
@@ -26,6 +24,9 @@ class Counts:
         """Unknown for a pass that stopped early, or that returns no tensor."""
         return find_live(self.trace) if self.trace.outputs and not self.trace.earlier_paths else None
 
+    params = property(lambda self: sum(parameter.elements for parameter in self.trace.parameters))
+    active_params = property(lambda self: self.routing.active_parameters)
+    macs = cached_property(lambda self: self.trace.macs)
     live_macs = property(lambda self: self._live and self._live.macs)
     live_params = property(lambda self: self._live and self._live.params)
     nominal_depth = property(lambda self: self.table.paths.nominal)

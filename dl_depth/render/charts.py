@@ -27,7 +27,7 @@ _USUAL = (
     "train_forecast",
     "decode_forecast",
 )
-_GREY = 7  # among the colours
+GREY = 7  # among the colours
 
 
 def path_lengths(depth: Depth, gradient: GradientDepth | None = None) -> Chart:
@@ -140,7 +140,7 @@ def sweep_charts(comparison: Comparison) -> list[Chart]:
                 curves[" ".join([point.model, *others])].append((point.values[along], value / size))
         lines = [Series(name, sorted(points), colour=colour) for colour, (name, points) in enumerate(curves.items())]
         series = [*lines, *(line._replace(style="dots") for line in lines if len(line.points) > 1)]
-        series += [Series("dropped", dropped, "dots", _GREY)] if dropped else []
+        series += [Series("dropped", dropped, "dots", GREY)] if dropped else []
         budget, xs = comparison.budgets.get(name), [point.values[along] for point in points]
         if budget is not None and values:
             series.append(Series("budget", [(x, budget / size) for x in (min(xs), max(xs))], "guide"))

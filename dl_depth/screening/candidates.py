@@ -3,12 +3,13 @@
 import csv
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from dl_depth.support.arguments import are_codes, parse_value
+from dl_depth.support.arguments import Spelling, are_codes, parse_value, spelling_of
 from dl_depth.support.errors import DlDepthError
 
 MOST_CANDIDATES, MOST_COLUMNS, LONGEST_LINE = 1_000_000, 200, 100_000
@@ -23,19 +24,23 @@ class CandidateFile:
     """Checks every line at once, so that no mistake turns up hours into a run."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._delimiter, self._codes = path, ",", set[str]()
+        self.path, self._delimiter, self.count = path, ",", 0
         self.columns = [self._column(name) for name in next(self._lines(), (0, []))[1]]
         if len(self.columns) > MOST_COLUMNS:
             raise DlDepthError(f"{path} has more than the limit of {MOST_COLUMNS} columns.")
         for name in (name for name in self.columns if name and self.columns.count(name) > 1):
             raise DlDepthError(f"{path} has two columns named {name}. Keep one.")
-        self.count = sum(1 for _ in self.records())
+        examples: dict[str, dict[Spelling, str]] = defaultdict(dict)  # by column, a value of each spelling
+        for record in self.records():
+            self.count += 1
+            for key, text in record.items():
+                examples[key][spelling_of(text)] = text
         if not self.count or not set(self.columns) - {ACCURACY, ""}:
             raise DlDepthError(
                 f"{path} has no candidates. Name the arguments on its first line, and give values below."
             )
-        self.has_accuracy = any(ACCURACY in record for record in self.records())
-        self._codes = {key for key in self.columns if are_codes(it[key] for it in self.records() if key in it)}
+        self.has_accuracy = ACCURACY in examples
+        self._codes = {key for key, own in examples.items() if are_codes(own.values())}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """An empty cell leaves its argument out."""

@@ -1,7 +1,6 @@
 """From one candidate to its row."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -23,6 +22,10 @@ _MOST_JOBS = 1024
 _COSTLY = {"gradients", "latency"}  # only for a candidate that the other metrics keep
 
 
+def _args_of(candidate: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in candidate.items() if key != ACCURACY}
+
+
 @dataclass
 class Job:
     """Holds what was asked as it was given, so that it can be sent to another process."""
@@ -42,9 +45,10 @@ class Job:
 
     @cached_property
     def filters(self) -> list[Limit]:
-        for limit in (limit for limit in parse_limits(self.keep) if limit.is_growth):
+        limits = parse_limits(self.keep)
+        for limit in (limit for limit in limits if limit.is_growth):
             raise DlDepthError(f"--keep {limit} limits growth, and candidates have no base. Give a floor or a ceiling.")
-        return parse_limits(self.keep)
+        return limits
 
     @cached_property
     def metrics(self) -> list[str]:
@@ -64,7 +68,7 @@ class Job:
         return plan
 
     def plan_of(self, candidate: Mapping[str, Any]) -> Plan:
-        plan = at_point(self.plan, {key: value for key, value in candidate.items() if key != ACCURACY})
+        plan = at_point(self.plan, _args_of(candidate))
         plan.label = self.plan.label  # the row says which it is
         return plan
 
@@ -81,31 +85,38 @@ class Job:
             raise DlDepthError(f"The candidates and the command both set {key}. Keep one.")
 
     def blank(self, index: int, candidate: Mapping[str, Any], error: str | None = None) -> Row:
-        args = {key: value for key, value in candidate.items() if key != ACCURACY}
         figures = {ACCURACY: candidate.get(ACCURACY), **dict.fromkeys(self.metrics)}
-        return {"index": index, "args": args, **figures, "uncounted": [], "dropped_by": [], "error": error}
+        return {
+            "index": index,
+            "args": _args_of(candidate),
+            **figures,
+            "uncounted": [],
+            "dropped_by": [],
+            "error": error,
+        }
 
     def row(self, index: int, candidate: Mapping[str, Any]) -> Row:
+        # Watching a build takes twice as long as drawing small weights, and candidates tend to be alike.
+        plainly, self._are_small = self._are_small, False
         try:
-            # Watching a build takes twice as long as drawing small weights, and candidates tend to be alike.
-            with suppress(DlDepthError):
-                if self._are_small:
-                    return self.blank(index, candidate) | self._measured(self.plan_of(candidate), plainly=True)
-            return self.blank(index, candidate) | self._measured(self.plan_of(candidate), plainly=False)
+            return self.blank(index, candidate) | self._measured(self.plan_of(candidate), plainly=plainly)
         except DlDepthError as error:
+            if plainly and not self._are_small:  # it failed by its first pass, perhaps for not being watched
+                return self.row(index, candidate)
             return self.blank(index, candidate, str(error))
         except Exception as error:
             return self.blank(index, candidate, f"dldepth itself failed ({type(error).__name__}: {error}).")
 
     def _measured(self, plan: Plan, *, plainly: bool) -> Row:
+        from dl_depth.capture.patches import replaced
         from dl_depth.passes.forward import forward_trace
 
         with opened(plan) as model:
-            model.builds_plainly, self._are_small = plainly, False
-            trace = forward_trace(model, on_device=True)
+            with replaced(model, "builds_plainly", plainly):
+                trace = forward_trace(model, on_device=True)
             self._are_small = not (model.skipped_weight_bytes or model.names_a_gpu)
-            counts = Counts(trace)
-            if not trace.is_broken and all(hasattr(counts, name) for name in self.metrics):
+            if not trace.is_broken and all(hasattr(Counts, name) for name in self.metrics):
+                counts = Counts(trace)
                 return self._judged({name: getattr(counts, name) for name in self.metrics}, trace.uncounted)
             report = with_passes(forward_report(model, plan).unbroken(), model, plan, plan.passes - _COSTLY)
             early = {name: METRICS[name].of(report) for name in self.metrics if METRICS[name].needs not in _COSTLY}

@@ -5,11 +5,11 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from dl_depth.support.errors import DlDepthError
 
-_STRING_OR_CODE = re.compile(r"""("(?:\\.|[^"])*"|'(?:\\.|[^'])*')|(?<![\w.+-])0[0-9]+(?![\w.])""")
+_STRING_OR_CODE = re.compile(r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|(?<![\w.+-])0[0-9]+(?![\w.])""")
 
 
 def with_codes_quoted(source: str) -> str:
@@ -21,20 +21,29 @@ def with_codes_quoted(source: str) -> str:
     return _STRING_OR_CODE.sub(lambda match: match[1] or repr(match[0]), source)
 
 
+class Spelling(NamedTuple):
+    """All that `are_codes` asks of a value."""
+
+    has_leading_zero: bool
+    word_length: int  # 0 for what is no word, or too short for a code
+    is_mixed: bool  # text that is not all letters
+
+
+def spelling_of(text: str) -> Spelling:
+    is_word = text.isalnum() and len(text) > 3 and text.lower() not in ("none", "true", "false")
+    is_mixed = is_word and not text.isalpha() and parse_value(text) == text
+    return Spelling(bool(re.fullmatch("0[0-9_]+", text)), is_word * len(text), is_mixed)
+
+
 def are_codes(texts: Iterable[str]) -> bool:
     """Whether a series of values is all text, although some of it would pass for numbers.
 
     >>> [are_codes(it.split()) for it in ("01 22", "3s1p 1111", "auto 1024", "None bn1d", "2x2 128")]
     [True, True, False, False, False]
     """
-    lengths, has_code = set(), False
-    for text in texts:
-        if re.fullmatch("0[0-9_]+", text):
-            return True
-        is_word = text.isalnum() and len(text) > 3 and text.lower() not in ("none", "true", "false")
-        lengths.add(is_word and len(text))
-        has_code = has_code or (not text.isalpha() and parse_value(text) == text)
-    return has_code and len(lengths) == 1 and all(lengths)
+    spellings = set(map(spelling_of, texts))
+    are_alike = len({it.word_length for it in spellings}) == 1
+    return any(it.has_leading_zero or (are_alike and it.is_mixed) for it in spellings)
 
 
 def parse_value(text: str) -> Any:

@@ -2,14 +2,13 @@
 
 from typing import Any
 
+from dl_depth.render.charts import GREY
 from dl_depth.render.columns import headed_column
 from dl_depth.render.document import Block, Cell, Chart, Detail, Document, Number, Series, Table, Text, exact
 from dl_depth.render.views import document
 from dl_depth.results.metrics import METRICS, Totals
 from dl_depth.results.screening import Row, Screening
 from dl_depth.support.units import counted, prefix_for
-
-_GREY = 7  # among the colours
 
 
 @document.register
@@ -69,7 +68,7 @@ def _chart(result: Screening, name: str) -> Chart:
         Series(
             word, [(x / size, y) for x, y, is_dropped in points if is_dropped == (word == "dropped")], "dots", colour
         )
-        for word, colour in (("dropped", _GREY), ("kept", 0))
+        for word, colour in (("dropped", GREY), ("kept", 0))
     ]
     shown = len(sample["accuracy"])
     caption = f"{shown:,} of {result.with_accuracy:,} candidates." if shown < result.with_accuracy else ""
