@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from dl_depth.capture import containers
 from dl_depth.capture.loaded import Loaded
 from dl_depth.loaders.context import Context
+from dl_depth.loaders.factories import only_builds, returns_a_value
 from dl_depth.support.errors import DlDepthError, did_you_mean, listed
 from dl_depth.support.references import split_reference
 
@@ -35,9 +36,8 @@ def from_instance(model: Any, context: Context) -> Loaded:
 def from_code(reference: str, context: Context) -> Loaded:
     target, attribute = split_reference(reference)
     module = context.imports.module(target)
+    path, method = _split_method(module, attribute or _only_model(module, target))
     candidates = _candidates(module)
-    path, method = _split_method(module, attribute or _only(candidates, target))
-
     advice = f" It defines {listed(candidates)}." if candidates else ""
 
     def find() -> Any:
@@ -62,7 +62,7 @@ def _split_method(module: ModuleType, dotted: str) -> tuple[str, str | None]:
         if isinstance(owner, nn.Module):
             needs = _parameters(getattr(owner, part)) if inspect.isfunction(member) else None
             is_method = bool(needs) and any(parameter.default is parameter.empty for parameter in needs or ())
-        elif isinstance(owner, type) and issubclass(owner, nn.Module):
+        elif _is_model_class(owner):
             is_method = member is None or inspect.isfunction(member)
         else:
             is_method = inspect.isfunction(owner) and member is None
@@ -73,21 +73,41 @@ def _split_method(module: ModuleType, dotted: str) -> tuple[str, str | None]:
 
 
 def _candidates(module: ModuleType) -> list[str]:
-    """The module's own model classes; failing those, its model instances, or else its functions."""
+    """Returns the names of the module's model classes; failing those, of its models, or else of its functions.
+
+    A function that returns nothing cannot be a factory.
+    """
     public = {name: item for name, item in vars(module).items() if not name.startswith("_")}
-    own = {name: item for name, item in public.items() if getattr(item, "__module__", None) == module.__name__}
+    defined = {name: item for name, item in public.items() if getattr(item, "__module__", None) == module.__name__}
     return (
-        [name for name, item in own.items() if isinstance(item, type) and issubclass(item, nn.Module)]
+        [name for name, item in defined.items() if _is_model_class(item)]
         or [name for name, item in public.items() if isinstance(item, nn.Module)]
-        or [name for name, item in own.items() if inspect.isfunction(item)]
+        or [name for name, item in defined.items() if inspect.isfunction(item) and returns_a_value(item)]
     )
 
 
-def _only(candidates: list[str], target: str) -> str:
-    if len(candidates) != 1:
-        found = f"defines {listed(candidates)}" if candidates else "defines no model of its own"
-        raise DlDepthError(f"{target} {found}. Name the one to use, as in {target}:{(candidates or ['Net'])[-1]}.")
-    return candidates[0]
+def _is_model_class(item: Any) -> bool:
+    return isinstance(item, type) and issubclass(item, nn.Module)
+
+
+def _only_model(module: ModuleType, target: str) -> str:
+    """Returns the name of the module's one model. It neither takes nor suggests a function that may do more."""
+    members, candidates = vars(module), _candidates(module)
+    safe = [name for name in candidates if not inspect.isfunction(members[name]) or only_builds(members[name])]
+    if len(candidates) == 1 and safe:
+        return safe[0]
+    if safe:
+        raise DlDepthError(f"{target} defines {listed(candidates)}. Name the one to use, as in {target}:{safe[-1]}.")
+    message = f"{target} defines no model of its own"
+    if candidates:
+        message += f", and {listed(candidates, 'or', most=4)} may do more than build one, such as train or save it"
+    imported = [
+        name for name, item in members.items() if _is_model_class(item) and not item.__module__.startswith("torch.")
+    ]
+    raise DlDepthError(
+        f"{message}. Name the model's class, or a function that only builds it, as in "
+        f"{target}:{imported[-1] if imported else 'Net'}."
+    )
 
 
 def _from_object(find: Callable[[], Any], name: str, context: Context) -> Loaded:

@@ -7,12 +7,16 @@ import importlib
 import importlib.machinery
 import importlib.util
 import inspect
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from dl_depth.capture import snapshots
 from dl_depth.capture.patches import replaced
@@ -26,8 +30,8 @@ _PROJECT_MARKERS = (".git", "pyproject.toml", "setup.py", "dldepth.yaml")
 _set_aside: dict[tuple[Path, ...], tuple[dict[str, ModuleType], dict[Path, int]]] = {}
 
 
-class _ParsesArguments(SystemExit):
-    pass
+class _RunsAsScript(SystemExit):
+    """Ends the import of a file that has begun to do a script's work. Its text says what that is."""
 
 
 class Imports(ExitStack):
@@ -56,7 +60,7 @@ class Imports(ExitStack):
         folders = _folders_of(file) if file else (Path.cwd(),)
         kept, stamps = _set_aside.get(folders, ({}, {}))
         try:
-            with ExitStack() as attempt, _no_command_line(target):
+            with ExitStack() as attempt, _stopping_scripts(target):
                 attempt.enter_context(_isolated(folders, reused))
                 module = _import_file(file, folders[0]) if file else importlib.import_module(target)
                 self.push(attempt.pop_all())
@@ -167,16 +171,33 @@ def _isolated(folders: tuple[Path, ...], reused: dict[str, ModuleType]) -> Itera
 
 
 @contextmanager
-def _no_command_line(target: str) -> Iterator[None]:
-    """A script that parses arguments at import would get dldepth's, and would then usually start training."""
-    original = argparse.ArgumentParser.parse_args
+def _stopping_scripts(target: str) -> Iterator[None]:
+    """Ends an import as soon as it parses the command line, takes a training step or saves over a file.
 
-    def parse_args(parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
+    A script without a guard does all its work when it is imported, and would replace its checkpoints.
+    """
+    parse, save = argparse.ArgumentParser.parse_args, torch.save
+
+    def parse_given_args(parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
         if args is None:
-            raise _ParsesArguments
-        return original(parser, args, namespace)
+            raise _RunsAsScript("parses command-line arguments")
+        return parse(parser, args, namespace)
 
-    with replaced(argparse.ArgumentParser, "parse_args", parse_args), replaced(sys, "argv", [target]):
+    def save_to_new_file(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        # A script that imports `save` by name keeps this function after the import.
+        if torch.save is save_to_new_file and isinstance(f, str | os.PathLike) and Path(f).is_file():
+            raise _RunsAsScript(f"would overwrite {f}")
+        save(obj, f, *args, **kwargs)
+
+    def refuse_step(*_: Any) -> None:
+        raise _RunsAsScript("trains")
+
+    with (
+        replaced(argparse.ArgumentParser, "parse_args", parse_given_args),
+        replaced(sys, "argv", [target]),
+        replaced(torch, "save", save_to_new_file),
+        register_optimizer_step_pre_hook(refuse_step),
+    ):
         yield
 
 
@@ -184,7 +205,7 @@ def _import_failure(target: str, file: Path | None, error: BaseException) -> str
     line = SourceFinder(file).of_error(error)
     place = f" at {line}" if line else ""
     if isinstance(error, SystemExit):
-        what = "parses command-line arguments" if isinstance(error, _ParsesArguments) else "exits"
+        what = str(error) if isinstance(error, _RunsAsScript) else "exits"
         return f'{target} {what} when it is imported{place}. Move that code under `if __name__ == "__main__":`.'
     if isinstance(error, SyntaxError):
         return f"Cannot import {target}: {error.msg} at {Path(error.filename or target).name}:{error.lineno}."

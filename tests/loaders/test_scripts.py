@@ -1,0 +1,85 @@
+"""Naming a training script neither trains its model nor replaces its files."""
+
+from pathlib import Path
+
+import pytest
+
+import dl_depth
+
+HEAD = "import functools, math, torch, torchvision\nfrom torch import nn\nfrom parts import Net\n"
+NETS = """
+    from torch import nn
+    class Net(nn.Linear):
+        def __init__(self): super().__init__(4, 2)
+        def fit(self): open("best.pt", "w")
+"""
+SAVE = 'torch.save(Net().state_dict(), "best.pt")'
+
+
+@pytest.fixture(autouse=True)
+def checkpoint(write):
+    write("parts.py", NETS)
+    write("best.pt", "precious")
+    yield
+    assert Path("best.pt").read_text() == "precious"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        f"def main():\n    {SAVE}",
+        f"def main():\n    {SAVE}\n    return Net()",
+        f"def _save():\n    {SAVE}\ndef main():\n    _save()\n    return Net()",
+        f"def _save():\n    {SAVE}\ndef main(len=_save):\n    len()\n    return Net()",
+        f"def _save():\n    {SAVE}\ndef main():\n    [len() for len in [_save]]\n    return Net()",
+        f"def _save(size):\n    {SAVE}\ndef main():\n    sorted([1], key=_save)\n    return Net()",
+        "def main():\n    model = Net()\n    model.fit()\n    return model",
+        "def main():\n    open('best.pt', 'w')\n    return Net()",
+        f"def _saving(run):\n    return functools.wraps(run)(lambda: {SAVE})\n@_saving\ndef main():\n    return Net()",
+        f"main = lambda: {SAVE}",
+        f"def train():\n    {SAVE}\n    return 1\ndef main():\n    return train()",
+    ],
+)
+def test_a_function_that_may_do_more_than_build_is_neither_called_nor_suggested(code, write, refused):
+    write("train.py", HEAD + code)
+    assert "as in train.py:Net." in refused("profile", "train.py", "-i", "1x4")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def build(): return Net()",
+        "def build(): return nn.Sequential(*(nn.Linear(4, 2) for _ in range(math.ceil(0.5)))).eval()",
+        "def _head(): return Net()\ndef build():\n    layers = []\n    layers.append(_head())\n    return layers[0]",
+        "def build():\n    model = Net()\n    nn.init.zeros_(model.bias)\n    return model",
+        "def build(depth=1): return build(depth - 1) if depth else Net()",
+        "def build():\n    from torch import nn as layers\n    return layers.Linear(4, 2)",
+        "def build():\n    import torch.nn\n    return torch.nn.Linear(4, 2)",
+        f"def build(): return Net()\ndef main():\n    {SAVE}",
+    ],
+)
+def test_a_function_that_only_builds_needs_no_name(code, write):
+    write("train.py", HEAD + code)
+    assert dl_depth.profile("train.py", ["1x4"]).params.total == 4 * 2 + 2
+
+
+def test_a_librarys_factory_only_builds(write):
+    write("train.py", HEAD + "def build(): return torchvision.models.resnet18()")
+    assert dl_depth.profile("train.py", ["1x3x32x32"]).params.total == 11_689_512  # as torchvision publishes it
+
+
+@pytest.mark.parametrize(
+    ("code", "says"),
+    [
+        (SAVE, "would overwrite best.pt when it is imported at train.py:4"),
+        (
+            "model = Net()\noptimizer = torch.optim.SGD(model.parameters(), 0.1)\ntry:\n"
+            "    model(torch.ones(4)).sum().backward()\n    optimizer.step()\n    open('best.pt', 'w')\n"
+            "except Exception:\n    open('best.pt', 'w')",
+            "trains when it is imported at train.py:8",
+        ),
+    ],
+)
+def test_a_script_without_a_guard_is_stopped_before_it_saves(code, says, write, refused):
+    write("train.py", HEAD + code)
+    assert says in refused("profile", "train.py:Net", "-i", "1x4")
