@@ -1,11 +1,16 @@
 """How the keys of a checkpoint differ from a model's."""
 
+import re
 from collections.abc import Mapping
+from os.path import commonprefix
 
 from dl_depth.graph.module_paths import ancestors, outermost_outside
 from dl_depth.support.records import Record, grouped
 
 Shapes = Mapping[str, list[int]]
+_Contents = tuple[tuple[str, tuple[int, ...]], ...]  # the name and shape of each of a module's own tensors
+_NUMBER = re.compile("[0-9]+")
+_WORD = re.compile("[0-9]+|[^0-9._]+")
 
 
 class Resized(Record, frozen=True):
@@ -22,6 +27,7 @@ class Keys(Record, frozen=True):
     resized: list[Resized] = []
     renamed: dict[str, str] = {}
     modules: list[str] = []  # the largest that are missing or unexpected as a whole
+    ambiguous: list[str] = []  # unexpected keys with the shape of a missing one, which may be renamed ones
 
     @property
     def count(self) -> int:
@@ -40,39 +46,94 @@ def compare_keys(saved: Shapes, wanted: Shapes) -> Keys:
     resized = [Resized(key, saved[key], shape) for key, shape in wanted.items() if saved.get(key, shape) != shape]
     gone = {key: shape for key, shape in saved.items() if key not in wanted}
     new = {key: shape for key, shape in wanted.items() if key not in saved}
-    moved = _paired(gone, new)
+    moved = _paired_modules(saved, wanted)
+    moved |= _paired_within_modules(gone, new, moved)
     taken = set(moved.values())
     missing, unexpected = [key for key in new if key not in taken], [key for key in gone if key not in moved]
     shared = {path for key in {*saved, *wanted} - {*missing, *unexpected} for path in ancestors(key)} | {""}
     modules = dict.fromkeys(outermost_outside(owner(key), shared) for key in missing + unexpected)
     renamed = _shortened({key: moved[key] for key in gone if key in moved}, saved)
-    return Keys(missing, unexpected, resized, renamed, list(filter(None, modules)))
+    missing_shapes = {tuple(new[key]) for key in missing if new[key]}
+    ambiguous = [key for key in unexpected if tuple(gone[key]) in missing_shapes]
+    return Keys(missing, unexpected, resized, renamed, list(filter(None, modules)), ambiguous)
 
 
-def _paired(gone: Shapes, new: Shapes) -> dict[str, str]:
-    """Modules that hold the same names and shapes pair up in order. So do single keys of one shape in one module."""
-    pairs: dict[str, str] = {}
+def _paired_modules(saved: Shapes, wanted: Shapes) -> dict[str, str]:
+    """Returns the new key for each key of a module that was renamed, where shapes and names leave no doubt.
 
-    def by_contents(shapes: Shapes) -> dict[str, list[list[str]]]:
-        ordered = sorted(shapes, key=_natural) if list(gone) == sorted(gone) else shapes
-        modules = [sorted(keys) for keys in grouped(ordered, owner).values()]
-        return grouped(modules, lambda keys: repr([(key.rpartition(".")[2], shapes[key]) for key in keys]))
-
-    candidates = by_contents(new)
-    for contents, modules in by_contents(gone).items():
-        for before, after in zip(modules, candidates[contents], strict=False):
-            pairs.update(zip(before, after, strict=True))
-    taken = set(pairs.values())
-    singles = grouped((key for key in new if key not in taken), lambda key: (owner(key), tuple(new[key])))
-    for key in (key for key in gone if key not in pairs):
-        if len(same := singles[owner(key), tuple(gone[key])]) == 1:
-            pairs[key] = same.pop()
+    Order settles nothing: safetensors sorts its keys, and a constructor may declare its layers in any order.
+    """
+    gone = _by_contents({key: shape for key, shape in saved.items() if key not in wanted})
+    new = _by_contents({key: shape for key, shape in wanted.items() if key not in saved})
+    kept = _by_contents({key: shape for key, shape in saved.items() if key in wanted})
+    pairs = {}
+    for contents, old_modules in gone.items():
+        for old, renamed in _paired_by_name(old_modules, new[contents], kept[contents]).items():
+            for name, _ in contents:
+                pairs[f"{old}.{name}".lstrip(".")] = f"{renamed}.{name}".lstrip(".")
     return pairs
 
 
-def _natural(key: str) -> list[str]:
-    """A file in safetensors lists `layers.10` before `layers.2`."""
-    return [part.zfill(12) if part.isdigit() else part for part in key.split(".")]
+def _by_contents(shapes: Shapes) -> dict[_Contents, list[str]]:
+    """Groups modules by the names and shapes of their own tensors."""
+    keys_by_module = grouped(shapes, owner)
+
+    def contents(module: str) -> _Contents:
+        return tuple(sorted((key.rpartition(".")[2], tuple(shapes[key])) for key in keys_by_module[module]))
+
+    return grouped(keys_by_module, contents)
+
+
+def _paired_by_name(old: list[str], new: list[str], kept: list[str]) -> dict[str, str]:
+    """Pairs modules of equal shapes if what tells them apart is the same on both sides, and otherwise pairs none.
+
+    >>> _paired_by_name(["h.0.attn.q", "h.0.attn.k"], ["layers.0.k_proj", "layers.0.q_proj"], [])
+    {'h.0.attn.q': 'layers.0.q_proj', 'h.0.attn.k': 'layers.0.k_proj'}
+    >>> _paired_by_name(["query", "key"], ["q_proj", "k_proj"], [])
+    {}
+    """
+    if len(old) != len(new):
+        return {}
+    old_by_mark, new_by_mark = _by_distinguishing_words(old), _by_distinguishing_words(new)
+    if len(old_by_mark) != len(old) or old_by_mark.keys() != new_by_mark.keys():
+        return {}
+    pairs = {module: new_by_mark[mark] for mark, module in old_by_mark.items()}
+    # If numbers moved, a module that kept its name may be another layer now: 1, 2 became 2, 3.
+    kept_patterns = {_NUMBER.sub("#", module) for module in kept}
+    for pair in pairs.items():
+        is_renumbered = _NUMBER.findall(pair[0]) != _NUMBER.findall(pair[1])
+        if is_renumbered and any(_NUMBER.sub("#", module) in kept_patterns for module in pair):
+            return {}
+    return pairs
+
+
+def _by_distinguishing_words(modules: list[str]) -> dict[tuple[str, ...], str]:
+    """Keys each module by its words and numbers, less the start, the end and the words that they all share."""
+    names = [_WORD.findall(module) for module in modules]
+    start = len(commonprefix(names))
+    names = [words[start:] for words in names]
+    end = len(commonprefix([words[::-1] for words in names]))
+    names = [words[: len(words) - end] for words in names]
+    shared = {word for word in set.intersection(*map(set, names)) if not word.isdigit()}
+    marks = [tuple(word for word in words if word not in shared) for words in names]
+    return dict(zip(marks, modules, strict=True))
+
+
+def _paired_within_modules(gone: Shapes, new: Shapes, paired: dict[str, str]) -> dict[str, str]:
+    """Returns the new key for each renamed tensor of a module, if their shapes pair them all off.
+
+    One that is left over shows that they mean something else, as `weight_v` does beside `weight_g`.
+    """
+    taken = set(paired.values())
+    new_by_module = grouped((key for key in new if key not in taken), owner)
+    pairs = {}
+    for module, old_keys in grouped((key for key in gone if key not in paired), owner).items():
+        old_by_shape = {tuple(gone[key]): key for key in old_keys}
+        new_by_shape = {tuple(new[key]): key for key in new_by_module[module]}
+        are_distinct = len(old_keys) == len(old_by_shape) == len(new_by_module[module])
+        if are_distinct and old_by_shape.keys() == new_by_shape.keys():
+            pairs.update({key: new_by_shape[shape] for shape, key in old_by_shape.items()})
+    return pairs
 
 
 def _shortened(moved: dict[str, str], saved: Shapes) -> dict[str, str]:

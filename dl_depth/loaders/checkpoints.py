@@ -67,11 +67,15 @@ def _read_file(path: Path, shapes_only: bool) -> Saved:
     whole = import_extra("safetensors.torch", "safetensors").load_file if is_safetensors and not shapes_only else None
     try:
         if is_safetensors:
-            saved: Any = whole(path) if whole else _header(path)
+            saved: Any = _header(path)
+            if whole:
+                saved = whole(path)
         else:
             foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
             with torch.serialization.safe_globals([(_Inert, name) for name in foreign]):
                 saved = torch.load(path, "meta" if shapes_only else "cpu", weights_only=True)
+    except DlDepthError:
+        raise
     except Exception as error:
         cause = "holds more than tensors, or is damaged" if isinstance(error, pickle.UnpicklingError) else "is damaged"
         raise DlDepthError(f"{path} {cause}. {_REMEDY}") from error
@@ -93,7 +97,24 @@ def _holds_tensors(item: Any) -> bool:
 
 
 def _header(path: Path) -> dict[str, torch.Tensor]:
-    """A file of safetensors opens with a length, and then that much JSON."""
+    """Returns meta tensors for a file of safetensors, which is a length, that much JSON, and the tensors' bytes.
+
+    Raises ValueError unless those bytes are all there, one tensor after another, as the library requires.
+    """
     with path.open("rb") as file:
-        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), MAX_JSON_BYTES)))
-    return {key: torch.empty(item["shape"], device="meta") for key, item in header.items() if key != "__metadata__"}
+        length = int.from_bytes(file.read(8), "little")
+        entries = json.loads(file.read(min(length, MAX_JSON_BYTES)))
+    entries.pop("__metadata__", None)
+    position = 0
+    for start, end in sorted(entry["data_offsets"] for entry in entries.values()):
+        if start != position:
+            raise ValueError("its tensors overlap, or leave a gap")
+        position = end
+    expected, actual = 8 + length + position, path.stat().st_size
+    if actual < expected:
+        raise DlDepthError(
+            f"{path} is cut short: it has {actual:,} of its {expected:,} bytes. Download, copy or save it again."
+        )
+    if actual > expected:
+        raise ValueError("bytes follow its last tensor")
+    return {key: torch.empty(entry["shape"], device="meta") for key, entry in entries.items()}

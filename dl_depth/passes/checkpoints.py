@@ -50,7 +50,8 @@ def try_checkpoint(plan: Plan) -> Checkpoint:
         else:
             break
     shown = {name: repr(value) for name, value in args.items()}
-    return Checkpoint(str(plan.weights), first.keys, saved.loading, first.saved.prefix, shown, not _unmended(best.keys))
+    is_mended, renamed = not _unmended(best.keys), best.keys.renamed if args else None
+    return Checkpoint(str(plan.weights), first.keys, saved.loading, first.saved.prefix, shown, is_mended, renamed)
 
 
 def _unmended(keys: Keys) -> int:

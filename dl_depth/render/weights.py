@@ -64,11 +64,20 @@ def checkpoint_blocks(checkpoint: Checkpoint | None) -> list[Block]:
     if checkpoint.args:
         arguments = listed(f"{name}={value}" for name, value in checkpoint.args.items())
         blocks.append(Text(f"{'Fix' if checkpoint.mended else 'In part'}: build the model with {arguments}."))
-    if keys.renamed:
-        steps += f"names = {pprint.pformat(keys.renamed, width=68, sort_dicts=False)}".splitlines() + _RENAMING
+    if renamed := keys.renamed if checkpoint.renamed is None else checkpoint.renamed:
+        steps += f"names = {pprint.pformat(renamed, width=68, sort_dicts=False)}".splitlines() + _RENAMING
         blocks += [Text(f"{'Fix' if checkpoint.mended else 'In part'}: rename its keys."), *map(Code, steps)]
-    if not checkpoint.mended:
-        remedy = "To start those layers afresh, delete any resized keys and load with strict=False."
-        what = "the rest" if keys.renamed or checkpoint.args else "it"
-        blocks.append(Text(f"No constructor argument was found that mends {what}. {remedy}"))
-    return blocks
+    if checkpoint.mended:
+        return blocks
+    if keys.ambiguous:
+        advice = (
+            f"Unexpected keys such as {keys.ambiguous[0]} have the shapes of missing ones, and their names do not "
+            "show which is which. Pair them by what each layer does: a wrong pair would load, and compute something "
+            "else."
+        )
+    else:
+        advice = (
+            f"No constructor argument was found that mends {'the rest' if renamed or checkpoint.args else 'it'}. "
+            "To start those layers afresh, delete any resized keys and load with strict=False."
+        )
+    return [*blocks, Text(advice)]

@@ -33,3 +33,4 @@ class Checkpoint(Record, frozen=True):
     prefix: str | None = None  # on all of its keys, and not on the model's
     args: dict[str, str] = {}  # with which the model fits the file better
     mended: bool = False  # with those and the renaming, it would load
+    renamed: dict[str, str] | None = None  # as in `keys`, but for the model that is built with those arguments

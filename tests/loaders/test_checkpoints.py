@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import dl_depth
+from dl_depth.analysis.keys import compare_keys
 
 SOURCE = """
 from torch import nn
@@ -118,12 +119,86 @@ def test_no_code_in_a_file_is_run(net, cli):
 
 
 def test_only_shapes_are_read(net):
-    """The header describes 100 GB, and no data follows it."""
-    header = {key: {"dtype": "F32", "shape": list(it.shape)} for key, it in net().state_dict().items()}
-    header["head.weight"]["shape"] = [3_125_000_000, 8]
-    text = json.dumps(header).encode()
-    Path("huge.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
+    """The header describes 100 GB, which the file holds as a hole."""
+    size = 3_125_000_000 * 8 * 4
+    text = json.dumps({"head.weight": {"dtype": "F32", "shape": [3_125_000_000, 8], "data_offsets": [0, size]}})
+    Path("huge.safetensors").write_bytes(len(text).to_bytes(8, "little") + text.encode())
+    os.truncate("huge.safetensors", 8 + len(text) + size)
     assert tried("huge.safetensors").checkpoint.keys.resized[0].saved == [3_125_000_000, 8]
+
+
+@pytest.mark.parametrize("change", [-200, -30, -1, 1])
+@pytest.mark.parametrize("file", ["w.safetensors", "shards", "plain.pth", "old.pth"])
+def test_a_file_of_the_wrong_length_is_judged_as_its_library_judges_it(file, change, net, cli, write):
+    SAVERS[file](net().state_dict())
+    damaged = Path("shards/part1.safetensors" if file == "shards" else file)
+    os.truncate(damaged, damaged.stat().st_size + change)
+    try:
+        (load_file if damaged.suffix == ".safetensors" else torch.load)(damaged)
+        expected = 0
+    except Exception:
+        expected = 2
+    assert expected == 2 or change > 0
+    write("dldepth.yaml", f"models: [{{model: 'net.py:Net', input: 2x4, weights: {file}}}]")
+    assert cli("shapecheck", "net.py:Net", "--weights", file).code == cli("check").code == expected
+
+
+def linears(names):
+    return {f"{name}.{part}": shape for name in names.split() for part, shape in (("weight", [8, 8]), ("bias", [8]))}
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("query key value dense", "q_proj k_proj v_proj o_proj"),
+        ("l.0.query l.0.output.dense l.1.query l.1.output.dense", "l.0.q l.0.o l.1.q l.1.o"),
+        ("pre post", "block.0 final"),
+        ("block.0 final", "pre head.0"),
+        ("seq.1 seq.2", "seq.2 seq.3"),
+        ("conv1 conv2 conv3", "conv0 conv1 conv2"),
+        ("old.1 old.2 old.3", "new.0 new.1 new.2"),
+        ("first second", "only"),
+    ],
+)
+def test_modules_of_equal_shapes_are_not_paired_by_order_or_by_elimination(old, new):
+    keys = compare_keys(linears(old), linears(new))
+    assert keys.renamed == {} and keys.ambiguous == keys.unexpected != []
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "renamed"),
+    [
+        ("fc", "head.1", {"fc.": "head.1."}),
+        ("stage1.b stage1.a layer2.a", "layer1.a layer1.b layer2.a", {"stage1.": "layer1."}),
+        ("h.10.fc h.2.fc", "blocks.2.fc blocks.10.fc", {"h.": "blocks."}),
+        ("ln_2 ln_1", "norm1 norm2", {"ln_1.": "norm1.", "ln_2.": "norm2."}),
+    ],
+)
+def test_modules_are_paired_where_their_names_settle_it(old, new, renamed):
+    assert compare_keys(linears(old), linears(new)).renamed == renamed
+
+
+def test_a_modules_tensors_are_paired_only_if_their_shapes_pair_them_all():
+    assert compare_keys({"a.w": [8, 4], "a.b": [8]}, {"a.bias": [8], "a.kernel": [8, 4]}).renamed["a.w"] == "a.kernel"
+    assert compare_keys({"a.weight_g": [8, 1], "a.weight_v": [8, 4]}, {"a.weight": [8, 4]}).renamed == {}
+    assert compare_keys({"norm.beta": [8], "norm.gamma": [8]}, {"norm.weight": [8]}).renamed == {}
+
+
+def test_weights_that_may_only_be_renamed_are_not_to_be_started_afresh(net, cli):
+    state = {key.replace("layers.0", "first").replace("layers.1", "last"): it for key, it in net().state_dict().items()}
+    torch.save(state, "w.pth")
+    outcome = cli("shapecheck", "net.py:Net", "--weights", "w.pth")
+    assert outcome.code == 1 and "which is which" in outcome.text
+    assert "strict=False" not in outcome.text and "rename its keys" not in outcome.text
+
+
+def test_the_printed_renaming_suits_the_printed_arguments(net, cli):
+    torch.save({key.replace("layers", "blocks"): it for key, it in net(depth=4).state_dict().items()}, "w.pth")
+    printed = cli("shapecheck", "net.py:Net", "--weights", "w.pth").out
+    assert "Fix: build the model with depth=4." in printed
+    scope = {"torch": torch}
+    exec("\n".join(line[4:] for line in printed.splitlines() if line.startswith("    ")), scope)
+    net(depth=4).load_state_dict(scope["state"])
 
 
 def test_names_that_a_module_still_takes_are_no_fault():
