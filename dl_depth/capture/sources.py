@@ -9,17 +9,11 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-import torch
 from torch import nn
 
-TORCH_FOLDER = f"{Path(torch.__file__).parent}{os.sep}"
-_NOT_THE_USERS = (TORCH_FOLDER, f"{Path(__file__).parent.parent}{os.sep}", "<")
-_INSTALLED = ("site-packages", "dist-packages")
+from dl_depth.support.ownership import INSTALLED, OUR_FOLDER, TORCH_FOLDER, is_own  # noqa: F401
 
-
-def is_own(file: str) -> bool:
-    """Whether this file is the model's own, and no installed library's."""
-    return not file.startswith(_NOT_THE_USERS[:2]) and not any(folder in file for folder in _INSTALLED)
+_NOT_THE_USERS = (TORCH_FOLDER, OUR_FOLDER, "<")
 
 
 def is_users(function: Any) -> bool:
@@ -72,7 +66,7 @@ class SourceFinder:
 
     def _name(self, frame: FrameType) -> str:
         file = Path(frame.f_code.co_filename)
-        installed = next((part for part in _INSTALLED if part in file.parts), None)
+        installed = next((part for part in INSTALLED if part in file.parts), None)
         is_standard = file.is_relative_to(Path(os.__file__).parent) and not installed
         if is_standard or frame.f_code.co_filename.startswith(_NOT_THE_USERS):
             name = ""

@@ -24,18 +24,23 @@ def check(
 ) -> None:
     """The CI gate: hold the models in dldepth.yaml to their limits, baselines and shapes."""
     from dl_depth.gate import checking
-    from dl_depth.gate.starter import start_config
+    from dl_depth.gate.config import stored_files
+    from dl_depth.gate.starter import start_config, starter_baseline
     from dl_depth.plans.plan import Plan
 
     if all and printer.format in ("json", "csv"):
         raise DlDepthError("JSON and CSV always have every figure. Leave out --all.")
     if init is not None and not update and base is None:
-        result = start_config(config, Plan(init, **plan))
+        first = Plan(init, **plan)
+        printer.protect_files([config, starter_baseline(config, first)], "--init writes")
+        result = start_config(config, first)
     elif init is not None or any(plan.values()):
         raise DlDepthError(
             "-i, --arg and --inputs-from go with --init, which takes no --update or --base. Later, edit the config."
         )
     else:
+        if printer.output:
+            printer.protect_files(stored_files(config))
         with progress_bar() as progress:
             result = checking.check(config, update=update, base=base, progress=progress)
     printer.show(result, Detail(all=all))

@@ -55,7 +55,8 @@ def command(
 
                 watch(run, printer, given)
             else:
-                run(printer, **given)
+                with printer.protecting_what_is_read():
+                    run(printer, **given)
 
         _, *own = (it for it in inspect.signature(run).parameters.values() if it.kind is it.POSITIONAL_OR_KEYWORD)
         for name, kind in shared.items():

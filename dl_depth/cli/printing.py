@@ -8,18 +8,19 @@ import textwrap
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
 from dl_depth.cli.options import Format
-from dl_depth.cli.overwriting import check_replaceable, marked, refusal
+from dl_depth.cli.overwriting import check_writable, is_replaceable, refusal, unused_name_beside, with_checksum
 from dl_depth.render.document import Detail, Screen, printable
 from dl_depth.render.output import document_of, render
 from dl_depth.results.base import Result
 from dl_depth.support.errors import DlDepthError, listed
-from dl_depth.support.files import write_text
+from dl_depth.support.files import is_stream, write_bytes
 from dl_depth.support.progress import Progress, silent
+from dl_depth.support.reads import Reads
 
 DIAGRAMS = ("mermaid", "dot")
 _ONLY_FROM = dict.fromkeys(DIAGRAMS, "profile") | {"jsonl": "compare --candidates"}
@@ -39,7 +40,8 @@ class Printer:
     output: Path | None = None
     plot: Path | None = None
     force: bool = False
-    before_showing: Callable[[Result, Detail | None], None] = lambda result, detail: None
+    before_showing: Callable[[Result, Detail | None], None] | None = None
+    _reads: Reads = field(default_factory=Reads)
 
     def __post_init__(self) -> None:
         self.output = None if str(self.output) == "-" else self.output
@@ -53,30 +55,56 @@ class Printer:
             check_plot_file(self.plot)
             if self.output and self.output.resolve() == self.plot.resolve():
                 raise DlDepthError("-o and --plot name the same file. Give each its own.")
-        for path, format in ((self.output, self.format), (self.plot, "plot")):
-            if path and path.is_dir():
-                raise refusal(path, "is a folder", "Name a file.")
-            if path and not self.force and format != "jsonl":  # which is resumed, and never replaced
-                check_replaceable(path, format)
+        if self.output:
+            check_writable(self.output, may_replace=self.force or self.format == "jsonl")  # which is resumed
+        if self.plot:
+            check_writable(self.plot, may_replace=self.force)
 
     def protect(self, *arguments: Any) -> None:
-        """Not even --force replaces a file that an argument of the command names."""
+        """Refuses to write to a file that an argument of the command names, even with --force."""
         texts = [str(it) for argument in arguments for it in (argument if isinstance(argument, list) else [argument])]
         texts += [text.partition("=")[2] for text in texts]  # without a label
         names = {it for text in texts for it in (text, re.split("[(@]", text)[0], *_FILE_OR_MODULE.findall(text))}
         names |= {f"{name.replace('.', '/')}.py" for name in names}
-        for path in (self.output, self.plot):
-            if path and path.is_file() and any(_is_same(path, name) for name in names):
-                raise refusal(path, "this command reads", "Choose another name.")
+        self.protect_files(name for name in names if os.path.isfile(os.path.expanduser(name)))  # noqa: PTH111, PTH113 (they never raise)
+
+    def protect_files(self, files: Iterable[str | Path], why: str = "this command reads") -> None:
+        """Refuses to write to any of these files, even with --force, and even if it is yet to be made."""
+        for file in files:
+            for path in (self.output, self.plot):
+                if path and _is_same(path, Path(file).expanduser()):
+                    raise refusal(path, why, "Choose another name.")
+
+    @contextmanager
+    def protecting_what_is_read(self) -> Iterator[None]:
+        """Notes the files that the work opens, such as a model's config, so that the result replaces none."""
+        if self.format != "jsonl" and any(path and path.is_file() for path in (self.output, self.plot)):
+            with self._reads.recording():
+                yield
+        else:
+            yield
 
     def show(self, result: Result, detail: Detail | None = None) -> None:
-        self.before_showing(result, detail)
+        if self.before_showing:
+            self.before_showing(result, detail)
         screen = screen_of(sys.stdout) if self.format == "table" and not self.output else None
         self.write(render(result, self.format, detail, screen))
         if self.plot:
-            from dl_depth.render.formats.plots import save_plot
+            from dl_depth.render.formats.plots import draw_plot
 
-            save_plot(document_of(result, Detail()).charts, self.plot)
+            image = draw_plot(document_of(result, Detail()).charts, self.plot)
+            self._save(self.plot, image, self.plot.suffix.lower()[1:])
+
+    def _save(self, path: Path, result: bytes, format: str) -> None:
+        if is_stream(path):
+            write_bytes(path, result)
+            return
+        with self._reads.paused():
+            self.protect_files(read.name for read in self._reads.stamps if read.kind == "file")
+            target = path if self.force or is_replaceable(path) else unused_name_beside(path)
+            write_bytes(target, with_checksum(result, format))
+        if target != path:
+            raise DlDepthError(f"{path} was edited while this command ran, so it is kept. The result is in {target}.")
 
     def tell_hidden(self, messages: Iterable[str]) -> None:
         """Why a command failed, when its result went to a file or a program."""
@@ -86,9 +114,7 @@ class Printer:
 
     def write(self, text: str) -> None:
         if self.output:
-            if not self.force:
-                check_replaceable(self.output, self.format, text)
-            write_text(self.output, marked(text, self.format))
+            self._save(self.output, text.encode(), self.format)
             return
         if self.format != "table" and not sys.stdout.isatty() and hasattr(sys.stdout, "reconfigure"):
             sys.stdout.reconfigure(encoding="utf-8")  # a file, whatever the terminal can show
@@ -102,9 +128,9 @@ class Printer:
                 raise DlDepthError(f"Cannot write the result: {error.strerror}.") from error
 
 
-def _is_same(path: Path, name: str) -> bool:
+def _is_same(path: Path, other: Path) -> bool:
     with suppress(OSError, ValueError, RuntimeError):
-        return path.samefile(Path(name).expanduser())
+        return path.resolve() == other.resolve() or path.samefile(other)
     return False
 
 

@@ -45,7 +45,7 @@ def train(
     from dl_depth.api import experiments
 
     gc.set_threshold(10_000)  # a long run must free its cycles, which may hold tensors
-    printer.protect(out / "results.json")
+    printer.protect_files([out / "results.json"], "holds the results of training")
     with progress_bar() as progress:
         settings["init"] = settings["init"].strip().lower()
         results = experiments.train(models, data, out=out, seeds=seeds, progress=progress, log=tell, **settings)

@@ -192,3 +192,9 @@ def read_config(path: Path) -> list[tuple[Entry, str]]:
     for entry in config.models:
         entry._folder = str(path.parent)
     return [(entry, file.place(["models", index])) for index, entry in enumerate(config.models)]
+
+
+def stored_files(path: Path) -> list[Path]:
+    """Returns the config itself, and the baselines and checkpoints that it names."""
+    names = (name for entry, _ in read_config(path) for name in (entry.baseline, entry.weights))
+    return [path, *(path.parent / name for name in names if name)]

@@ -32,12 +32,18 @@ models:
 """
 
 
+def starter_baseline(config: Path, plan: Plan) -> Path:
+    """Returns where the starter config keeps this model's baseline."""
+    model = plan.model
+    stem = Path(model.rpartition(":")[0] if ".py:" in model else model.rpartition(":")[2]).stem.lower() or "model"
+    return config.parent / "baselines" / f"{stem}.json"
+
+
 def start_config(config: Path, plan: Plan) -> CheckResult:
     if config.exists():
         raise DlDepthError(f"{config} exists already. Add the model to it by hand, or choose another --config.")
     report, model, inputs_from = examine(plan).unbroken(), plan.model, plan.inputs_from
-    stem = Path(model.rpartition(":")[0] if ".py:" in model else model.rpartition(":")[2]).stem.lower() or "model"
-    baseline = config.parent / "baselines" / f"{stem}.json"
+    baseline = starter_baseline(config, plan)
     if baseline.exists():
         raise DlDepthError(f"{baseline} exists already. Move it away, or write {config} by hand.")
     shapes = [] if inputs_from else plan.inputs or list(map(str, report.inputs))

@@ -145,13 +145,18 @@ def _read_as_meant(path: Path, node: Any, text_keys: Sequence[str], parent: str 
         node.value = str(int(node.value))
 
 
+def is_stream(path: Path) -> bool:
+    """Returns whether this is a device or a pipe, which can be written to but not replaced."""
+    return path.exists() and not path.is_file()
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path that takes the place of `path` once it is wholly written."""
     target = path.resolve()
     scratch = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:
-        if path.exists() and not path.is_file():  # a device or a pipe
+        if is_stream(path):
             yield path
             return
         target.parent.mkdir(parents=True, exist_ok=True)

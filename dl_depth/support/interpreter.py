@@ -1,10 +1,10 @@
-"""Keeps a long pass clear of two slow spots in CPython: its stack of frames, and its garbage collector."""
+"""Adjusts CPython while a model runs: its stack of frames, its garbage collector, and attributes of its objects."""
 
 import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
 
@@ -30,6 +30,17 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         resume()
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Gives an attribute another value while the context lasts."""
+    original = getattr(owner, name)
+    try:
+        setattr(owner, name, value)
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def release_free_memory() -> None:

@@ -181,13 +181,13 @@ def test_output_files(cli, refused, write):
 
 
 @pytest.mark.parametrize("number", [28, 30], ids=["full disk", "read-only"])
-def test_a_failed_write_loses_nothing(refused, write, monkeypatch, number):
+def test_a_failed_write_loses_nothing(cli, refused, monkeypatch, number):
     def fail(path, data):
         path.write_text("half")
         raise OSError(number, os.strerror(number))
 
-    old = dl_depth.profile("nin").to_json()
-    write("report.json", old)
+    cli("profile", "nin", "-o", "report.json")
+    old = Path("report.json").read_text()
     monkeypatch.setattr(Path, "write_bytes", fail)
     assert os.strerror(number) in refused("profile", "lenet", "-o", "report.json")
     assert [(path.name, path.read_text()) for path in Path().iterdir()] == [("report.json", old)]

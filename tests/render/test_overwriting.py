@@ -1,6 +1,9 @@
 """-o and --plot replace only what dldepth wrote and nobody has changed since."""
 
+import csv
+import json
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -44,6 +47,10 @@ def test_a_command_can_write_its_file_again(command, suffix, cli):
     ("name", "edit"),
     [
         ("r.csv", lambda text: text.replace("\n", ",remark\n")),
+        ("r.csv", lambda text: text.replace("Conv2d", "Conv", 1)),
+        ("r.json", lambda text: text.replace('"latency": null', '"latency": 3')),
+        ("r.txt", lambda text: text + "My remark.\n"),
+        ("r.txt", lambda text: text.replace("Parameters", "Weights")),
         ("r.md", lambda text: text + "My remark.\n"),
         ("r.md", lambda text: text.replace("Parameters", "Weights")),
         ("r.tex", lambda text: "\\section{Results}\n" + text),
@@ -56,9 +63,51 @@ def test_a_result_that_was_edited_by_hand_is_kept(name, edit, cli, refused):
     assert Path(name).read_text(encoding="utf-8") == edited
 
 
-def test_a_csv_with_fewer_of_our_columns_is_replaced(cli):
-    Path("r.csv").write_text("model,inputs,params\nlenet,1x1x32x32,61706\n")
-    assert cli("compare", "lenet", "lenet", "-o", "r.csv").code == 0
+@pytest.mark.parametrize("suffix", ["json", "csv", "md", "txt"])
+def test_an_unedited_result_is_replaced_by_any_other_wherever_it_was_copied(suffix, cli):
+    cli("profile", "lenet", "-o", f"first.{suffix}")
+    Path(copy := f"copy.{suffix}").write_bytes(Path(f"first.{suffix}").read_bytes().replace(b"\n", b"\r\n"))
+    assert cli("compare", "nin", "resnet20", "-o", copy).code == 0
+    assert "lenet" not in Path(copy).read_text(encoding="utf-8")
+
+
+def test_a_file_holds_the_printed_result_and_a_checksum(cli):
+    for suffix in ("json", "csv"):
+        cli("profile", "lenet", "-o", f"r.{suffix}")
+    saved = json.loads(Path("r.json").read_text())
+    assert saved.pop("dldepth_checksum") and saved == cli("profile", "lenet", "--json").json
+    rows = list(csv.reader(Path("r.csv").read_text().splitlines()))
+    assert [row[:-1] for row in rows] == list(csv.reader(cli("profile", "lenet", "--format", "csv").out.splitlines()))
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "data.csv", "package.json", "notes.txt/r.md"])
+def test_a_refusal_comes_before_the_work(name, write, refused):
+    write(name.partition("/")[0], "mine")
+    write("net.py", "open('imported', 'w')")
+    refused("profile", "net.py:Net", "-i", "1x4", "-o", name)
+    assert not Path("imported").exists()
+
+
+def test_an_edit_during_the_work_is_kept_and_so_is_the_result(write, refused):
+    write("net.py", "from torch.nn import ReLU as Net\nopen('r.txt', 'w').write('mine')")
+    assert "The result is in r-2.txt" in refused("profile", "net.py:Net", "-i", "1x4", "-o", "r.txt")
+    assert Path("r.txt").read_text() == "mine" and "Parameters" in Path("r-2.txt").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", ["dldepth.yaml", "baselines/net.json", "net.py", "parts.py", "sizes.json"])
+def test_force_never_replaces_what_the_gate_reads(name, write, cli, refused):
+    write("sizes.json", "[4, 2]")
+    write("parts.py", "import json\nSIZES = json.load(open('sizes.json'))")
+    write("net.py", "from parts import SIZES\nfrom torch import nn\ndef build(): return nn.Linear(*SIZES)")
+    cli("check", "--init", "net.py:build", "-i", "1x4")
+    before = Path(name).read_bytes()
+    assert "this command reads" in refused("check", "--json", "-o", name, "--force")
+    assert Path(name).read_bytes() == before
+
+
+def test_a_result_takes_the_place_of_no_new_baseline(refused):
+    assert "--init writes" in refused("check", "--init", "lenet", "-o", "baselines/lenet.json")
+    assert not list(Path().iterdir())
 
 
 def test_a_read_only_report_is_kept(cli, refused):
@@ -83,6 +132,17 @@ def test_a_plot_replaces_only_our_own(suffix, cli, refused):
     assert [cli("profile", "lenet", "--plot", f"ours.{suffix}").code for _ in range(2)] == [0, 0]
     Figure().savefig(f"theirs.{suffix}")
     assert "overwrite" in refused("profile", "lenet", "--plot", f"theirs.{suffix}")
+    edited = Path(f"ours.{suffix}")
+    edited.write_bytes(edited.read_bytes().replace(b"Creator", b"creator").replace(b"stroke", b"fill"))
+    assert "overwrite" in refused("profile", "lenet", "--plot", edited)
+
+
+def test_a_plot_with_its_checksum_is_still_an_image(cli):
+    from PIL import Image
+
+    assert [cli("profile", "lenet", "--plot", name).code for name in ("a.png", "a.svg")] == [0, 0]
+    Image.open("a.png").verify()
+    assert ElementTree.parse("a.svg").getroot().tag.endswith("svg")
 
 
 def test_a_suffix_of_no_format_is_refused(refused):

@@ -9,7 +9,6 @@ from typing import Any
 
 from dl_depth.render.document import WRITER, Chart, printable
 from dl_depth.support.errors import DlDepthError, import_extra
-from dl_depth.support.files import write_bytes
 
 _KINDS = ("png", "svg", "pdf")
 _MOST_NAMED = 16
@@ -21,7 +20,8 @@ def check_plot_file(path: Path) -> None:
     import_extra("matplotlib", "plot")
 
 
-def save_plot(charts: list[Chart], path: Path) -> None:
+def draw_plot(charts: list[Chart], path: Path) -> bytes:
+    """Returns the charts as an image, in the format that the suffix of `path` names."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -35,7 +35,7 @@ def save_plot(charts: list[Chart], path: Path) -> None:
         for number, chart in enumerate(charts, 1):
             _draw(figure.add_subplot(rows, columns, number), chart)
         figure.savefig(buffer, format=path.suffix.lower()[1:], dpi=130, metadata={"Creator": WRITER})
-    write_bytes(path, buffer.getvalue())
+    return buffer.getvalue()
 
 
 def _draw(axes: Any, chart: Chart) -> None:
