@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from dl_depth.analysis.memory import built_weight_bytes, peak_bytes
 from dl_depth.capture import autocast, containers, devices, isolation, parameters, snapshots
@@ -27,9 +26,10 @@ from dl_depth.capture.lora import add_adapters
 from dl_depth.capture.module_calls import shape_of
 from dl_depth.capture.patches import patched, replaced
 from dl_depth.capture.recorder import Recorder
-from dl_depth.capture.skipping import deferral, prediction
+from dl_depth.capture.skipping import deferral
 from dl_depth.capture.skipping.runners import NeedsRealRun, RealRunner, SkippingRunner
 from dl_depth.capture.skipping.storages import TooLarge
+from dl_depth.capture.small_builds import build_if_small
 from dl_depth.capture.sources import SourceFinder
 from dl_depth.graph.constants import Constant
 from dl_depth.graph.shapes import Input, dtype_name
@@ -189,8 +189,7 @@ class OpenModel:
         if self.is_borrowed:
             module = self._module()
         elif self.builds_plainly:
-            with register_module_parameter_registration_hook(_refuse_large):
-                module = self._module()
+            module = build_if_small(self._module)
         else:
             try:
                 with runner.building(), (interceptor := Interceptor(runner)).intercepting():
@@ -364,12 +363,6 @@ def _without_flash_attention() -> ExitStack:
 
     target = "transformers.PreTrainedModel._check_and_adjust_attn_implementation"
     return patched({target: wrap} if "transformers.modeling_utils" in sys.modules else {})
-
-
-def _refuse_large(module: nn.Module, name: str, weight: torch.Tensor) -> None:
-    """A layer registers its weight before it fills it."""
-    if not weight.is_cpu or (not nn.parameter.is_lazy(weight) and weight.numel() > prediction.LIMITS.drawn):
-        raise MemoryError
 
 
 def _is_lazy(module: nn.Module) -> bool:

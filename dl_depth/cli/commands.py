@@ -53,7 +53,7 @@ def command(
             if given.pop("watch", False):
                 from dl_depth.cli.watch.loop import watch
 
-                watch(run, printer, given)
+                watch(run.__name__, printer, given)
             else:
                 with printer.protecting_what_is_read():
                     run(printer, **given)

@@ -1,7 +1,7 @@
 """dldepth compare"""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from dl_depth.cli import github, options
 from dl_depth.cli.commands import command
 from dl_depth.cli.printing import Printer, progress_bar, tell
 from dl_depth.support.errors import DlDepthError
+from dl_depth.support.files import is_stream
 
 _TOP = 10
 _SCREENING = ("candidates", "jobs", "top")
@@ -73,7 +74,9 @@ def _screen(printer: Printer, model: str, keep: Sequence[str], columns: list[str
     if lines and not printer.output and (sort or top or printer.plot):
         raise DlDepthError("Lines come as they finish, so --sort, --top and --plot need them in a file. Add -o.")
     top = top or (None if printer.format in ("json", "csv") else _TOP)
-    output = (printer.output or printer.write) if lines else None
+    output: Path | Callable[[str], None] | None = None
+    if lines:
+        output = printer.output if printer.output and not is_stream(printer.output) else printer.write
     with progress_bar() as progress:
         result = screen_file(job, candidates, jobs, top, output, printer.force, progress)
     if result is None:
@@ -86,5 +89,5 @@ def _screen(printer: Printer, model: str, keep: Sequence[str], columns: list[str
         printer.show(result)
         if result.failed or not result.kept:
             printer.tell_hidden([f"{result.kept:,} kept, {result.failed:,} failed."])
-    elif printer.output:
+    elif isinstance(output, Path):
         replace(printer, format="table", output=None, force=printer.force and bool(printer.plot)).show(result)

@@ -2,7 +2,6 @@
 
 import gc
 import importlib
-import os
 import sys
 from typing import Annotated
 
@@ -11,7 +10,7 @@ import typer
 import dl_depth
 from dl_depth.cli import options
 from dl_depth.cli.commands import GroupedHelp
-from dl_depth.cli.printing import tell_error
+from dl_depth.cli.printing import keep_stdout_for_results, tell_error
 from dl_depth.support.interpreter import with_stack_room
 
 _COMMANDS = "profile compare bottleneck shapecheck check gradients train calibrate models schema"
@@ -64,11 +63,7 @@ def run() -> None:
     # Importing torch, and a long pass, make millions of objects that are never freed. Collecting would be a fifth of
     # the run.
     gc.set_threshold(10_000_000)
-    if sys.stdout is not None and sys.stderr is not None:
-        # Only what is written to sys.stdout reaches the real one; extensions and child processes print to stderr.
-        result = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
-        os.dup2(2, 1)
-        sys.stdout = result
+    keep_stdout_for_results()
     code = with_stack_room(main)
     gc.freeze()
     sys.exit(code)

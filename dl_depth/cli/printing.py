@@ -41,7 +41,7 @@ class Printer:
     plot: Path | None = None
     force: bool = False
     before_showing: Callable[[Result, Detail | None], None] | None = None
-    _reads: Reads = field(default_factory=Reads)
+    reads: Reads = field(default_factory=Reads)  # of the work, none of which its result may replace
 
     def __post_init__(self) -> None:
         self.output = None if str(self.output) == "-" else self.output
@@ -79,7 +79,7 @@ class Printer:
     def protecting_what_is_read(self) -> Iterator[None]:
         """Notes the files that the work opens, such as a model's config, so that the result replaces none."""
         if self.format != "jsonl" and any(path and path.is_file() for path in (self.output, self.plot)):
-            with self._reads.recording():
+            with self.reads.recording():
                 yield
         else:
             yield
@@ -99,8 +99,8 @@ class Printer:
         if is_stream(path):
             write_bytes(path, result)
             return
-        with self._reads.paused():
-            self.protect_files(read.name for read in self._reads.stamps if read.kind == "file")
+        with self.reads.paused():
+            self.protect_files(read.name for read in self.reads.stamps if read.kind == "file")
             target = path if self.force or is_replaceable(path) else unused_name_beside(path)
             write_bytes(target, with_checksum(result, format))
         if target != path:
@@ -144,6 +144,14 @@ def format_for(format: Format | None, as_json: bool, output: Path | None, comman
     if (writer := _ONLY_FROM.get(chosen)) and writer.split()[0] != command:
         raise DlDepthError(f"Only `dldepth {writer}` writes {chosen}. Choose another format.")
     return chosen
+
+
+def keep_stdout_for_results() -> None:
+    """Lets only `sys.stdout` reach the real standard output. Extensions and child processes get standard error."""
+    if sys.stdout is not None and sys.stderr is not None:
+        results = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")
+        os.dup2(2, 1)
+        sys.stdout = results
 
 
 def screen_of(stream: TextIO) -> Screen:

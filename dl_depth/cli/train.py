@@ -49,5 +49,5 @@ def train(
     with progress_bar() as progress:
         settings["init"] = settings["init"].strip().lower()
         results = experiments.train(models, data, out=out, seeds=seeds, progress=progress, log=tell, **settings)
-    if os.environ.get("RANK", "0") == "0":
+    if os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1":
         printer.show(results)

@@ -1,5 +1,6 @@
 """From one candidate to its row."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -98,6 +99,18 @@ class Job:
             return self.blank(index, candidate, str(error))
         except Exception as error:
             return self.blank(index, candidate, f"dldepth itself failed ({type(error).__name__}: {error}).")
+
+    def difference(self, stored: Row, fresh: Row) -> str | None:
+        """Words the first way in which two rows of one candidate differ. Times and gradients vary, and are left out."""
+        if fresh["error"]:
+            return f"fails now ({fresh['error'].rstrip('.')})"
+        for name in self.metrics:
+            was, now = stored[name], fresh[name]
+            if METRICS[name].needs in _COSTLY or was == now:
+                continue
+            if not (isinstance(was, float) and isinstance(now, float) and math.isclose(was, now)):
+                return f"now has {name} {now}, where its row has {was}"
+        return None
 
     def _measured(self, plan: Plan, *, plainly: bool) -> Row:
         from dl_depth.capture.patches import replaced

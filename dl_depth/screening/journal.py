@@ -1,76 +1,29 @@
-"""The file of rows, to which each is added as it finishes. A run resumes from it if its digest is the same."""
+"""The file of rows, to which each is added as it finishes, and from which a stopped run resumes."""
 
-import ast
-import hashlib
 import json
 import os
 import re
 import sys
-from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from filelock import FileLock, Timeout
 
-import dl_depth
-from dl_depth.passes.profiling import opened
-from dl_depth.plans.plan import Plan
 from dl_depth.results.screening import Row
-from dl_depth.screening.candidates import ACCURACY, CandidateFile
-from dl_depth.screening.job import Job
+from dl_depth.screening.dependencies import Fingerprints
+from dl_depth.screening.digest import differing_part
 from dl_depth.support.arguments import as_json
 from dl_depth.support.errors import DlDepthError
+from dl_depth.support.files import write_bytes
+from dl_depth.support.reads import Read
 
 _OPENING = b'{"index": 0, "args": '
-_PARTS = ("the model's code has", "the inputs, options, metrics or filters have", "the candidates have")
 
 
-def users_code(plan: Plan) -> list[bytes]:
-    """The modules that the model imports, without comments or layout; and a spec or config that it names."""
-    from dl_depth.capture.sources import is_own
-
-    modules, path, named = set(sys.modules), set(sys.path), Path(str(plan.model).removeprefix("hf:")).expanduser()
-    with opened(plan):
-        new = (name for name in set(sys.modules) - modules if name.partition(".")[0] not in sys.stdlib_module_names)
-        files = [getattr(sys.modules[name], "__dict__", {}).get("__file__") or "" for name in new]
-        folders = [Path.cwd(), *map(Path, set(sys.path) - path)]
-    own = (it for it in files if it.endswith(".py") and is_own(it) and not it.startswith(sys.base_prefix + "/lib"))
-    pending = list(map(Path, own))
-    code = {file: file.read_bytes() for file in (named, *named.glob("*config.json")) if file.is_file()}
-    seen = set()
-    while pending:
-        if (file := pending.pop().resolve()) not in seen and file.is_file():
-            seen.add(file)
-            with suppress(SyntaxError, ValueError):  # the candidate that imports it will say so
-                tree = ast.parse(file.read_bytes())
-                code[named if file == named.resolve() else file] = ast.unparse(tree).encode()
-                pending += _may_import(tree, file, folders)
-    return sorted(code.values())
-
-
-def _may_import(tree: ast.AST, file: Path, folders: list[Path]) -> Iterator[Path]:
-    """Inside functions too, since only some candidates may run those."""
-    for node in (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)):
-        level, package = (node.level, node.module or "") if isinstance(node, ast.ImportFrom) else (0, "")
-        for folder in file.parents[level - 1 : level] if level else folders:
-            for name in node.names:
-                place = folder
-                for part in filter(None, f"{package}.{name.name}".split(".")):
-                    place /= part
-                    yield from (place / "__init__.py", place.with_suffix(".py"))
-
-
-def digest_of(job: Job, code: list[bytes], candidates: CandidateFile) -> str:
-    """One part for each of `_PARTS`. Accuracies may be filled in later."""
-    options = {name: value for name, value in job.options.items() if value is not None}
-    settings = dl_depth.__version__, os.path.normpath(job.model), job.inputs, job.args, options, job.plan.card
-    asked = sorted(job.metrics), sorted(map(str, job.filters))
-    parts = [hashlib.sha256(repr(part).encode()) for part in (code, (settings, asked), ())]
-    for record in candidates.records():
-        parts[-1].update(repr(sorted(item for item in record.items() if item[0] != ACCURACY)).encode())
-    return "-".join(part.hexdigest()[:8] for part in parts)
+class CannotResume(DlDepthError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"Cannot resume {path}: {cause}. Choose another name, or add --force to start again.")
 
 
 def line_of(row: Row) -> str:
@@ -78,46 +31,90 @@ def line_of(row: Row) -> str:
 
 
 class Journal:
-    def __init__(self, path: Path, file: BinaryIO, digest: str) -> None:
-        self._path, self._file, self._digest = path, file, digest
+    """Opens its file anew for each row, since an editor or `sed -i` may put another in its place at any time."""
 
-    def earlier(self) -> Iterator[Row]:
-        """A last line that a kill cut short is dropped."""
-        self._file.seek(0)
-        for number, line in enumerate(self._file, 1):
-            if not line.endswith(b"\n") and _OPENING.startswith(re.sub(rb"\d+", b"0", line)[: len(_OPENING)]):
-                self._file.truncate(self._file.tell() - len(line))
-            elif line.strip():
-                yield self._row(line, number)
+    def __init__(self, path: Path, digest: str, blank: Row, count: int) -> None:
+        """Each row has the keys of `blank`, and is of one of `count` candidates."""
+        self.path = path
+        self._digest, self._keys, self._count = digest, blank.keys(), count
+        self._file = Read("file", str(path))
+        self._stamp = self._file.stamp()  # after our latest read or write
+        self._was_edited = self._starts_again = False
 
-    def _row(self, line: bytes, number: int) -> Row:
+    def earlier(self) -> Iterator[tuple[Row, Fingerprints]]:
+        """Yields each row in the file, and what it had read. A last line that a kill cut short is dropped."""
+        with self.path.open("a+b") as file:
+            self._stamp, self._was_edited = self._file.stamp(), False
+            file.seek(0)
+            for number, line in enumerate(file, 1):
+                if not line.endswith(b"\n") and _OPENING.startswith(re.sub(rb"\d+", b"0", line)[: len(_OPENING)]):
+                    file.truncate(file.tell() - len(line))
+                elif line.strip():
+                    yield self._parse(line, number)
+
+    def _parse(self, line: bytes, number: int) -> tuple[Row, Fingerprints]:
         cause = f"its line {number} is no row that dldepth wrote"
         with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
             row: Row = dict(json.loads(line))
-            if (digest := row.pop("digest")) == self._digest:
-                return row
-            parts = zip(_PARTS, digest.split("-"), self._digest.split("-"), strict=True)
-            cause = next(f"{part} changed since it was begun" for part, was, now in parts if was != now)
-        raise DlDepthError(f"Cannot resume {self._path}: {cause}. Choose another name, or add --force to start again.")
+            digest, reads = row.pop("digest"), dict(row.pop("reads", {}))
+            if digest != self._digest:
+                cause = f"there is a change in {differing_part(digest, self._digest)} since it was begun"
+            elif row.keys() >= self._keys and row["index"] in range(self._count):
+                return row, reads
+        raise CannotResume(self.path, cause)
 
-    def add(self, row: Row) -> None:
-        self._file.write(line_of(row | {"digest": self._digest}).encode())
-        self._file.flush()
+    def start_again(self) -> None:
+        """Gives up what the file holds, though only once there is a row to take its place."""
+        self._starts_again = True
+
+    def add(self, row: Row, reads: Fingerprints) -> None:
+        line = line_of(row | {"digest": self._digest} | ({"reads": reads} if reads else {})).encode()
+        if self._starts_again:
+            write_bytes(self.path, line)
+            self._starts_again = False
+        else:
+            self._append(line)
+        self._stamp = self._file.stamp()
+
+    def _append(self, line: bytes) -> None:
+        self._was_edited = self.was_edited()
+        with self.path.open("a+b") as file:
+            if size := file.tell():
+                file.seek(size - 1)
+                if file.read(1) != b"\n":  # an editor has dropped it
+                    line = b"\n" + line
+            file.write(line)
+            file.flush()
+            # It may also have been saved while this line was added.
+            status, same_file = self.path.stat(), os.fstat(file.fileno())
+            self._was_edited |= not os.path.samestat(status, same_file) or status.st_size != size + len(line)
+
+    def was_edited(self) -> bool:
+        """Returns whether something else has written the file since its rows were last read."""
+        return self._was_edited or self._file.stamp() != self._stamp
 
 
 @contextmanager
-def journal_at(path: Path, digest: str, *, force: bool) -> Iterator[Journal]:
-    """With `force`, a file that cannot be resumed is emptied."""
-    lock = path.with_name(f".{path.name}.lock")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(lock, timeout=2), path.open("a+b") as file:
-            journal = Journal(path, file, digest)
-            try:
-                deque(journal.earlier() if force else (), maxlen=0)
-            except DlDepthError:
-                file.truncate(0)
-            yield journal
-        lock.unlink(missing_ok=True)
-    except Timeout as error:
-        raise DlDepthError(f"Another command is writing {path}. Wait for it, or choose another name.") from error
+def locked(path: Path) -> Iterator[None]:
+    """Keeps other commands from writing this file of rows, by whatever name they know it."""
+    target = path.resolve()
+    lock = target.with_name(f".{target.name}.lock")  # which still holds after the file is replaced
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(lock, timeout=2))
+            stack.callback(_remove_if_possible, lock)
+            file = stack.enter_context(target.open("ab"))
+            if sys.platform != "win32":
+                import fcntl
+
+                # A hard link has a lock file of its own.
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (Timeout, BlockingIOError) as error:
+            raise DlDepthError(f"Another command is writing {path}. Wait for it, or choose another name.") from error
+        yield
+
+
+def _remove_if_possible(file: Path) -> None:
+    with suppress(OSError):  # Windows cannot, while it is open
+        file.unlink()

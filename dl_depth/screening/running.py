@@ -3,33 +3,31 @@
 import itertools
 import json
 import math
+import random
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dl_depth.results.screening import Row, Screening
 from dl_depth.screening.candidates import ACCURACY, CandidateFile
+from dl_depth.screening.dependencies import Dependencies, TrackedRow, tracked_row, with_given_variables
+from dl_depth.screening.digest import differing_part, digest_of, users_code
 from dl_depth.screening.job import Job
-from dl_depth.screening.journal import digest_of, journal_at, line_of, users_code
+from dl_depth.screening.journal import CannotResume, Journal, line_of, locked
 from dl_depth.screening.tally import Tally
-from dl_depth.screening.workers import rows_from_workers
+from dl_depth.screening.workers import Failure, Task, Workers
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.progress import Progress
 
-_TRIED = 20
+if TYPE_CHECKING:
+    from dl_depth.training.ranks import Ranks
 
-
-def _code_of_the_model(job: Job, candidates: CandidateFile) -> list[bytes]:
-    """If none of the first candidates even loads, the fault is in the command, and would be in every row."""
-    errors = []
-    for candidate in itertools.islice(candidates, _TRIED):
-        try:
-            return users_code(replace(job.plan_of(candidate), device=None))
-        except DlDepthError as error:
-            errors.append(error)
-    raise errors[0]
+_TRIED = 20  # candidates, of which one must load
+_RECHECKED = 5  # finished candidates that are profiled again, before the rest are trusted
+_MOST_ROUNDS = 4  # of adding the rows that the file lacks
 
 
 def screen_file(
@@ -41,30 +39,155 @@ def screen_file(
     force: bool,
     progress: Progress,
 ) -> Screening | None:
-    """`output` takes a line for each row. Under torchrun, only the first rank writes, and has a result."""
+    """Profiles every candidate, and gives `output` a line for each. Under torchrun, only the first rank has a result.
+
+    The user's code runs in the workers alone, since a process in which it has started threads cannot be forked.
+    """
     from dl_depth.training.ranks import joined
 
     job.check(dict.fromkeys(candidates.columns))
-    code, tally, is_done = _code_of_the_model(job, candidates), Tally(job, top), bytearray(candidates.count)
     with joined() as ranks, ExitStack() as stack:
-        journal = None
-        if isinstance(output, Path) and not ranks.rank:
-            journal = stack.enter_context(journal_at(output, digest_of(job, code, candidates), force=force))
-            accuracies = array("d", (float(record.get(ACCURACY, "nan")) for record in candidates.records()))
-            for row in (row for row in journal.earlier() if not is_done[row["index"]]):
-                is_done[row["index"]] = True
-                tally.add(row | {ACCURACY: None if math.isnan(accuracy := accuracies[row["index"]]) else accuracy})
-        is_done = ranks.gather([is_done])[0]
-        tasks = ranks.share_of(task for task in enumerate(candidates) if not is_done[task[0]])
-        own = replace(job, device=str(ranks.device(job.device))) if job.device else job
-        rows = stack.enter_context(closing(rows_from_workers(own, tasks, jobs)))
-        while finished := ranks.gather(list[Row](itertools.islice(rows, 1))):
-            for row in () if ranks.rank else finished:
-                tally.add(json.loads(line_of(row)))  # as it would be read back
-                if journal:
-                    journal.add(row)
-                elif callable(output):
-                    output(line_of(row))
-                counts = tally.counts
-                progress(f"{counts['kept']:,} kept, {counts['failed']:,} failed", counts["all"], candidates.count)
+        on_this_rank = replace(job, device=str(ranks.device(job.device))) if job.device else job
+        workers = stack.enter_context(closing(Workers(on_this_rank, jobs)))
+        code = _code_of_the_model(workers, candidates)
+        digest = digest_of(job, code, candidates)
+        _require_same_digest(ranks.gather([digest]))
+        screen = _Screen(job, candidates, top, workers, ranks, Dependencies(code), progress)
+        if callable(output):
+            screen.print_line = output
+        elif output and ranks.rank == 0:
+            stack.enter_context(locked(output))
+            screen.journal = Journal(output, digest, job.blank(0, {}), candidates.count)
+        tally = screen.run(force=force)
     return None if ranks.rank else tally.result()
+
+
+def _code_of_the_model(workers: Workers, candidates: CandidateFile) -> dict[Path, bytes]:
+    """Loads a candidate, and returns its code. If none of the first loads, the fault is the command's."""
+    failures = []
+    for task in itertools.islice(enumerate(candidates), _TRIED):
+        ((_, result),) = workers.results(users_code, [task])
+        if not isinstance(result, Failure):
+            return result
+        failures.append(result)
+    raise DlDepthError(failures[0].message)
+
+
+def _require_same_digest(digests: list[str]) -> None:
+    for rank, digest in enumerate(digests):
+        if digest != digests[0]:
+            raise DlDepthError(
+                f"Ranks 0 and {rank} differ in {differing_part(digests[0], digest)}. "
+                "Give every machine the same files, the same command and the same release of dldepth."
+            )
+
+
+@dataclass
+class _Screen:
+    """One run over the candidates. Every rank profiles its share, and the first takes all the rows."""
+
+    job: Job
+    candidates: CandidateFile
+    top: int | None
+    workers: Workers
+    ranks: "Ranks"
+    dependencies: Dependencies
+    progress: Progress
+    journal: Journal | None = None
+    print_line: Callable[[str], None] | None = None
+
+    def run(self, *, force: bool) -> Tally:
+        """Returns the tally of all candidates. Rows that the file loses meanwhile are made again."""
+        for round_number in range(_MOST_ROUNDS):
+            tally, is_done = self._resume(force=force and round_number == 0, recheck=round_number == 0)
+            self._profile_the_rest(tally, self.ranks.gather([is_done])[0])
+            if not self.ranks.gather([bool(self.journal and self.journal.was_edited())])[0]:
+                return tally
+        raise DlDepthError("Something keeps changing the file of rows. Stop it, and run this command again.")
+
+    def _resume(self, *, force: bool, recheck: bool) -> tuple[Tally, bytearray]:
+        """Returns the tally of the finished rows, and for each candidate whether it is among them."""
+        if self.journal:
+            try:
+                return self._finished_rows(self.journal, recheck=recheck)
+            except CannotResume:
+                if not force:
+                    raise
+                self.journal.start_again()
+        return Tally(self.job, self.top), bytearray(self.candidates.count)
+
+    def _finished_rows(self, journal: Journal, *, recheck: bool) -> tuple[Tally, bytearray]:
+        tally, is_done = Tally(self.job, self.top), bytearray(self.candidates.count)
+        accuracies = array("d", (float(record.get(ACCURACY, "nan")) for record in self.candidates.records()))
+        sample = _Sample()
+        for row, reads in journal.earlier():
+            if changed := self.dependencies.first_changed(reads):
+                raise CannotResume(journal.path, f"the model reads the {changed}, which has changed since it was begun")
+            if not is_done[row["index"]]:
+                is_done[row["index"]] = True
+                accuracy = accuracies[row["index"]]
+                tally.add(row | {ACCURACY: None if math.isnan(accuracy) else accuracy})
+                if recheck and not row["error"]:
+                    sample.offer(row)
+        if sample.rows:
+            self._recheck(journal, {row["index"]: row for row in sample.rows})
+        return tally, is_done
+
+    def _recheck(self, journal: Journal, stored: dict[int, Row]) -> None:
+        """Profiles these candidates again, which shows a change that no read does, such as a library's upgrade."""
+        tasks = (task for task in enumerate(self.candidates) if task[0] in stored)
+        for tracked in list(self._rows(tasks)):
+            if difference := self.job.difference(stored[tracked.row["index"]], tracked.row):
+                raise CannotResume(journal.path, f"candidate {tracked.row['index']} {difference}")
+
+    def _rows(self, tasks: Iterable[Task]) -> Iterator[TrackedRow]:
+        for task, result in self.workers.results(tracked_row, tasks):
+            if isinstance(result, Failure):
+                yield TrackedRow(self.job.blank(*task, result.message), self.dependencies.code_as_it_is())
+            else:
+                yield with_given_variables(result)
+
+    def _profile_the_rest(self, tally: Tally, is_done: bytearray) -> None:
+        rows = self._rows(self.ranks.share_of(task for task in enumerate(self.candidates) if not is_done[task[0]]))
+        while finished := self.ranks.gather(list(itertools.islice(rows, 1))):
+            if self.ranks.rank == 0:
+                for tracked in finished:
+                    self._take(tracked, tally)
+
+    def _take(self, tracked: TrackedRow, tally: Tally) -> None:
+        reads = self.dependencies.to_store(tracked)
+        if self.journal and self.dependencies.is_among(self.journal.path, reads):
+            raise DlDepthError(f"The model reads {self.journal.path}, so no rows go there. Choose another name.")
+        if changed := self.dependencies.first_changed(tracked.reads):
+            raise DlDepthError(self._change_message(changed))
+        line = line_of(tracked.row)
+        tally.add(json.loads(line))  # as it would be read back
+        if self.journal:
+            self.journal.add(tracked.row, reads)
+        elif self.print_line:
+            self.print_line(line)
+        counts = tally.counts
+        self.progress(f"{counts['kept']:,} kept, {counts['failed']:,} failed", counts["all"], self.candidates.count)
+
+    def _change_message(self, changed: str) -> str:
+        cause = "changed during the run, or differs between ranks" if self.ranks.size > 1 else "changed during the run"
+        remedy = "Run the command again."
+        if self.journal:
+            remedy = "The rows so far are from before. Undo the change to resume, or add --force to start again."
+        return f"Stopped, since the model reads the {changed}, which {cause}. {remedy}"
+
+
+class _Sample:
+    """A few rows, each as likely as any other, from a stream of unknown length (reservoir sampling)."""
+
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+        self._seen = 0
+        self._random = random.Random(0)
+
+    def offer(self, row: Row) -> None:
+        self._seen += 1
+        if len(self.rows) < _RECHECKED:
+            self.rows.append(row)
+        elif (place := self._random.randrange(self._seen)) < _RECHECKED:
+            self.rows[place] = row

@@ -45,23 +45,32 @@ def _is_scratch(name: str) -> bool:
     return name.startswith(".") or name.endswith("~") or name == "__pycache__"
 
 
-class Reads:
-    """What was read and written while `recording` lasted. Installed libraries and the system's files are left out."""
+class Written(set[str]):
+    """The files that a run wrote and the folders that it made, with links resolved."""
 
-    def __init__(self, on_read: Callable[[Read, Stamp], None] | None = None, *, for_dldepth_too: bool = False) -> None:
-        """A file counts whoever opens it. The rest count if the user's code asks, or with `for_dldepth_too` ours."""
+    def holds(self, read: Read) -> bool:
+        """Returns whether the run itself wrote this, or made a folder that holds it."""
+        if read.kind == "variable" or not self:
+            return False
+        path = Path(os.path.realpath(read.name))
+        return any(str(place) in self for place in (path, *path.parents))
+
+
+class Reads:
+    """What was read and written while `recording` lasted. Installed libraries and the system's files are left out.
+
+    A file counts whoever opens it. Other reads count if the user's code asks, or with `for_dldepth_too` if ours does.
+    `report` is given each new path that is read, with its stamp, and each one that is written.
+    """
+
+    def __init__(
+        self, report: Callable[[tuple[Read, Stamp] | str], None] | None = None, *, for_dldepth_too: bool = False
+    ) -> None:
         self.stamps: dict[Read, Stamp] = {}  # as each was before it was first read
-        self.written: set[str] = set()  # files and folders, with links resolved
-        self._on_read = on_read
+        self.written = Written()
+        self._report = report
         self._for_dldepth_too = for_dldepth_too
         self._is_paused = False
-
-    def was_written(self, read: Read) -> bool:
-        """Returns whether the run itself wrote this, or made a folder that holds it."""
-        if read.kind == "variable" or not self.written:
-            return False
-        path = Path(read.name).resolve()
-        return any(str(place) in self.written for place in (path, *path.parents))
 
     @contextmanager
     def recording(self) -> Iterator["Reads"]:
@@ -101,13 +110,20 @@ class Reads:
         elif event == "open":
             self._hear_open(Path(os.fsdecode(path)), flags=arguments[2])
         elif event != "os.mkdir" or not os.access(path, os.F_OK):
-            self.written.add(os.path.realpath(os.fsdecode(path)))
+            self._note_write(path)
 
     def _hear_open(self, file: Path, flags: int) -> None:
         if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
             self.note("file", _source_of(file))
         if flags & (os.O_WRONLY | os.O_RDWR):
-            self.written.add(os.path.realpath(file))
+            self._note_write(file)
+
+    def _note_write(self, path: Any) -> None:
+        name = os.path.realpath(os.fsdecode(path))
+        if name not in self.written:
+            self.written.add(name)
+            if self._report:
+                self._report(name)
 
     def _noting_path(self, ask: Callable[..., bool]) -> Callable[..., bool]:
         @wraps(ask)
@@ -127,14 +143,7 @@ class Reads:
         return note_and_look_up
 
     def _is_asked_by_user(self, frame: FrameType | None, passing: tuple[str, ...] = ()) -> bool:
-        """Returns whether the user's code made this call, directly or through the standard library's helpers."""
-        while frame is not None:
-            module = str(frame.f_globals.get("__name__")).partition(".")[0]
-            if module not in _HELPERS and module not in passing and frame.f_code.co_filename != __file__:
-                file = frame.f_code.co_filename
-                return is_users_file(file) or (self._for_dldepth_too and is_ours(file))
-            frame = frame.f_back
-        return False
+        return is_called_by_user(frame, passing) or (self._for_dldepth_too and is_ours(_calling_file(frame, passing)))
 
     def note(self, kind: Any, path: Any) -> None:
         """Notes a read of this path, if it is the first, and the path is the user's."""
@@ -142,11 +151,11 @@ class Reads:
         if self._is_paused or read in self.stamps or not is_users_file(read.name):
             return
         with self.paused():  # taking a stamp is a read too
-            if self.was_written(read) or (kind == "file" and Path(read.name).is_dir()):
+            if self.written.holds(read) or (kind == "file" and Path(read.name).is_dir()):
                 return
             self.stamps[read] = read.stamp()
-            if self._on_read:
-                self._on_read(read, self.stamps[read])
+            if self._report:
+                self._report((read, self.stamps[read]))
 
 
 _HELPERS = frozenset(
@@ -155,6 +164,21 @@ _HELPERS = frozenset(
 _EVENTS = frozenset(("open", "os.listdir", "os.scandir", "os.rename", "os.mkdir"))
 _recordings: list[Reads] = []
 _has_audit_hook = False
+
+
+def is_called_by_user(frame: FrameType | None, passing: tuple[str, ...] = ()) -> bool:
+    """Returns whether the user's code made this call, directly or through the standard library's helpers."""
+    return is_users_file(_calling_file(frame, passing))
+
+
+def _calling_file(frame: FrameType | None, passing: tuple[str, ...]) -> str:
+    """Returns the file of the nearest frame that is not in a helper, nor in one of the `passing` packages."""
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in _HELPERS and package not in passing and frame.f_code.co_filename != __file__:
+            return frame.f_code.co_filename
+        frame = frame.f_back
+    return "<no caller>"
 
 
 def _install_audit_hook() -> None:

@@ -101,10 +101,10 @@ def test_a_killed_run_resumes_to_the_same_rows(cli, write):
 @pytest.mark.parametrize(
     ("file", "more", "options", "cause"),
     [
-        ("space.py", "WIDTH = 3\n", [], "code has changed"),
-        ("helper.py", "WIDTH = 3\n", [], "code has changed"),
-        ("space.csv", "21,71\n", [], "candidates have changed"),
-        ("space.py", "", ["--arg", "width=8"], "filters have changed"),
+        ("space.py", "WIDTH = 3\n", [], "a change in the model's code"),
+        ("helper.py", "WIDTH = 3\n", [], "a change in the model's code"),
+        ("space.csv", "21,71\n", [], "a change in the candidates"),
+        ("space.py", "", ["--arg", "width=8"], "metrics or filters since"),
         ("rows.jsonl", "my notes", [], "line 21 is no row"),
     ],
 )
@@ -168,6 +168,11 @@ def test_a_file_as_a_spreadsheet_saves_it(text):
     assert list(CandidateFile(Path("space.csv"))) == [{"rate": 0.5, "accuracy": 81.5}]
 
 
+def test_a_word_for_a_statistic_may_be_a_value(write):
+    found = CandidateFile(write("space.csv", "pool,accuracy\nmax,90%\nsum,91\nmean,0\n'Total',\nmean,\n"))
+    assert [candidate["pool"] for candidate in found] == ["max", "sum", "mean", "Total", "mean"]
+
+
 def test_a_column_of_codes_is_text_throughout(write):
     found = list(CandidateFile(write("space.csv", "a,b,c,d\n00,1s3p,bn1d,(3)\n22,1111,None,\n")))
     assert found == [{"a": "00", "b": "1s3p", "c": "bn1d", "d": 3}, {"a": "22", "b": "1111", "c": None}]
@@ -184,6 +189,12 @@ def test_a_column_of_codes_is_text_throughout(write):
         ('depth\n"1,024"\n', [], "space.csv:2: 1,024 is ambiguous"),
         ("depth;width\n1;1.024\n", [], "1.024 is ambiguous"),
         ('depth\n"1\n', [], "Check its quotes"),
+        ("depth,accuracy\n1,90%\n2,0.93\n", [], "90% on line 2, and 0.93 on line 3"),
+        ("depth,accuracy\n1,0.93\n2,90%\n", [], "90% on line 3, and 0.93 on line 2"),
+        ("depth,accuracy\n1,70\nTotal,70\n", [], "space.csv:3: the line 'Total' seems to sum up"),
+        ("depth,accuracy\n1,70\nmean,70\n2,80\n", [], "space.csv:3: the line 'mean'"),
+        ("fate,accuracy\nfine,70\nAverage,70\n", [], "space.csv:3: the line 'Average'"),
+        ("fate,accuracy\nfine,70\ngrand total:,\n", [], "space.csv:3: the line 'grand total:'"),
         ("depth\n" + "1\n" * 31, [], "limit of 30 candidates"),
         ("dpeth\n1\n", [], "Did you mean depth"),
         ("fate\nraises\n", ["-o", "rows.jsonl"], "No candidate could be profiled"),

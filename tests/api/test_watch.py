@@ -6,6 +6,7 @@ import py_compile
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -19,11 +20,19 @@ NET = """
         return nn.Linear(4, OUT * int(Path("times.txt").read_text()), bias=False)
 """
 MODEL = ("net.py:build", "-i", "1x4")
+AS_ON_MACOS = """
+import os
+from dl_depth.cli.main import run
+from dl_depth.support import processes
+processes.can_fork = lambda: False
+del os.fork
+run()
+"""
 
 
 class Session:
-    def __init__(self, arguments):
-        command = [sys.executable, "-m", "dl_depth", *arguments, "--watch"]
+    def __init__(self, arguments, forks=True):
+        command = [sys.executable, *(["-m", "dl_depth"] if forks else ["-c", AS_ON_MACOS]), *arguments, "--watch"]
         self._out = Path("out.log").open("w+")  # noqa: SIM115
         self.process = subprocess.Popen(
             command, stdout=self._out, stderr=subprocess.PIPE, text=True, start_new_session=True
@@ -61,7 +70,7 @@ def watching(write):
     write("times.txt", "1")
     sessions = []
     before = signal.signal(signal.SIGALRM, lambda *_: pytest.fail("No answer came."))
-    yield lambda *arguments: sessions.append(Session(arguments)) or sessions[-1]
+    yield lambda *arguments, **how: sessions.append(Session(arguments, **how)) or sessions[-1]
     signal.alarm(0)
     signal.signal(signal.SIGALRM, before)
     for session in sessions:
@@ -92,6 +101,88 @@ def test_each_kind_of_save_gets_a_fresh_runs_answer(watching, write, cli):
     assert session.params() == 48
     code, told = session.end()
     assert (code, told.strip()) == (130, "")
+
+
+def wait_until(is_so):
+    signal.alarm(120)
+    while not is_so():
+        time.sleep(0.02)
+    signal.alarm(0)
+
+
+def is_running(process_id):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(process_id)], capture_output=True, text=True).stdout
+    return bool(state.strip()) and not state.strip().startswith("Z")
+
+
+def test_a_system_that_cannot_fork_gets_the_same_answers(watching, write):
+    session = watching("profile", *MODEL, "--json", forks=False)
+    assert session.params() == 4
+    write("parts.py", "OUT = 2")
+    assert session.params() == 8
+    code, told = session.end()
+    assert (code, told.strip()) == (130, "")
+
+
+def test_a_save_that_is_half_done_gets_no_answer(watching):
+    """On a busy machine, an editor may be held up between emptying the file and writing it."""
+    session = watching("profile", *MODEL, "--json")
+    assert session.params() == 4
+    with Path("parts.py").open("w") as file:
+        time.sleep(0.3)
+        file.write("OUT = 2")
+    assert session.params() == 8
+
+
+def test_a_save_ends_a_first_run_that_never_would(watching, write):
+    write("parts.py", "open('began', 'w')\nwhile True: pass")
+    session = watching("profile", *MODEL, "--json")
+    wait_until(Path("began").exists)
+    write("parts.py", "OUT = 2")
+    assert [session.answer()[0], session.params()] == ["", 8]
+
+
+def test_whatever_the_model_looks_at_is_watched(watching, write):
+    write("parts.py", "import os\nOUT = 1 + os.path.exists('wide')")
+    session = watching("profile", *MODEL, "--json")
+    assert session.params() == 4
+    write("wide", "yes")
+    assert session.params() == 8
+    write("ops/a.py", "pass")
+    write("parts.py", "from pathlib import Path\nOUT = len(list(Path('ops').glob('*.py')))")
+    assert session.params() == 4
+    write("ops/b.py", "pass")
+    assert session.params() == 8
+    write("size.txt", "3")
+    write(
+        "parts.py",
+        "from pathlib import Path\nfile = Path('size.txt')\nfile.write_text(str(OUT := int(file.read_text())))",
+    )
+    assert session.params() == 12
+    write("size.txt", "4")
+    assert session.params() == 16
+    write("helper.py", "import os; os._exit(1)")
+    write("parts.py", "from helper import OUT")
+    assert "crashed" in session.answer()[1]
+    write("helper.py", "OUT = 5")
+    assert session.params() == 20
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=lambda ending: ending.name)
+def test_no_process_outlives_the_watcher(ending, watching, write):
+    hanging = """
+        import os, pathlib, subprocess, time
+        pathlib.Path("new").write_text(f"{os.getpid()} {subprocess.Popen(['sleep', '300']).pid}")
+        os.rename("new", "ids")
+        time.sleep(300)
+    """
+    write("parts.py", hanging)
+    session = watching("profile", *MODEL)
+    wait_until(Path("ids").exists)
+    run_and_its_child = Path("ids").read_text().split()
+    assert all(map(is_running, run_and_its_child))
+    session.process.send_signal(ending)
+    wait_until(lambda: not any(map(is_running, run_and_its_child)))
 
 
 def test_bytecode_from_the_same_second_is_not_used(watching, write):

@@ -1,13 +1,11 @@
-"""This process imports torch once. Each run is a fork of it, so it starts as a fresh one would, and leaves nothing."""
+"""Runs a command again whenever something that it read is saved."""
 
 import difflib
-import multiprocessing
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -15,106 +13,105 @@ from typing import Any
 import typer
 import watchfiles
 
-import dl_depth.loaders.loading  # noqa: F401 (for the first run)
-from dl_depth.cli.printing import Printer, screen_of, tell, tell_error
-from dl_depth.cli.watch.needs import Needs, Stamp, stamp
-from dl_depth.render.document import Detail
-from dl_depth.render.output import render
-from dl_depth.results.base import Result
+from dl_depth.cli.printing import Printer, tell
+from dl_depth.cli.watch.libraries import Libraries
+from dl_depth.cli.watch.run import Command, Run, Watched, changed_since, files_of
 from dl_depth.support.errors import DlDepthError, listed
+from dl_depth.support.reads import Read
 
 _MOST_LINES = 12
 _QUIET_MS = 20  # after which a save is taken to be whole
-_SLOW = 0.5  # seconds after which a save ends a run
-_PATIENCE = 2  # seconds for a run to end
-_NO_FILE = "--watch has nothing to watch, since no file of yours is read. Leave it out, or name your code or spec."
+_QUIET_MS_IF_EMPTY = 1000  # a save first empties its file, or takes it away
+_MOST_WAIT_MS = 3000  # for a file that is written without a pause
 
 
-def watch(command: Callable[..., None], printer: Printer, given: dict[str, Any]) -> None:
+def watch(name: str, printer: Printer, given: dict[str, Any]) -> None:
+    """Answers the command of this name at each save, until a signal ends it."""
     if given.get("update") or given.get("init"):
         raise DlDepthError("--watch would make each save the baseline. Run --update or --init alone, and then watch.")
-    if not hasattr(os, "fork"):
-        raise DlDepthError("--watch needs a system that can fork, such as Linux or WSL. Leave it out.")
-    files: dict[Path, Stamp] = {}
-    variables: set[tuple[bytes, bytes]] = set()
-    earlier = ""
+    if os.name != "posix":
+        raise DlDepthError("--watch needs Linux, macOS or WSL. Leave it out.")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    command, libraries = Command(name, printer, given), Libraries()
+    # A library may start CUDA, which a fork then cannot use.
+    keeps_libraries = "cuda" not in str(given.get("device")).lower()
+    watched: Watched = {}
+    variables, last_answer = None, ""
     while True:
-        needs, answer = _forked(lambda: command(printer, **given), printer, Needs(list(files)))
-        if not files and not any(needs.files.values()):
+        run, is_first = Run(command, libraries), not watched
+        try:
+            if not is_first:
+                watched = _wait_for_save(watched)
+            finished = run.answer(watched)
+        finally:
+            run.end()
+        if is_first and not files_of(watched):
             raise typer.Exit(2)  # no save could mend it
-        files, variables = needs.files, variables if files else needs.variables
-        if answer and needs.variables != variables:
-            tell("The model sets other environment variables now. Starting again.")
-            os.dup2(sys.stdout.fileno(), 1)
-            os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
-        if answer and earlier:
-            tell(f"\n{_changes(earlier, answer)}")
-        earlier = answer or earlier
-        if "cuda" not in str(given.get("device")).lower():  # a library may start CUDA, which a fork then cannot use
-            needs.load_libraries()
-        tell(f"\nWatching {_names([file for file in files if files[file]]) or 'for a save'}. Ctrl-C ends it.")
-        saved = _names(_wait_for_save(files))
-        tell(f"\n[{time.strftime('%X')}] {saved} changed.\n")
+        if finished is None:
+            continue
+        if finished.answer and variables not in (None, finished.libraries.variables):
+            _start_again()
+        if variables is None:
+            variables = finished.libraries.variables
+        if keeps_libraries:
+            libraries.add(finished.libraries)
+        if finished.answer and last_answer:
+            tell(f"\n{_changes(last_answer, finished.answer)}")
+        last_answer = finished.answer or last_answer
 
 
-def _forked(work: Callable[[], None], printer: Printer, needs: Needs) -> tuple[Needs, str]:
-    """Does the work in a copy of this process. Returns what it needed, and its answer as a table, if it gave one."""
-    answers = [""]
+def _start_again() -> None:
+    """Replaces this process with a new one of the same command, in which no library is loaded yet."""
+    tell("The model sets other environment variables now. Starting again.")
+    os.dup2(sys.stdout.fileno(), 1)
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
-    def note(result: Result, detail: Detail | None) -> None:
-        if not any(needs.files.values()):
-            raise DlDepthError(_NO_FILE)
-        screen = screen_of(sys.stderr)
-        answers.append(render(result, "table", detail, screen._replace(width=screen.width - 2, colour=False)))
 
-    def run() -> None:
-        printer.before_showing = note
-        needs.listen()
-        with suppress(KeyboardInterrupt):
-            try:
-                with suppress(typer.Exit):
-                    work()
-            except Exception as error:
-                tell_error(error)
-            needs.settle()
-            sender.send((needs, answers[-1]))
+def _wait_for_save(watched: Watched) -> Watched:
+    """Waits until something is saved, even if that was during the run. Returns the stamps after it."""
+    tell(f"\nWatching {_names(files_of(watched)) or 'for a save'}. Ctrl-C ends it.")
+    if not changed_since(watched):
+        # Folders are watched, since many editors save by renaming.
+        paths = [Path(read.name) for read in watched]
+        folders = {folder for path in paths for folder in (path.parent, path.resolve().parent)}
+        folders |= {Path(read.name) for read in watched if read.kind == "folder"}
+        events = watchfiles.watch(
+            *filter(Path.is_dir, folders), watch_filter=None, recursive=False, step=_QUIET_MS // 2,
+            debounce=10 * _QUIET_MS, rust_timeout=500, yield_on_timeout=True, ignore_permission_denied=True,
+        )  # fmt: skip
+        with closing(events):
+            next(True for _ in events if changed_since(watched))
+    stamps = _stamps_once_whole(watched)
+    saved = [read for read in watched if stamps[read] != watched[read]]
+    tell(f"\n[{time.strftime('%X')}] {_names(saved) or 'A file'} changed.\n")
+    return stamps
 
-    receiver, sender = multiprocessing.Pipe(duplex=False)
-    process = multiprocessing.get_context("fork").Process(target=run)
-    process.start()
-    sender.close()
+
+def _stamps_once_whole(watched: Watched) -> Watched:
+    """Returns the stamps as soon as no save seems to be half done."""
+    stamps: Watched = {}
+    began = last_change = time.monotonic()
+    while True:
+        earlier, stamps, now = stamps, {read: read.stamp() for read in watched}, time.monotonic()
+        if stamps != earlier:
+            last_change = now
+        is_empty = any(_is_empty(read) for read in watched if stamps[read] != watched[read])
+        quiet_ms = _QUIET_MS_IF_EMPTY if is_empty else _QUIET_MS
+        if 1000 * (now - last_change) >= quiet_ms or 1000 * (now - began) >= _MOST_WAIT_MS:
+            return stamps
+        time.sleep(_QUIET_MS / 2000)
+
+
+def _is_empty(read: Read) -> bool:
+    """Returns whether a file has no bytes, or is gone."""
     try:
-        while not receiver.poll(_SLOW):
-            if process.pid and any(stamp(file) != old for file, old in needs.files.items()):
-                os.kill(process.pid, signal.SIGINT)  # its answer would be stale, and may never come
-                return needs, ""
-        return receiver.recv()
-    except EOFError:
-        tell("Error: The run crashed, or was killed. It may have run out of memory.")
-        return needs, ""
-    finally:
-        process.join(_PATIENCE)
-        process.kill()
+        return Path(read.name).stat().st_size == 0
+    except OSError:
+        return read.kind == "file"
 
 
-def _wait_for_save(files: dict[Path, Stamp]) -> list[Path]:
-    """Folders are watched, since many editors save by renaming. The stamps also show a save made during the run."""
-
-    def saved() -> list[Path]:
-        return [file for file, old in files.items() if stamp(file) != old]
-
-    if saved():
-        time.sleep(_QUIET_MS / 1000)
-    folders = filter(Path.is_dir, {place.parent for file in files for place in (file, file.resolve())})
-    events = watchfiles.watch(
-        *folders, watch_filter=None, recursive=False, step=_QUIET_MS, debounce=10 * _QUIET_MS, rust_timeout=500,
-        yield_on_timeout=True, ignore_permission_denied=True,
-    )  # fmt: skip
-    return saved() or next(found for _ in events if (found := saved()))
-
-
-def _names(files: list[Path]) -> str:
-    return listed(dict.fromkeys(file.name for file in files), most=3)
+def _names(reads: list[Read]) -> str:
+    return listed(dict.fromkeys(Path(read.name).name for read in reads), most=3)
 
 
 def _changes(before: str, after: str) -> str:
