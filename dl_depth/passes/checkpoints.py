@@ -34,29 +34,36 @@ class _Trial(NamedTuple):
 
 
 def try_checkpoint(plan: Plan) -> Checkpoint:
+    """Returns how the plan's checkpoint differs from its model, and the arguments that mend that."""
     saved = read_checkpoint(Path(plan.weights).expanduser(), shapes_only=True)
     first = best = _try(plan, saved)
     args: dict[str, Any] = {}
+    loading_more = set()  # the arguments with which more of the file is used
     tried: list[dict[str, Any]] = []
-    while _unmended(best.keys):
-        for guess in (args | {name: value} for name, value in _guesses(best)):
+    while _misfit(best.keys):
+        for name, value in _guesses(best):
+            guess = args | {name: value}
             if guess not in tried and len(tried) < _MOST_TRIALS:
                 tried.append(guess)
                 with suppress(DlDepthError):
                     trial = _try(replace(plan, args=dict(plan.args or {}) | guess), saved)
-                    if _unmended(trial.keys) < _unmended(best.keys):
+                    if _misfit(trial.keys) < _misfit(best.keys):
+                        if _misfit(trial.keys._replace(missing=[])) < _misfit(best.keys._replace(missing=[])):
+                            loading_more.add(name)
                         best, args = trial, guess
                         break
         else:
             break
-    shown = {name: repr(value) for name, value in args.items()}
-    is_mended, renamed = not _unmended(best.keys), best.keys.renamed if args else None
+    is_mended = not _misfit(best.keys)
+    # Short of a whole fix, an argument that only takes weights out of the model may drop ones that were renamed.
+    shown = {name: repr(value) for name, value in args.items() if is_mended or name in loading_more}
+    renamed = best.keys.renamed if shown else None
     return Checkpoint(str(plan.weights), first.keys, saved.loading, first.saved.prefix, shown, is_mended, renamed)
 
 
-def _unmended(keys: Keys) -> int:
-    """What no renaming mends. A key counts once for each axis that is wrong, since each may have its own argument."""
-    axes = sum(a != b for it in keys.resized for a, b in itertools.zip_longest(it.saved, it.wanted))
+def _misfit(keys: Keys) -> int:
+    """Scores what no renaming mends. A key counts for each axis that is wrong, since each may have its own argument."""
+    axes = sum(a != b for key in keys.resized for a, b in itertools.zip_longest(key.saved, key.wanted))
     return axes + 2 * (len(keys.missing) + len(keys.unexpected))
 
 

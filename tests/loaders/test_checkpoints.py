@@ -192,6 +192,17 @@ def test_weights_that_may_only_be_renamed_are_not_to_be_started_afresh(net, cli)
     assert "strict=False" not in outcome.text and "rename its keys" not in outcome.text
 
 
+def test_no_argument_drops_weights_that_the_file_has_under_another_name(write):
+    code = """
+        from torch import nn
+        def build(bias=True):
+            return nn.ModuleDict({name: nn.Linear(8, 8, bias) for name in ("q_proj", "k_proj")})
+    """
+    write("net.py", code)
+    torch.save({key: torch.ones(shape) for key, shape in linears("query key").items()}, "w.pth")
+    assert dl_depth.shapecheck("net.py:build", weights="w.pth").checkpoint.args == {}
+
+
 def test_the_printed_renaming_suits_the_printed_arguments(net, cli):
     torch.save({key.replace("layers", "blocks"): it for key, it in net(depth=4).state_dict().items()}, "w.pth")
     printed = cli("shapecheck", "net.py:Net", "--weights", "w.pth").out
