@@ -7,3 +7,6 @@
   pass_filenames: false
   # pre-commit matches no deleted file, and a model may read a file of any kind.
   always_run: true
+  # Without this, it would also run for each push, checkout and commit message that pre-commit is installed for.
+  stages: [pre-commit]
+  minimum_pre_commit_version: "3.2.0"

@@ -16,10 +16,10 @@ jobs:
           cache: pip
       # Your models' requirements.
       - run: pip install -r requirements.txt
-      # dldepth is not on PyPI, where its name could lead to someone else's package. Set the repository variable
-      # DLDEPTH_SOURCE to where your copy is: a path such as ./vendor/dldepth, a wheel, or git+URL@COMMIT.
-      - run: pip install "${DLDEPTH_SOURCE:?Set this repository variable to a folder, wheel or git URL of dldepth}"
+      # dldepth is not on PyPI, where its name could lead to someone else's package. Write here where your copy is:
+      # a path such as ./vendor/dldepth, a wheel, or git+URL@COMMIT. A repository variable would not reach forks.
+      - run: pip install "${DLDEPTH_SOURCE:?Set this in the workflow to a folder, wheel or git URL of dldepth}"
         env:
-          DLDEPTH_SOURCE: ${{ vars.DLDEPTH_SOURCE }}
+          DLDEPTH_SOURCE: ""
       # To compare with the target branch and keep no baseline, add: --base "origin/$GITHUB_BASE_REF"
       - run: dldepth check
