@@ -36,7 +36,7 @@ def _modes_see_flex_attention():
 NEEDS = {
     "same_macs[flex flex_attention_trains": _modes_see_flex_attention,
     "test_rms_norm_keeps": lambda: hasattr(torch.ops.aten, "_fused_rms_norm_backward"),
-    "test_the_autocast_lists": lambda: _from("torch", 2, 14),  # rms_norm has joined them
+    "torchs_on_a_mock_card": lambda: _from("torch", 2, 14),  # the rule knows less of older releases of cuDNN
     "test_shards_against_a_real_run": lambda: _from("torch", 2, 14),  # FSDP on a CPU
     "test_quantized_tensor_subclasses": lambda: importlib.util.find_spec("torchao"),
     "test_hugging_face_models_get_labels": lambda: not _rotates_by_a_product(),

@@ -1,6 +1,5 @@
-"""Makes autocast on the CPU follow CUDA's lists, which keep far more operators in float32."""
+"""Makes autocast on the CPU cast as CUDA's does, which keeps far more operators in float32."""
 
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -8,83 +7,89 @@ from typing import Any
 
 import torch
 
+from dl_depth.capture.cuda_casts import Casts, casts_on_cuda
+from dl_depth.capture.failures import PassFailed
 from dl_depth.capture.patches import kernels_replaced, patched
+from dl_depth.capture.sources import SourceFinder
 from dl_depth.operators import torch_private
-from dl_depth.operators.invocation import substitute, tensors_in
+from dl_depth.operators.invocation import Invocation, substitute
+from dl_depth.operators.registry import operator_of
 
-LOWER_PRECISION = """
-    _convolution _convolution.deprecated conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d.input
-    conv_transpose3d.input convolution prelu addmm addmv addr matmul einsum mm mv linalg_vecdot linear addbmm baddbmm
-    bmm chain_matmul linalg_multi_dot lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell scaled_dot_product_attention
-"""
-# On CUDA these are one operator of cuDNN's, which is cast.
 RECURRENT = "lstm.input lstm.data gru.input gru.data rnn_tanh.input rnn_tanh.data rnn_relu.input rnn_relu.data"
-FLOAT32 = """
-    acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow.Tensor_Scalar pow.Tensor_Tensor
-    pow.Scalar softplus layer_norm native_layer_norm rms_norm group_norm frobenius_norm.dim nuclear_norm
-    nuclear_norm.dim cosine_similarity poisson_nll_loss cosine_embedding_loss nll_loss nll_loss2d hinge_embedding_loss
-    kl_div l1_loss smooth_l1_loss huber_loss mse_loss margin_ranking_loss multilabel_margin_loss soft_margin_loss
-    triplet_margin_loss multi_margin_loss binary_cross_entropy_with_logits dist pdist cdist renorm logsumexp
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d
-    upsample_bicubic2d _upsample_bicubic2d_aa norm.Scalar norm.ScalarOpt_dim
-"""
-# These compute in float32 unless they are given a dtype, and make no copy of their operand.
-FLOAT32_RESULT = """
-    prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm linalg_matrix_norm
-    linalg_matrix_norm.str_ord sum sum.dim_IntList
-"""
-WIDEST = "addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add"
-# Only the CPU casts these. For the others that it alone casts, it has no kernel in lower precision.
-_LEFT_ALONE = """
-    cross_entropy_loss max_pool3d adaptive_max_pool3d adaptive_avg_pool3d reflection_pad1d reflection_pad2d
-    replication_pad1d replication_pad2d replication_pad3d
-"""
+# CUDA casts the one operator that each of these comes down to: cuDNN's RNN, or a convolution. We record them whole.
+_CAST_INSIDE = frozenset(
+    f"aten::{name}" for name in (*RECURRENT.split(), "conv1d.padding", "conv2d.padding", "conv3d.padding")
+)
+# CUDA takes these in 16 bits. The CPU does not, so it keeps its own cast to float32.
+_FOURIER = ("aten::fft_", "aten::stft")
 
 
-def _is_eligible(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.dtype != torch.float64
+class RefusedByAutocast(PassFailed):
+    """The model calls an operator that CUDA's autocast does not allow."""
+
+    def __init__(self, operator: str, error: RuntimeError) -> None:
+        line = SourceFinder().current()
+        if operator == "binary_cross_entropy":
+            remedy = "Give the logits to binary_cross_entropy_with_logits or BCEWithLogitsLoss, without the sigmoid"
+            reason = "as unsafe in 16 bits"
+        else:
+            remedy = "Cast its operands to float32"
+            reason = f"with these operands ({str(error).strip().splitlines()[0]})"
+        place = f" at {line}" if line else ""
+        super().__init__(f"CUDA's autocast refuses {operator}{place}, {reason}. {remedy}, or run it without autocast.")
 
 
-def _run_as(dtype: torch.dtype, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with torch_private.without_cpu_autocast():
-        args, kwargs = substitute((args, kwargs), lambda tensor: tensor.to(dtype) if _is_eligible(tensor) else tensor)
-        return func(*args, **kwargs)
+class _Caster:
+    """The CPU's autocast kernel for each operator that CUDA casts."""
+
+    def __init__(self, *, keeps_weights: bool) -> None:
+        self._keeps_weights = keeps_weights
+        # By a weight's id and a dtype: the weight, held so that the id stays its own, and its cast.
+        self._cast_weights: dict[tuple[int, torch.dtype], tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def forget_weights(self) -> None:
+        self._cast_weights.clear()
+
+    def __call__(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with torch_private.unobserved(), torch_private.without_cpu_autocast():
+            call = Invocation(operator_of(func), args, kwargs)
+            casts = _casts_of(call)
+            dtypes = iter(casts.operands)
+            call = call.with_tensors(lambda tensor: self._cast(tensor, next(dtypes)))
+            if casts.dtype_arguments:
+                result = casts.func(**{name: call[name] for name in call.operator.positions} | casts.dtype_arguments)
+            else:
+                result = func(*call.args, **call.kwargs)
+            if not any(casts.results):
+                return result
+            result_dtypes = iter(casts.results)
+            return substitute(result, lambda tensor: tensor.to(next(result_dtypes) or tensor.dtype))
+
+    def _cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        """Returns the tensor in this dtype. As in torch, a trainable weight is cast once for the whole block."""
+        if tensor.dtype == dtype:
+            return tensor
+        is_weight = tensor.requires_grad and tensor.is_leaf and not torch_private.is_view_of_another(tensor)
+        is_caching = self._keeps_weights and torch.is_autocast_cache_enabled() and not torch.is_inference_mode_enabled()
+        if not (is_weight and is_caching and tensor.dtype == torch.float32):
+            return tensor.to(dtype)
+        key = id(tensor), dtype
+        if key not in self._cast_weights:
+            with torch.enable_grad():  # a later use may need a gradient, though this one does not
+                self._cast_weights[key] = tensor, tensor.to(dtype)
+        return self._cast_weights[key][1]
 
 
-def _in_lower_precision(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _run_as(torch.get_autocast_dtype("cpu"), func, *args, **kwargs)
-
-
-def _in_widest(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    has_float32 = any(tensor.dtype == torch.float32 for tensor in tensors_in(args))
-    return _run_as(torch.float32 if has_float32 else torch.get_autocast_dtype("cpu"), func, *args, **kwargs)
-
-
-def _with_float32_result(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    has_dtype = any(isinstance(item, torch.dtype) for item in (*args, *kwargs.values()))
-    return _uncast(func, *args, **kwargs | ({} if has_dtype or not _is_eligible(args[0]) else {"dtype": torch.float32}))
-
-
-def _uncast(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with torch_private.without_cpu_autocast():
-        return func(*args, **kwargs)
-
-
-def _left_alone(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Autocast still applies to the parts of a composite operator."""
-    if torch_private.signature(func).is_composite:
-        return torch_private.by_parts(func, *args, **kwargs)
-    return _uncast(func, *args, **kwargs)
-
-
-_POLICIES: dict[str, Callable[..., Any]] = {
-    LOWER_PRECISION: _in_lower_precision,
-    RECURRENT: _in_lower_precision,
-    FLOAT32: functools.partial(_run_as, torch.float32),
-    FLOAT32_RESULT: _with_float32_result,
-    WIDEST: _in_widest,
-}
+def _casts_of(call: Invocation) -> Casts:
+    func, lower_precision = call.operator.func, torch.get_autocast_dtype("cpu")
+    if func.name() in _CAST_INSIDE:
+        given = [tensor.dtype for tensor in call.tensors]
+        dtypes = [lower_precision if dtype.is_floating_point and dtype != torch.float64 else dtype for dtype in given]
+        return Casts(dtypes, func, {}, [])
+    try:
+        return casts_on_cuda(call, lower_precision)
+    except RuntimeError as error:
+        raise RefusedByAutocast(call.name, error) from None
 
 
 def noting_blocks() -> AbstractContextManager[object]:
@@ -103,7 +108,7 @@ def noting_blocks() -> AbstractContextManager[object]:
 @contextmanager
 def as_on_cuda() -> Iterator[None]:
     """The CPU stands for the GPU, so a block for either device applies to both."""
-    thread, cpu = threading.get_ident(), torch_private.Autocast("cpu", torch.bfloat16)
+    thread, caster = threading.get_ident(), _Caster(keeps_weights=True)
     enter, leave, entered = torch.autocast.__enter__, torch.autocast.__exit__, []
 
     def enter_both(block: Any) -> Any:
@@ -119,20 +124,26 @@ def as_on_cuda() -> Iterator[None]:
         for each in reversed(entered.pop() if threading.get_ident() == thread else [block]):
             leave(each, *error)
 
+    def clearing_ours_too(clear: Callable[[], None]) -> Callable[[], None]:
+        def clear_both() -> None:
+            if threading.get_ident() == thread:
+                caster.forget_weights()
+            clear()
+
+        return clear_both
+
     wrappers: dict[str, Callable[[Any], Any]] = {
         "torch.autocast.__enter__": lambda _: enter_both,
         "torch.autocast.__exit__": lambda _: leave_both,
+        "torch.clear_autocast_cache": clearing_ours_too,
         "torch.amp.autocast_mode._cast": lambda cast: lambda value, _, dtype: cast(value, "cpu", dtype),
     }
-    # Where both devices cast, they cast alike, and torch's own kernel also caches the casts of weights.
-    kernels = {
-        name: policy
-        for names, policy in _POLICIES.items()
-        for name in names.split()
-        if (func := torch_private.operator_named(name)) and not torch_private.is_cast_whole(func, cpu)
+    kernels: dict[str, _Caster | None] = {
+        name: None for name in torch_private.autocast_operators("cpu") if not name.startswith(_FOURIER)
     }
-    with (
-        kernels_replaced("AutocastCPU", kernels | dict.fromkeys(_LEFT_ALONE.split(), _left_alone), _left_alone),
-        patched(wrappers),
-    ):
-        yield
+    kernels |= dict.fromkeys(torch_private.autocast_operators("cuda") | _CAST_INSIDE, caster)
+    try:
+        with kernels_replaced("AutocastCPU", kernels, _Caster(keeps_weights=False)), patched(wrappers):
+            yield
+    finally:
+        caster.forget_weights()

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from dl_depth.capture.attention import any_backend_on_cpu
 from dl_depth.capture.patches import patched
 from dl_depth.capture.sources import TORCH_FOLDER, is_own
 from dl_depth.hardware.attention import RECENT
@@ -124,8 +125,12 @@ class Redirection(TorchFunctionMode):
             wrappers["torch.cuda.__class__"] = self._with_twins(_CPU_TWINS, self.card)
             wrappers["torch.accelerator.__class__"] = self._with_twins(waits)
             wrappers["torch.set_default_tensor_type"] = lambda set_type: lambda kind: set_type(self._type(kind))
-        with patched(wrappers), self:
+        attention = any_backend_on_cpu(self._note_need) if self.target.type == "cpu" else nullcontext()
+        with patched(wrappers), attention, self:
             yield self
+
+    def _note_need(self) -> None:
+        self.was_needed = True
 
     def _with_twins(self, twins: dict[str, Any], card: Hardware | None = None) -> Callable[[Any], Any]:
         """torch's own code keeps the originals, since modules that it imports meanwhile would hold ours for good.

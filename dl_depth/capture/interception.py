@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from dl_depth.capture.attention import ATTENTION, describe_attention
 from dl_depth.capture.containers import Arguments
 from dl_depth.capture.devices import REDIRECTED, Redirection
 from dl_depth.capture.masks import MASKING_OPERATORS, MaskReader
@@ -160,6 +161,8 @@ class Interceptor(torch_private.OperatorMode):
         call.outputs = [result] if isinstance(result, torch.Tensor) else tensors_in([result])
         first = len(recorder.nodes)
         recorder.record(call)
+        if call.name == ATTENTION and len(recorder.nodes) > first:
+            recorder.nodes[-1] = recorder.nodes[-1]._replace(attention=describe_attention(call))
         if self.masks and call.name in MASKING_OPERATORS and len(recorder.nodes) > first:
             recorder.note_mask(self.masks.mask_of(call, recorder.value_of))
         return self._tap(call, range(first, len(recorder.nodes)), result) if self._tap else result

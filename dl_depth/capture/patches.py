@@ -7,8 +7,10 @@ import concurrent.futures  # noqa: F401 (a target)
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+
+from torch.library import fallthrough_kernel
 
 from dl_depth.operators import torch_private
 
@@ -35,7 +37,16 @@ PATCHES = {
     "torch.autocast.__init__": "Without a GPU, a block for CUDA forgets that it was enabled.",
     "torch.autocast.__enter__": "The model's `autocast('cuda')` must apply to the CPU, and ours must answer for CUDA.",
     "torch.autocast.__exit__": "The end of such a block.",
+    "torch.clear_autocast_cache": "The casts of weights that are made in place of CUDA's are dropped with torch's.",
     "torch.amp.autocast_mode._cast": "`custom_fwd` casts only the tensors that are on its device.",
+    "torch._C._set_sdp_use_flash": "The CPU's flash attention stands for each of a GPU's fused kernels.",
+    "torch._C._set_sdp_use_mem_efficient": "The CPU lacks this kernel.",
+    "torch._C._set_sdp_use_cudnn": "The CPU lacks this one too.",
+    "torch._C._set_sdp_use_math": "The CPU needs it for calls that a GPU would fuse.",
+    "torch._C._get_flash_sdp_enabled": "It must give the model's choice, and not what the CPU runs with.",
+    "torch._C._get_mem_efficient_sdp_enabled": "The same.",
+    "torch._C._get_cudnn_sdp_enabled": "The same.",
+    "torch._C._get_math_sdp_enabled": "The same.",
     "transformers.PreTrainedModel._check_and_adjust_attn_implementation": "Flash attention needs a package and a GPU.",
     # A forward pass
     "torch.no_grad.__enter__": "The pass has no gradients, so torch's switch cannot show the model's own blocks.",
@@ -46,7 +57,7 @@ PATCHES = {
     "torch.nn.attention.flex_attention.flex_attention_hop": "Compiled for a GPU, it is one fused kernel.",
     "torch.backends.mkldnn.enabled": "oneDNN would hide an LSTM's products and what it saves.",
     "AutogradCPU": "Dropout, attention and RMS norm save what they do on a GPU, and `einsum` is priced whole.",
-    "AutocastCPU": "CUDA's autocast keeps other operators in float32 than the CPU's.",
+    "AutocastCPU": "CUDA's autocast casts other operators than the CPU's, and some in other ways.",
 }
 _GONE: Any = object()
 _Kernel = Callable[..., Any]
@@ -64,11 +75,13 @@ def patched(wrappers: Mapping[str, Callable[[Any], Any]]) -> ExitStack:
         return stack.pop_all()
 
 
-@contextmanager
-def kernels_replaced(key: str, kernels: Mapping[str, _Kernel], otherwise: _Kernel) -> Iterator[None]:
-    """By the name of an aten overload. Each kernel takes that overload, and then its arguments.
+def kernels_replaced(
+    key: str, kernels: Mapping[str, _Kernel | None], otherwise: _Kernel
+) -> AbstractContextManager[None]:
+    """Replaces a dispatch key's kernels, by the name of an overload. Each takes that overload, then its arguments.
 
-    Calls from C++ and TorchScript reach them too. `otherwise` runs in other threads, and in place of NotImplemented.
+    None makes the key pass that overload on. Calls from C++ and TorchScript reach the kernels too. `otherwise` runs
+    in other threads, and in place of NotImplemented.
     """
     assert key in PATCHES, key
     thread = threading.get_ident()
@@ -77,11 +90,11 @@ def kernels_replaced(key: str, kernels: Mapping[str, _Kernel], otherwise: _Kerne
         result = kernel(func, *args, **kwargs) if threading.get_ident() == thread else NotImplemented
         return otherwise(func, *args, **kwargs) if result is NotImplemented else result
 
-    with torch_private.scoped_library("aten", "IMPL") as library:
-        for name, kernel in kernels.items():
-            if func := torch_private.operator_named(name):
-                library.impl(func, functools.partial(run, kernel, func), key)
-        yield
+    by_overload = {}
+    for name, kernel in kernels.items():
+        if func := torch_private.operator_named(name):
+            by_overload[func] = functools.partial(run, kernel, func) if kernel else fallthrough_kernel
+    return torch_private.kernels_registered(key, by_overload)
 
 
 @contextmanager

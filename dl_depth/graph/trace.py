@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from enum import Enum, IntEnum
 from typing import Any, NamedTuple
 
+from dl_depth.graph.attention import AttentionCall
 from dl_depth.graph.constants import Constant
 from dl_depth.graph.faults import Failure
 from dl_depth.graph.module_paths import is_within
@@ -132,6 +133,7 @@ class Node(Record, frozen=True, gc=False):
     options: Options = ()
     phase: Phase = Phase.FORWARD
     skipped: float = 0  # the share of its MACs that are masked, and that its kernel leaves out
+    attention: AttentionCall | None = None  # where it is still open whether CUDA would fuse it
 
     @property
     def operands(self) -> tuple[int, ...]:

@@ -4,10 +4,11 @@ import math
 from typing import NamedTuple
 
 from dl_depth.analysis.traffic import Cost, itemsize
+from dl_depth.graph.attention import AttentionCall
 from dl_depth.graph.settings import Convolution, Mix, Settings, Sliding
 from dl_depth.graph.shapes import Shape
 from dl_depth.graph.trace import Kind, Node, Trace
-from dl_depth.hardware.attention import Attention
+from dl_depth.hardware.attention import is_fused
 from dl_depth.hardware.cards import Hardware
 
 _TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (32, 128), (32, 32))
@@ -52,6 +53,7 @@ class Operation(NamedTuple):
     inputs: tuple[Tensor, ...]
     others: tuple[Tensor, ...]  # biases, masks and indices
     outputs: tuple[Tensor, ...]
+    attention: AttentionCall | None = None  # without it, attention is a fused kernel already
 
 
 class Kernel(NamedTuple):
@@ -66,11 +68,11 @@ def operation_of(trace: Trace, node: Node, cost: Cost) -> Operation:
         return tuple([Tensor((it := trace.values[number]).shape, it.dtype, it.strides) for number in numbers])
 
     operands = tensors(node.inputs), tensors(node.selectors + node.extras), tensors(node.outputs)
-    return Operation(node.op, node.kind, cost, node.settings, *operands)
+    return Operation(node.op, node.kind, cost, node.settings, *operands, node.attention)
 
 
 def kernels_of(operation: Operation, hardware: Hardware) -> list[Kernel]:
-    op, kind, (macs, moved, _), _, inputs, _, outputs = operation
+    op, kind, (macs, moved, _), _, inputs, _, outputs, _ = operation
     if not moved:
         return []
     if not outputs or not all(tensor.elements for tensor in outputs):
@@ -186,11 +188,10 @@ def _convolution(operation: Operation, sms: int | None) -> list[Kernel]:
 
 def _attention(operation: Operation, hardware: Hardware) -> list[Kernel]:
     (macs, moved, _), sms, has_mask = operation.cost, hardware.sms, bool(operation.others)
-    factors = query, key, value = operation.inputs[operation.op.endswith("backward") :][:3]
+    query, _, value = operation.inputs[operation.op.endswith("backward") :][:3]
     (queries, head), (keys, width) = query.shape[-2:], value.shape[-2:]
     heads = query.elements // (queries * head)
-    is_fused = Attention(query.dtype, query.shape, key.shape, value.shape, has_mask).is_fused(hardware.capability)
-    if is_fused and all(factor.inner_axis == -1 for factor in factors):
+    if operation.attention is None or is_fused(operation.attention, hardware.capability):
         padded = _rounded_up(queries, 64) * _rounded_up(keys, 64) * (_rounded_up(head, 32) + _rounded_up(width, 32))
         waste = padded / (queries * keys * (head + width)) if sms else 1
         if operation.op.endswith("backward"):  # the scores are computed once more
@@ -206,7 +207,7 @@ def _attention(operation: Operation, hardware: Hardware) -> list[Kernel]:
 
 
 def _without_products(operation: Operation, sms: int | None) -> list[Kernel]:
-    op, kind, (_, moved, _), settings, inputs, others, (result, *_) = operation
+    op, kind, (_, moved, _), settings, inputs, others, (result, *_), _ = operation
     data, largest = (*inputs, result)[0], max((*inputs, *operation.outputs), key=lambda tensor: tensor.elements)
     count, row = largest.elements, (1, *largest.shape)[-1]
     suffix = "_backward" * op.endswith(("backward", "backward_data"))

@@ -6,7 +6,7 @@ import operator
 from dl_depth.analysis.memory import live_bytes, peak_bytes, weight_bytes
 from dl_depth.analysis.traffic import itemsize
 from dl_depth.graph.trace import Kind, Node, Trace
-from dl_depth.hardware.attention import RECENT, Attention
+from dl_depth.hardware.attention import RECENT, is_fused
 from dl_depth.support.records import Record
 
 SMALLEST_CARD = 10**9  # bytes; a smaller size is a budget for tensors alone
@@ -82,9 +82,8 @@ def workspace_of(trace: Trace, node: Node) -> int:
 
 def _unfused_bytes(trace: Trace, node: Node, capability: float | None) -> int:
     """A forward pass has attention as one node. The math kernel holds its scores and their softmax, in float32."""
-    if node.op != "scaled_dot_product_attention":
+    call = node.attention
+    if call is None or is_fused(call, capability):
         return 0
-    query, key, value = (trace.values[number] for number in node.inputs)
-    call = Attention(query.dtype, query.shape, key.shape, value.shape, has_mask=bool(node.extras))
-    scores = math.prod(query.shape[:-1]) * key.shape[-2]
-    return 0 if call.is_fused(capability) else round(2 * scores * max(itemsize(query.dtype), 4))
+    scores = math.prod(trace.values[node.outputs[0]].shape[:-1]) * call.key[-2]
+    return round(2 * scores * max(itemsize(call.dtype), 4))

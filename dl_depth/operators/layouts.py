@@ -72,7 +72,7 @@ def sampled_layout(call: Invocation, data: torch.Tensor, axes: Container[int]) -
         return NotImplemented
     small = call.with_tensors(lambda it: shrunk(it, axes) if it.dim() == data.dim() else it)
     try:
-        result = call.operator.func(*small.args, **small.kwargs)
+        result = small.run_whole()
     except Exception:
         return None  # at full size, the kernel's message has the true shapes
 

@@ -13,6 +13,7 @@ import torch
 
 from dl_depth.graph.trace import Kind
 from dl_depth.operators import torch_private
+from dl_depth.operators.half_precision import ON_CUDA_IN_16_BITS, with_float32_fallback
 from dl_depth.operators.invocation import MAKERS, Entry, Invocation, Operator, Role, Work, tensors_in
 
 ENTRIES: dict[str, Entry] = {}
@@ -73,9 +74,10 @@ def operator_of(func: Any) -> Operator:
     entry = ENTRIES.get(name) or _entry_by_tags(name, signature)
     entry = OVERRIDES[name](entry) if name in OVERRIDES else entry
     is_view = (signature.is_view or "inplace_view" in signature.tags) and not signature.is_composite
+    may_lack_kernel = ON_CUDA_IN_16_BITS.fullmatch(name) and not signature.written
     return Operator(
         func=func,
-        kernel=signature.kernel,
+        kernel=with_float32_fallback(signature.kernel) if may_lack_kernel else signature.kernel,
         name=name,
         called_as=f"{name}.{signature.overload}",
         signature=signature,

@@ -3,7 +3,7 @@
 import copy
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 _KEY = torch._C.DispatchKey
 _COMPOSITE = _KEY.CompositeImplicitAutograd
@@ -23,7 +24,6 @@ PARSES_DEVICE = torch._C._nn._parse_to  # what `Module.to` calls
 keep_gpu_busy = torch.cuda._sleep  # for a number of cycles
 has_storage = torch._C._has_storage
 unobserved = torch._C.DisableTorchFunction  # a context in which torch functions skip the Python-level mode
-scoped_library = torch.library._scoped_library  # a context, at the end of which its kernels are removed
 packed_identity = hash  # each crossing into Python wraps the same packed weights in a new object, with the same hash
 
 
@@ -127,7 +127,65 @@ def callers_autocast() -> Autocast | None:
 
 def is_cast_whole(func: Any, autocast: Autocast) -> bool:
     """Whether autocast has cast this operator's operands already, and so leaves its parts alone."""
-    return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _AUTOCAST[autocast.device_type])
+    place = func.name(), _AUTOCAST[autocast.device_type]
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key(*place)
+    return has_kernel and not torch._C._dispatch_kernel_for_dispatch_key_is_fallthrough(*place)
+
+
+def autocast_operators(device_type: str) -> set[str]:
+    """Returns the full names of the overloads that have an autocast kernel for this device, in any library."""
+    return set(torch._C._dispatch_get_registrations_for_dispatch_key(f"Autocast{device_type.upper()}"))
+
+
+class CudaProbe(torch.Tensor):
+    """An empty tensor that claims to be on a GPU, in any build of torch. `answer` gets each operator on it."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    position: int | None  # of the operand that it stands for
+    answer: Callable[..., Any]
+
+    def __new__(cls, dtype: torch.dtype, position: int | None, answer: Callable[..., Any]) -> "CudaProbe":
+        data = torch.empty(0, dtype=dtype, device="cpu")
+        probe = torch.Tensor._make_subclass(cls, data, dispatch_device=True)
+        probe.position, probe.answer = position, answer
+        return probe
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.prim.device.default:
+            return torch.device("cuda", 0)
+        probe = next(item for item in tree_leaves((args, kwargs)) if isinstance(item, cls))
+        return probe.answer(func, args, kwargs or {})
+
+
+def run_cuda_autocast(func: Any, args: Any, kwargs: Any, lower_precision: torch.dtype) -> Any:
+    """Calls the kernel that CUDA's autocast has for this operator."""
+    earlier = torch.get_autocast_dtype("cuda")
+    torch.set_autocast_dtype("cuda", lower_precision)
+    try:
+        return func._op_dk(_KEY.AutocastCUDA, *args, **kwargs)
+    finally:
+        torch.set_autocast_dtype("cuda", earlier)
+
+
+def count_results(func: Any) -> int:
+    return len(func._schema.returns)
+
+
+def is_view_of_another(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+@contextmanager
+def kernels_registered(key: str, kernels: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Puts these kernels, by overload, over any that are registered for the dispatch key, in Python or in C++."""
+    with ExitStack() as stack:
+        libraries = {}
+        for func, kernel in kernels.items():
+            if func.namespace not in libraries:
+                libraries[func.namespace] = stack.enter_context(torch.library._scoped_library(func.namespace, "IMPL"))
+            libraries[func.namespace].m.impl(func.name(), key, kernel, False)
+        yield
 
 
 @contextmanager
@@ -275,6 +333,17 @@ def attention_by_products(*args: Any, **kwargs: Any) -> torch.Tensor:
     return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
 
 
+def attention_priority() -> list[str]:
+    """Returns the names of CUDA's attention kernels, in the order in which torch tries them."""
+    names = {0: "math", 1: "flash", 2: "mem_efficient", 3: "cudnn"}  # by the values of `SDPBackend`
+    return [names[number] for number in map(int, torch._C._get_sdp_priority_order()) if number in names]
+
+
+def attention_switch(backend: str) -> Callable[[bool], None]:
+    """Returns what `sdpa_kernel` and `enable_*_sdp` call to turn this kernel on or off."""
+    return getattr(torch._C, f"_set_sdp_use_{backend}")
+
+
 def implements_operators(kind: type[torch.Tensor]) -> bool:
     return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
 
@@ -326,9 +395,10 @@ def is_frozen(module: nn.Module) -> bool:
 
 
 def operator_named(name: str) -> Any:
-    """An aten overload such as `sum.dim_IntList`, or None if this torch lacks it."""
+    """Returns an overload such as `sum.dim_IntList` or `torchvision::nms`, or None if this torch lacks it."""
+    namespace, _, name = name.rpartition("::")
     packet, _, overload = name.partition(".")
-    return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+    return getattr(getattr(getattr(torch.ops, namespace or "aten"), packet, None), overload or "default", None)
 
 
 def autocast_for(block: Any, device_type: str) -> Any:

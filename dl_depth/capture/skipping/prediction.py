@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.parameter import is_lazy
 
+from dl_depth.capture.attention import allowed_backends
 from dl_depth.capture.skipping import deferral, storages
 from dl_depth.graph.shapes import Shape
 from dl_depth.graph.trace import MULTIPLYING, Kind
@@ -51,6 +52,7 @@ class Written(NamedTuple):
 
 
 _LEAVES = (Layout, Written)
+_ATTENTION = Kind.ATTENTION  # looking up a member of an enum is slow
 IS_VIEW = object()  # the prediction for an operator that, on these operands, touches no element
 
 
@@ -108,6 +110,8 @@ class Predictor(torch_private.OperatorMode):
         key = [operator.func, call.autocast, torch.get_default_dtype(), _hashable(call.args)]
         if call.kwargs:
             key.append(_hashable(call.kwargs.items()))
+        if operator.entry.kind is _ATTENTION:  # each kernel lays out its result in its own way
+            key.append(allowed_backends())
         if operator.signature.written:  # an operand may not overlap the result
             targets = {tensor.untyped_storage() for tensor in call.written}
             key += [tensor.storage_offset() if tensor.untyped_storage() in targets else None for tensor in call.tensors]

@@ -277,7 +277,7 @@ class SkippingRunner(RealRunner):
                 call.tensors[leaf.position].resize_(leaf.shape)  # as `out=` is
                 key = None
         results = [leaf if isinstance(leaf, Layout) else None for leaf in leaves]
-        recipe = recipe_for(call.operator.func, call.args, call.kwargs, results)
+        recipe = recipe_for(call.operator.kernel, call.args, call.kwargs, results)
         plan = answer, recipe._replace(autocast=call.autocast, multiplies=entry.kind in MULTIPLYING)
         if key:
             self._plans[key] = plan

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
+from dl_depth.capture.attention import describe_attention
 from dl_depth.capture.autocast import RECURRENT
 from dl_depth.capture.interception import Interceptor
 from dl_depth.capture.masks import MaskReader
 from dl_depth.capture.patches import kernels_replaced, patched
-from dl_depth.graph.shapes import dtype_name
 from dl_depth.graph.trace import Kind, Node
-from dl_depth.hardware.attention import Attention
+from dl_depth.hardware.attention import is_fused
 from dl_depth.operators import pricing, torch_private
 from dl_depth.operators.invocation import Invocation, Work, tensors_in
 from dl_depth.operators.registry import operator_of, works_of
@@ -29,6 +29,11 @@ _aten = torch.ops.aten
 
 def _is_dense(*tensors: torch.Tensor) -> bool:
     return all(each.layout is torch.strided and not each.is_nested and each.numel() for each in tensors)
+
+
+def _suit_attention(factors: tuple[torch.Tensor, ...]) -> bool:
+    """Returns whether they pass the checks that torch makes before it chooses a kernel. If not, it words the error."""
+    return len({factor.dtype for factor in factors}) == 1 and all(factor.dim() >= 2 for factor in factors)
 
 
 def _heads_inside(like: torch.Tensor) -> torch.Tensor:
@@ -145,27 +150,26 @@ class GpuKernels:
 
     def _attention(self, func: Any, *args: Any, **others: Any) -> Any:
         given = Invocation(operator_of(func), args, others)
-        factors = query, key, value = args[:3]
+        described = describe_attention(given)
+        factors = query, _, value = args[:3]
+        if described is None or not _suit_attention(factors):
+            return NotImplemented
         mask, p, is_causal = given["attn_mask"], given["dropout_p"], given["is_causal"]
-        if not _is_dense(*factors) or any(each.dim() != 4 or each.stride(-1) != 1 for each in factors):
-            return NotImplemented
-        same_heads = key.shape[1] == value.shape[1] and (others.get("enable_gqa") or query.shape[1] == key.shape[1])
-        if not same_heads or len({each.shape[0] for each in factors}) > 1 or len({it.dtype for it in factors}) > 1:
-            return NotImplemented
-        shapes, cuda = (query.shape, key.shape, value.shape), torch.backends.cuda
-        is_fused = Attention(dtype_name(query.dtype), *shapes, mask is not None, is_causal).is_fused(
-            self._capability, flash=cuda.flash_sdp_enabled(), efficient=cuda.mem_efficient_sdp_enabled()
-        )
+        has_fused_kernel = is_fused(described, self._capability)
         has_odd_mask = mask is not None and (mask.requires_grad or mask.dim() == 3)
-        if not is_fused or p or value.shape[-1] != query.shape[-1] or has_odd_mask:
+        if not has_fused_kernel or p or value.shape[-1] != query.shape[-1] or has_odd_mask:
             self.differing.add("attention")
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.where(mask, 0.0, query.new_full((), -math.inf))
-        if not is_fused:
+        if not has_fused_kernel:
             self.unfused[self.recorder.modules.running] = None
             return torch_private.attention_by_products(*factors, mask, p, is_causal, **others)
+        is_unbatched = query.dim() == 3
+        if is_unbatched:
+            factors = tuple(factor.unsqueeze(0) for factor in factors)
         call = Invocation(operator_of(func), (*factors, mask, p, is_causal), others)
-        return _FusedAttention.apply(*factors, mask, call, self, 0)
+        result = _FusedAttention.apply(*factors, mask, call, self, 0)
+        return result.squeeze(0) if is_unbatched else result
 
     def _flex(self, query: Any, key: Any, value: Any, _: Any, block_mask: Any, *__: Any) -> Any:
         """As `torch.compile` fuses it. Its result leaves out the mask and the change to the scores."""
@@ -179,8 +183,8 @@ class GpuKernels:
         return result, statistics, statistics
 
     def _rms_norm(self, func: Any, data: Any, shape: list[int], weight: Any = None, eps: float | None = None) -> Any:
-        is_fused = torch_private.operator_named("_fused_rms_norm_backward") is not None
-        if not is_fused or not _is_dense(data) or (weight is not None and weight.dtype != data.dtype):
+        has_kernel = torch_private.operator_named("_fused_rms_norm_backward") is not None
+        if not has_kernel or not _is_dense(data) or (weight is not None and weight.dtype != data.dtype):
             return NotImplemented
         self.differing.add("rms_norm")
         return _FusedRmsNorm.apply(data, weight, Invocation(operator_of(func), (data, shape, weight, eps), {}), self)

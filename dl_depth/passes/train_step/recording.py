@@ -2,12 +2,13 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 
 from dl_depth.analysis.memory import peak_bytes, weight_bytes
+from dl_depth.capture.autocast import RefusedByAutocast
 from dl_depth.capture.containers import Arguments, find_tensors
 from dl_depth.capture.devices import CPU
 from dl_depth.capture.failures import PassFailed
@@ -44,8 +45,12 @@ def first_step(turn: Turn, build: Build, batch: int | None = None) -> Recording:
     with model.prepared(build, lambda: model.make_inputs(module, model.fills)) as given:
         candidates = label_kinds(module, model.parameters_of(module), given, scores_of(model))
     for turn.labels in candidates:
-        with suppress(PassFailed):
+        try:
             return _longest_step(turn, build, batch)
+        except RefusedByAutocast:
+            raise  # without labels, the step would only leave out the loss that CUDA refuses
+        except PassFailed:
+            continue
     turn.labels = None
     return _longest_step(turn, build, batch)
 

@@ -13,7 +13,6 @@ from torch import nn
 import dl_depth
 from dl_depth.capture import devices, open_model
 from dl_depth.capture.skipping import storages
-from dl_depth.hardware.attention import Attention
 from dl_depth.passes.timing import latency
 
 NETS = """
@@ -246,20 +245,6 @@ def test_the_host_must_hold_a_model_that_is_built_for_a_gpu(refused, monkeypatch
     monkeypatch.setattr(devices, "parse_device", lambda _: torch.device("meta"))
     monkeypatch.setattr(devices, "memory_budget", lambda device: 10**7 if device.type == "cpu" else 10**12)
     assert "may be used on cpu" in refused("profile", "resnet18", "--device", "cuda")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("head", [6, 12, 16, 264])
-@pytest.mark.parametrize("heads", [2, 4])
-@pytest.mark.parametrize("has_mask", [False, True])
-def test_the_rule_for_fused_attention_is_torchs(dtype, head, heads, has_mask):
-    query, key = (torch.ones(1, count, 16, head, dtype=getattr(torch, dtype), device="cuda") for count in (4, heads))
-    mask, cuda = query.new_zeros(16, 16) if has_mask else None, torch.backends.cuda
-    call = cuda.SDPAParams(query, key, key, mask, 0.0, False, True)
-    capability = float("{}.{}".format(*torch.cuda.get_device_capability()))
-    ours = Attention(dtype, query.shape, key.shape, key.shape, has_mask).is_fused(capability)
-    assert ours == (cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")

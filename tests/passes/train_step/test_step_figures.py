@@ -7,7 +7,6 @@ import real_fsdp
 import real_steps
 import torch
 import torch.nn.functional as F
-from operator_list import all_operators
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -254,43 +253,6 @@ def test_amp_is_a_real_step_where_the_devices_agree():
     model, x = nn.Sequential(nn.Linear(32, 256), nn.ReLU(), nn.Linear(256, 4)), torch.randn(1024, 32)
     real = real_steps.real_peaks(model, [x], amp=torch.bfloat16)[1]
     assert step_of(model, x, amp="bfloat16").memory.peak_bytes == pytest.approx(real, rel=0.02)
-
-
-def test_amp_casts_as_cuda_does():
-    """torch's own CUDA autocast runs on fake tensors."""
-    from torch._subclasses.fake_tensor import FakeTensorMode
-
-    from dl_depth.capture import autocast
-
-    cases = [
-        lambda x: x.softmax(-1), lambda x: x.softmax(-1, torch.bfloat16), lambda x: x.sum(), lambda x: x.mean(),
-        lambda x: F.layer_norm(x, [4]), lambda x: F.group_norm(x, 1), lambda x: x**2, torch.exp, torch.rsqrt, F.gelu,
-        lambda x: x.float() @ x.float(), lambda x: F.interpolate(x, scale_factor=2), lambda x: x.cumsum(0),
-        lambda x: torch.addcmul(x, x.float(), x), lambda x: F.pad(x, (1, 1), "reflect"), lambda x: x.norm(),
-        lambda x: torch.einsum("abc,abc->ab", x.float(), x.float()), lambda x: x.double().exp(),
-    ]  # fmt: skip
-    with autocast.as_on_cuda(), torch.autocast("cpu", torch.bfloat16):
-        ours = [case(torch.ones(2, 4, 4, dtype=torch.bfloat16)).dtype for case in cases]
-    with FakeTensorMode(), dl_depth.capture.isolation.global_state_restored():
-        x = torch.ones(2, 4, 4, dtype=torch.bfloat16, device="cuda")
-        torch.set_autocast_enabled("cuda", True)
-        torch.set_autocast_dtype("cuda", torch.bfloat16)
-        assert ours == [case(x).dtype for case in cases]
-    with torch.autocast("cpu", torch.bfloat16):
-        assert torch.ones(2, dtype=torch.bfloat16).softmax(0).dtype == torch.bfloat16  # the CPU has its own lists back
-
-
-def test_the_autocast_lists_are_cudas():
-    from dl_depth.capture import autocast
-    from dl_depth.operators import torch_private
-
-    cuda = torch_private.Autocast("cuda", torch.float16)
-    listed = " ".join([autocast.LOWER_PRECISION, autocast.FLOAT32, autocast.FLOAT32_RESULT, autocast.WIDEST]).split()
-    ours = set(map(torch_private.operator_named, listed)) - {None}
-    aten = (func for func in all_operators() if func.namespace == "aten")
-    theirs = {func for func in aten if torch_private.is_cast_whole(func, cuda)}
-    unlisted = ("cudnn", "_thnn", "flash", "sqrth", "name", "binary_cross_entropy")  # CUDA refuses the last
-    assert [func for func in theirs ^ ours if not any(word in func.name() for word in unlisted)] == []
 
 
 @pytest.mark.parametrize("activation", [nn.SiLU, nn.Mish])
