@@ -1,8 +1,10 @@
 """The tensors inside whatever a model takes or returns."""
 
 import copy
-from collections import deque
+import inspect
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +15,7 @@ from dl_depth.support.errors import DlDepthError, did_you_mean
 
 T = TypeVar("T")
 _OPAQUE = (str, bytes, int, float, type(None), type, ModuleType, FunctionType, torch.ScriptObject)
+_CONTAINERS = (OrderedDict, dict, list, tuple, set, frozenset, deque)
 
 
 def find_tensors(root: Any, *, within_modules: bool = False) -> list[torch.Tensor]:
@@ -41,11 +44,45 @@ def keyed_tensors(root: Any, *, within_modules: bool = False) -> list[tuple[str,
 def _parts(item: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(item, Mapping):
         return item.items()
-    if isinstance(item, list | tuple | set | frozenset | deque):
-        return enumerate(item)
-    slots = [getattr(item, name, None) for kind in type(item).__mro__ for name in getattr(kind, "__slots__", ())]
-    named = getattr(item, "__dict__", {})
-    return [*named.items(), *enumerate(slots, len(named))]
+    if base := builtin_container(item):
+        return enumerate(base.__iter__(item))
+    named = attributes_of(item)
+    return [*named.items(), *enumerate(slot_values(item, slots_of(type(item))).values(), len(named))]
+
+
+def builtin_container(item: Any) -> Any:
+    """Returns the built-in container that this is an instance of, or None.
+
+    Its methods reach the true contents, whatever a subclass makes of them.
+    """
+    for base in _CONTAINERS:
+        if issubclass(type(item), base):
+            return base
+    return None
+
+
+def attributes_of(item: Any) -> dict[str, Any]:
+    """Returns the object's `__dict__`, or an empty one. Its `__getattr__`, which may raise anything, is never asked."""
+    try:
+        attributes = object.__getattribute__(item, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes if isinstance(attributes, dict) else {}
+
+
+def slots_of(kind: type) -> list[Any]:
+    """Returns the descriptors that `__slots__` has made. The fields of a class that is written in C are left out."""
+    members = [member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values()]
+    return [member for member in members if inspect.ismemberdescriptor(member)]
+
+
+def slot_values(item: Any, slots: list[Any]) -> dict[Any, Any]:
+    """Returns what each of these slots holds, by its descriptor, if it is set."""
+    values = {}
+    for slot in slots:
+        with suppress(AttributeError):
+            values[slot] = slot.__get__(item)
+    return values
 
 
 def cast_floats(root: T, dtype: torch.dtype | None) -> T:
@@ -53,8 +90,44 @@ def cast_floats(root: T, dtype: torch.dtype | None) -> T:
 
 
 def with_tensors(root: T, change: Callable[[torch.Tensor], torch.Tensor]) -> T:
-    """A copy of the containers, with each tensor replaced."""
-    return copy.deepcopy(root, {id(tensor): change(tensor) for tensor in find_tensors(root)})
+    """Returns a copy of the containers, with each tensor replaced."""
+    return _copied(root, {id(tensor): change(tensor) for tensor in find_tensors(root)})
+
+
+def _copied(item: Any, copies: dict[int, Any]) -> Any:
+    """Returns a deep copy, in which `copies` stand for the objects with those ids.
+
+    Many classes that hold a batch cannot be copied by `deepcopy`, as a dict whose `__getattr__` raises KeyError. Those
+    are put together from their parts, and what holds no tensor is shared.
+    """
+    with suppress(Exception):
+        return copy.deepcopy(item, dict(copies))  # a failure leaves halves of objects in the dict
+    if not find_tensors(item):
+        return item
+    kind, base = type(item), builtin_container(item)
+    if base in (tuple, frozenset):
+        twin = base.__new__(kind, [_copied(part, copies) for part in base.__iter__(item)])
+    else:
+        twin = copies[id(item)] = _blank(kind, base or object)
+    if base in (dict, OrderedDict):
+        for key, part in base.items(item):
+            base.__setitem__(twin, key, _copied(part, copies))
+    elif base in (list, set, deque):
+        base.__init__(twin, [_copied(part, copies) for part in base.__iter__(item)])
+    attributes_of(twin).update({name: _copied(part, copies) for name, part in attributes_of(item).items()})
+    for slot, part in slot_values(item, slots_of(kind)).items():
+        slot.__set__(twin, _copied(part, copies))
+    return twin
+
+
+def _blank(kind: type, base: Any) -> Any:
+    try:
+        return base.__new__(kind)
+    except TypeError as error:
+        raise DlDepthError(
+            f"Each pass gets a copy of the inputs, and a {kind.__name__} among them cannot be copied. "
+            "Give its tensors in a dict or a list."
+        ) from error
 
 
 class Arguments(NamedTuple):

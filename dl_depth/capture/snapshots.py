@@ -2,10 +2,9 @@
 
 import argparse
 import functools
-import inspect
+import operator
 import random
 import sys
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -15,7 +14,10 @@ import numpy as np
 import torch
 from torch import nn
 
+from dl_depth.capture.containers import attributes_of, builtin_container, slot_values, slots_of
+
 _ATOMS = (str, bytes, int, float, type(None), type, ModuleType, FunctionType)
+_ENTERED = (nn.Module, SimpleNamespace, argparse.Namespace, functools.partial)  # whichever package defines them
 
 
 def loose_tensors(model: nn.Module) -> list[torch.Tensor]:
@@ -37,6 +39,7 @@ class Snapshot:
         self.tensors: list[torch.Tensor] = []
         self._undo: list[Callable[[], Any]] = []
         self._packages = packages
+        self._slots: dict[type, list[Any]] = {}
         seen: dict[int, Any] = {}
         while roots:
             item = roots.pop()
@@ -60,17 +63,31 @@ class Snapshot:
             self._undo.append(functools.partial(item.setstate, item.getstate()))
         elif type(item) is np.ndarray and item.flags.writeable:
             self._undo.append(functools.partial(np.copyto, item, item.copy()))
-        if isinstance(item, tuple | frozenset):
-            return list(item)
-        if isinstance(item, dict | list | set | deque):
-            contents = _contents(item)
-            self._undo.append(lambda: _refill(item, contents))
-            return [*contents, *item.values()] if isinstance(item, dict) else contents
-        if not (isinstance(item, nn.Module | SimpleNamespace | argparse.Namespace) or self._is_helper(type(item))):
-            return []
-        slots = {name: getattr(item, name) for name in _slots(type(item)) if hasattr(item, name)}
-        self._undo += (functools.partial(object.__setattr__, item, name, value) for name, value in slots.items())
-        return [getattr(item, "__dict__", None), *slots.values()]
+        base = builtin_container(item)
+        if type(item) is base:
+            return self._save_contents(item, base, base)
+        is_entered = isinstance(item, _ENTERED) or self._is_helper(type(item))
+        # A library's container may keep an index that is not saved, so it is refilled by its own methods.
+        held = self._save_contents(item, base, base if is_entered else type(item)) if base else []
+        return held + self._save_attributes(item) if is_entered else held
+
+    def _save_contents(self, container: Any, base: Any, refiller: Any) -> list[Any]:
+        """Returns what a container holds. It is read by the methods of `base`, and refilled by those of `refiller`."""
+        contents = _contents(container, base)
+        if base not in (tuple, frozenset):
+            self._undo.append(functools.partial(_refill, container, contents, base, refiller))
+        return contents
+
+    def _save_attributes(self, item: Any) -> list[Any]:
+        """Returns what an object's attributes hold."""
+        kind = type(item)
+        if kind not in self._slots:
+            self._slots[kind] = slots_of(kind)
+        values = slot_values(item, self._slots[kind])
+        if self._slots[kind]:
+            self._undo.append(functools.partial(_reset_slots, item, self._slots[kind], values))
+        bound = [item.func, item.args, item.keywords] if isinstance(item, functools.partial) else []
+        return [attributes_of(item), *values.values(), *bound]
 
     def _save_tensor(self, tensor: torch.Tensor) -> list[Any]:
         if nn.parameter.is_lazy(tensor):
@@ -97,28 +114,32 @@ class Snapshot:
         return package in self._packages or package == "__main__" or not is_installed
 
 
-def _slots(kind: type) -> list[str]:
-    members = ((name, member) for base in kind.__mro__ for name, member in vars(base).items() if name[:2] != "__")
-    return [name for name, member in members if inspect.ismemberdescriptor(member)]
+def _reset_slots(item: Any, slots: list[Any], values: dict[Any, Any]) -> None:
+    for slot in slot_values(item, slots).keys() - values.keys():
+        slot.__delete__(item)
+    for slot, value in values.items():
+        slot.__set__(item, value)
 
 
-def _contents(container: Any) -> list[Any]:
-    """For a dict, its keys and values in turn."""
-    return [part for pair in container.items() for part in pair] if isinstance(container, dict) else list(container)
+def _contents(container: Any, base: Any) -> list[Any]:
+    """Returns a container's items, or a dict's keys and values in turn."""
+    if issubclass(base, dict):
+        return [part for pair in base.items(container) for part in pair]
+    return list(base.__iter__(container))
 
 
-def _refill(container: Any, contents: list[Any]) -> None:
-    now = _contents(container)
-    if len(now) == len(contents) and all(map(lambda one, other: one is other, now, contents)):
+def _refill(container: Any, contents: list[Any], base: Any, refiller: Any) -> None:
+    now = _contents(container, base)
+    if len(now) == len(contents) and all(map(operator.is_, now, contents)):
         return
-    container.clear()
-    if isinstance(container, dict):
+    refiller.clear(container)
+    if issubclass(base, dict):
         for key, value in zip(contents[::2], contents[1::2], strict=True):
-            container[key] = value
-    elif isinstance(container, set):
-        container.update(contents)
+            refiller.__setitem__(container, key, value)
+    elif base is set:
+        refiller.update(container, contents)
     else:
-        container.extend(contents)
+        refiller.extend(container, contents)
 
 
 @contextmanager
