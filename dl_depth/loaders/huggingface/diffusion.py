@@ -16,6 +16,7 @@ from dl_depth.loaders.huggingface.inputs import setting
 from dl_depth.support.arguments import refuse_dotted
 from dl_depth.support.errors import DlDepthError, did_you_mean, import_extra
 
+_SCHEME = "quantization_config"
 _PROMPT_TOKENS = 77
 # Where the config has no size: an image of 512 pixels, or its latent.
 _PIXELS, _LATENT = 512, 64
@@ -35,23 +36,34 @@ def from_diffusers(reference: str, settings: dict[str, Any], args: dict[str, Any
             f"diffusers {diffusers.__version__} has no model class {settings['_class_name']!r}, and dldepth never runs "
             "code from a hub. Upgrade diffusers, or save the model's code and pass it as file.py:build."
         )
+    scheme, notes = _scheme(settings, args), []
+    args = {name: value for name, value in args.items() if name.partition(".")[0] != _SCHEME}
     refuse_dotted(args)
-    known = inspect.signature(model_class).parameters
-    for name in sorted(args.keys() - known.keys()):
+    known = [*inspect.signature(model_class).parameters, _SCHEME]
+    for name in sorted(args.keys() - set(known)):
         raise DlDepthError(f"The config of {reference} has no {name!r}.{did_you_mean(name, known, 3)}")
-    scheme, notes = settings.get("quantization_config"), []
     # An argument would lose to a default that the file only records as such.
-    settings = {
-        key: value for key, value in settings.items() if key not in ("quantization_config", "_use_default_values")
-    }
+    settings = {key: value for key, value in settings.items() if key not in (_SCHEME, "_use_default_values")}
 
     def build() -> nn.Module:
         model = model_class.from_config(copy.deepcopy(settings | args))  # type: ignore[attr-defined]
         if scheme:
-            notes.append(quantization.declare(model, scheme))
+            notes.append(quantization.declare(model, scheme, spares_head=False))
         return model
 
     return Loaded(f"hf:{reference}", build, _default_inputs, complete_inputs=_complete, notes=notes)
+
+
+def _scheme(settings: dict[str, Any], args: dict[str, Any]) -> Any:
+    """Returns the `quantization_config`. A dict or a dotted key among the arguments changes that of the file."""
+    in_file = settings.get(_SCHEME)
+    given = args.get(_SCHEME, {})
+    if not isinstance(given, dict):
+        return given  # None takes the file's away
+    dotted = {name.removeprefix(f"{_SCHEME}."): value for name, value in args.items() if name.startswith(f"{_SCHEME}.")}
+    if not given and not dotted:
+        return in_file
+    return (in_file if isinstance(in_file, dict) else {}) | given | dotted
 
 
 def _first(value: Any) -> Any:

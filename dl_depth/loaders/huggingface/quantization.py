@@ -41,12 +41,15 @@ class Matrix(NamedTuple):
         return any(_matches(pattern, self.name) for pattern in patterns or ())
 
 
-def declare(model: nn.Module, settings: Any) -> str:
-    """Marks each quantized parameter with its size, and returns a note for the report."""
+def declare(model: nn.Module, settings: Any, *, spares_head: bool = True) -> str:
+    """Marks each quantized parameter with its size, and returns a note for the report.
+
+    transformers `spares_head`. diffusers quantizes its last layer like any other.
+    """
     settings = settings if isinstance(settings, dict) else {}
     is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
     method = str(settings.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else "an unnamed scheme")).lower()
-    matrices = list(_matrices(model))
+    matrices = list(_matrices(model, head_of(model) if spares_head else None))
     try:
         sizes = [_SCHEMES[method](matrix, settings) for matrix in matrices]
     except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError, re.error):
@@ -84,8 +87,7 @@ def _least_capability(method: str, matrix: Matrix, settings: Settings) -> float:
     return _PACKED_FROM.get(method, 0)
 
 
-def _matrices(model: Any) -> Iterator[Matrix]:
-    head = head_of(model)
+def _matrices(model: Any, head: nn.Module | None) -> Iterator[Matrix]:
     has_towers = hasattr(model, "get_decoder") and hasattr(model.config, "text_config")
     decoder = set((model.get_decoder() if has_towers else model).modules())
     tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
