@@ -1,3 +1,4 @@
+import itertools
 import math
 import pkgutil
 
@@ -597,3 +598,25 @@ def test_one_hot_spikes_stay_local():
 
     model = Net(forward, a=nn.Conv2d(8, 8, 3, padding=1), b=nn.Conv2d(8, 8, 3, padding=1))
     assert dl_depth.profile(model, ["1x8x16x16"]).receptive_field.size == [5, 5]
+
+
+@pytest.mark.parametrize("is_pooled", [False, True])
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_the_widest_output_decides_whichever_runs_last(order, is_pooled):
+    """The stem sees 3 pixels at stride 2. Two more such layers see 3 + 2 * 2 + 2 * 4, and a 5x5 sees 3 + 4 * 2."""
+
+    def forward(model, x):
+        x = model.stem(x)
+        maps = {index: model.heads[index](x) for index in order}
+        return [maps[index].mean((2, 3)) if is_pooled else maps[index] for index in range(3)]
+
+    heads = nn.ModuleList([conv(kernel=1), nn.Sequential(conv(stride=2), conv(stride=2)), conv(kernel=5)])
+    field = dl_depth.profile(Net(forward, stem=conv(3, stride=2), heads=heads), ["1x3x64x64"]).receptive_field
+    assert (field.size, field.stride, field.global_context) == ([15, 15], [8, 8], False)
+
+
+def test_outputs_of_equal_area_give_one_figure_in_either_order():
+    tall, wide = nn.Conv2d(3, 3, (5, 1)), nn.Conv2d(3, 3, (1, 5))
+    for first, second in ((tall, wide), (wide, tall)):
+        model = Net(lambda model, x: (model.first(x), model.second(x)), first=first, second=second)
+        assert dl_depth.profile(model, ["1x3x16x16"]).receptive_field.size == [5, 1]

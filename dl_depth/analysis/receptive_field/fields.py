@@ -1,5 +1,7 @@
 """Receptive fields, following each axis of the input through the graph."""
 
+import math
+
 from dl_depth.analysis.masks import masked_products
 from dl_depth.analysis.receptive_field import axes, rules
 from dl_depth.analysis.receptive_field.axes import Axis, Field, Origin
@@ -20,6 +22,12 @@ class ReceptiveField(Record, frozen=True):
     stride: list[int | float] | None = None
     global_context: bool = False
     exceeds_input: bool = False
+
+
+def _width(field: ReceptiveField) -> tuple[object, ...]:
+    """Returns a key that ranks fields by area. Its other parts settle ties, so that the order of lines never does."""
+    size = field.size or []
+    return math.prod(size), size, field.stride or [], field.global_context, field.exceeds_input
 
 
 class ReceptiveFields:
@@ -58,17 +66,41 @@ class ReceptiveFields:
         return figure
 
     def of_model(self) -> ReceptiveField:
-        """That of the last feature map on the way to an output, before global pooling or flattening."""
+        """Returns the widest field among the last feature maps of the outputs, before global pooling or flattening.
+
+        Only the maps with the most spatial axes count, since one with fewer has been pooled along the others.
+        """
         trace = self._trace
-        needed = trace.reaching(as_data=True)
-        fields, values = self._fields, trace.values
-        latest = {(id(fields[value]), values[value].shape): value for value in sorted(needed)}
-        _, count, last = max(((*self._count_map_axes(value), value) for value in latest.values()), default=(0, 0, 0))
-        if not count:
+        axis_counts = self._axis_counts(trace.reaching(as_data=True))
+        most_axes = max(axis_counts.values(), default=(0, 0))
+        _, spatial_axes = most_axes
+        if not spatial_axes:
             return ReceptiveField(global_context=any(self.of(value).global_context for value in trace.outputs))
-        if any(self._is_lost_map(value, count) for value in needed if value > last):
-            return self.of(last)._replace(global_context=True)
-        return self.of(last)
+        maps = {value for value, counts in axis_counts.items() if counts == most_axes}
+        endings = self._back_from_outputs(until=maps)
+        widest = max(map(self.of, endings & maps), key=_width)
+        if any(self._is_lost_map(value, spatial_axes) for value in endings - maps):
+            return widest._replace(global_context=True)
+        return widest
+
+    def _axis_counts(self, values: set[int]) -> dict[int, tuple[int, int]]:
+        """Returns `_count_map_axes` of each value, worked out once for each distinct field and shape."""
+        by_layout: dict[tuple[int, Shape], tuple[int, int]] = {}
+        counts = {}
+        for value in values:
+            layout = id(self._fields[value]), self._trace.values[value].shape
+            if layout not in by_layout:
+                by_layout[layout] = self._count_map_axes(value)
+            counts[value] = by_layout[layout]
+        return counts
+
+    def _back_from_outputs(self, until: set[int]) -> set[int]:
+        """Returns the values met on the way back from the outputs, up to the first of `until` on each route."""
+        met = set(self._trace.outputs)
+        for node in reversed(self._trace.nodes):
+            if any(value in met and value not in until for value in node.outputs):
+                met.update(node.inputs)
+        return met
 
     def _is_lost_map(self, number: int, count: int) -> bool:
         """Whether a value without `count` axes that we could follow looks like a map of that many all the same."""
