@@ -9,7 +9,7 @@ A *stack* is the blocks of one stage whose names differ only in a last number, a
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from operator import attrgetter
 
 from dl_depth.analysis.layers import Layer
@@ -17,6 +17,7 @@ from dl_depth.graph.module_paths import ancestors, is_within
 from dl_depth.support.records import Record, grouped
 
 FEWEST_REPEATS = 3
+_MOST_LISTED = 4  # numbers or ranges in a label
 _LISTS = ("Sequential", "ModuleList", "ModuleDict")
 
 
@@ -67,6 +68,24 @@ class Blocks(Record, frozen=True):
         """How often each distinct block stands, by the path of its first."""
         return Counter(block.like for block in self.blocks.values())
 
+    def folded(self, costs: Mapping[str, Hashable], stacks: Iterable[str]) -> dict[str, list[str]]:
+        """Returns the names in `costs`, in groups of counterparts that cost the same, under a label for each group.
+
+        That is `layers.*.mlp x12` if all the counterparts are equal, and otherwise as in `layers.2,5,8.attn x3`.
+        """
+        groups = {}
+        for role, counterparts in grouped(costs, lambda name: self.starred(name, stacks)).items():
+            for names in grouped(counterparts, costs.__getitem__).values():
+                if len(names) == 1:
+                    groups[names[0]] = names
+                elif len(names) == len(counterparts):
+                    groups[f"{role} x{len(names)}"] = names
+                else:
+                    before, _, after = role.partition("*")
+                    numbers = [int(name.removeprefix(before).removesuffix(after)) for name in names]
+                    groups[f"{before}{_listed_numbers(numbers)}{after} x{len(names)}"] = names
+        return groups
+
     def starred(self, name: str, stacks: Iterable[str]) -> str:
         """The name that a layer shares with its counterparts, as `layers.*.mlp.up`, if it is in one of these stacks."""
         path = self.holding(name)
@@ -91,6 +110,24 @@ def spanning(names: Sequence[str]) -> str:
     """
     columns = zip(*(re.split("([0-9]+)", name) for name in names), strict=True)
     return "".join(own[0] if len(set(own)) == 1 else f"{min(own, key=int)}-{max(own, key=int)}" for own in columns)
+
+
+def _listed_numbers(numbers: Iterable[int]) -> str:
+    """Returns the numbers in order, with runs as ranges, and without the middle of a long list.
+
+    >>> _listed_numbers([0, 1, 2, 5]), _listed_numbers(range(0, 48, 2))
+    ('0-2,5', '0,2,..,46')
+    """
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][-1] + 1 == number:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    if len(parts) > _MOST_LISTED:
+        parts = [*parts[:2], "..", parts[-1]]
+    return ",".join(parts)
 
 
 def _stack_of(path: str) -> str | None:

@@ -110,7 +110,10 @@ def _repeated_stacks(report: Report, costs: list[LayerCost]) -> set[str]:
 
 
 def _roles(report: Report, stacks: set[str]) -> list[LayerCost]:
-    """A role is the same child of every block in a stack, such as all the MLPs of a transformer."""
+    """Returns the cost of each role: the same child in the blocks of a stack, wherever it costs the same.
+
+    All the MLPs of a transformer are one role, but its windowed and its global attention are two.
+    """
 
     @functools.cache
     def child(module: str) -> str:
@@ -118,10 +121,13 @@ def _roles(report: Report, stacks: set[str]) -> list[LayerCost]:
         is_in_a_stack = path and report.blocks.blocks[path].stack in stacks
         return ".".join(module.split(".")[: path.count(".") + 2]) if path and is_in_a_stack else module
 
-    children, costs = grouped(report.layers, lambda layer: child(layer.module) or layer.label), []
-    for role, names in grouped(children, lambda name: report.blocks.starred(name, stacks)).items():
+    children = grouped(report.layers, lambda layer: child(layer.module) or layer.label)
+    alone = {name: _cost(report, name, name, layers) for name, layers in children.items()}
+    figures = {name: (cost.macs, cost.params, cost.activation_bytes) for name, cost in alone.items()}
+    costs = []
+    for label, names in report.blocks.folded(figures, stacks).items():
         cost = _cost(report, names[0], names[0], [layer for name in names for layer in children[name]])
-        costs.append(cost._replace(module=role, name=f"{role} x{len(names)}" if len(names) > 1 else names[0]))
+        costs.append(cost._replace(module=report.blocks.starred(names[0], stacks), name=label))
     return costs
 
 

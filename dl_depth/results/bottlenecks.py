@@ -103,6 +103,15 @@ class Bottlenecks(Result, frozen=True, kw_only=True):
     is_decoding: bool = False  # the figures are those of one more token after the inputs
 
     def by_repeats(self, rows: Sequence[Row]) -> dict[str, list[Row]]:
-        """Rows by name, with the counterparts in a stack under one, such as `layers.*.mlp.up x32`."""
-        groups = grouped(rows, lambda row: self.structure.starred(row.name, self.stacks))
-        return {f"{name} x{len(own)}" if len(own) > 1 else own[0].name: own for name, own in groups.items()}
+        """Returns rows by name, with counterparts that do equal work under one, such as `layers.*.mlp.up x32`.
+
+        Times are no guide to that, since measured ones always differ.
+        """
+        by_name = grouped(rows, lambda row: row.name)
+        output_bytes = {cost.name: cost.activation_bytes for cost in self.by_memory}
+        work = {}
+        for name, calls in by_name.items():
+            moved = sum(row.bytes_moved for row in calls if isinstance(row, LayerRoofline))
+            work[name] = sum(row.macs for row in calls), output_bytes.get(name), moved
+        groups = self.structure.folded(work, self.stacks)
+        return {label: [row for name in names for row in by_name[name]] for label, names in groups.items()}

@@ -85,12 +85,18 @@ class _Folder:
 
 
 def _likeness(box: Box) -> Hashable:
-    """Blind to how many channels come in, so that the layers of a dense block fold."""
+    """Returns what is equal for boxes that may be drawn as one.
+
+    It is blind to how many channels come in, so that the layers of a dense block fold. It is not blind to how far
+    attention reaches, which changes its cost and no shape of a block's.
+    """
     if box.mark or box.kind in ("input", "output"):
         return box
+    map_size = tuple((box.shape or [])[2:])
+    attention_macs = sum(layer.macs for layer in box.layers if layer.kind in ("attention", "matmul"))
     if box.kind == "module":
-        return tuple(box.after), len(box.layers), tuple((box.shape or [])[2:]), box.layers[-1].params
-    return box.title, tuple((box.shape or [])[2:]), tuple(box.after if box.kind != "merge" else ())
+        return tuple(box.after), len(box.layers), map_size, attention_macs, box.layers[-1].params
+    return box.title, map_size, attention_macs, tuple(box.after if box.kind != "merge" else ())
 
 
 def _longest_repeat(children: list[list[Box]], likeness: list[tuple[Hashable, ...]], at: int) -> tuple[int, int, bool]:
