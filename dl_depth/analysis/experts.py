@@ -92,15 +92,31 @@ class _Dataflow:
         return None
 
     def parameter_behind(self, value: int) -> int | None:
-        """The parameter's own value, if this one is only a rearranged or picked part of it."""
+        """Returns the parameter's value, if this one is a rearranged or picked part of it, perhaps plus an adapter."""
         values, nodes = self.trace.values, self.trace.nodes
         while values[value].parameter is None:
             producer = values[value].producer
             node = None if producer is None else nodes[producer]
-            if node is None or node.kind not in (*REARRANGING, Kind.GATHER) or not node.inputs:
+            if node is None or not node.inputs:
                 return None
-            value = node.inputs[0]
+            if node.kind in (*REARRANGING, Kind.GATHER):
+                value = node.inputs[0]
+            elif (adapted := self._adapted_weight(node)) is not None:
+                value = adapted
+            else:
+                return None
         return value
+
+    def _adapted_weight(self, node: Node) -> int | None:
+        """Returns the parameter's value to which this node adds a change that no input affects, as LoRA does."""
+        values = self.trace.values
+        if node.kind not in (Kind.SUM, Kind.PRODUCT) or self.varying(node.operands):
+            return None
+        terms = node.inputs if node.kind is Kind.SUM else node.extras
+        shape = values[node.outputs[0]].shape
+        return next(
+            (term for term in terms if values[term].parameter is not None and values[term].shape == shape), None
+        )
 
     def weights_read(self, indices: Iterable[int]) -> set[int]:
         operands = (value for index in indices for value in self.trace.nodes[index].operands)
