@@ -40,5 +40,8 @@ def least_peak_bytes(trace: Trace) -> int:
     homes = [value.allocation for value in trace.values]
     last = {homes[value]: index for index, node in enumerate(trace.nodes) for value in node.operands + node.outputs}
     last.update((homes[value], len(trace.nodes) - 1) for value in trace.outputs)
-    lifetimes = ((nbytes, born, last.get(home, born)) for home, (nbytes, born, _) in enumerate(trace.allocations))
-    return peak_bytes(trace, lifetimes)
+    lifetimes = [(nbytes, born, last.get(home, born)) for home, (nbytes, born, _) in enumerate(trace.allocations)]
+    if all(nbytes >= 0 for nbytes, _, _ in lifetimes):
+        return peak_bytes(trace, lifetimes)
+    # A tensor that takes the place of an older one is cheaper to keep than to count until its last read.
+    return min(peak_bytes(trace), peak_bytes(trace, [lifetime for lifetime in lifetimes if lifetime[0] >= 0]))

@@ -145,6 +145,11 @@ class Recorder:
         allocation = contents.allocation if contents is not None and contents() is storage else None
         return allocation is not None and allocation >= len(self._inputs)
 
+    def value_in(self, storage: torch.UntypedStorage) -> int | None:
+        """Returns the value that a storage holds now, or None if the pass has not met it."""
+        contents = self._storages.get(id(storage))
+        return contents.latest if contents is not None and contents() is storage else None
+
     def watch(self, tensor: torch.Tensor) -> None:
         """Code outside torch is about to get this tensor's memory, and may write its own results there."""
         if tensor.is_floating_point() and is_plain(tensor):

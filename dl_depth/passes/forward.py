@@ -10,6 +10,7 @@ from dl_depth.capture import containers, devices
 from dl_depth.capture.constants import ConstantReader, state_shapes
 from dl_depth.capture.containers import Arguments
 from dl_depth.capture.failures import BuiltDifferently, PassFailed, Weightless, is_about_shapes
+from dl_depth.capture.held_tensors import HeldTensors
 from dl_depth.capture.integers import Fills, with_valid_integers
 from dl_depth.capture.interception import Interceptor
 from dl_depth.capture.masks import MaskReader
@@ -61,15 +62,17 @@ def record_call(
     Those end with what `effects` gives, which is called with the module's result.
     """
     recorder.earlier_paths = model.earlier_paths
+    held = HeldTensors(module, recorder)
     try:
-        result = interceptor.record(recorder, arguments, lambda: model.forward(module, arguments, recorder))
+        with held.noting_assignments():
+            result = interceptor.record(recorder, arguments, lambda: model.forward(module, arguments, recorder))
     except PassFailed as failure:
         failure.trace = recorder.finish([], failure=str(failure))
         raise
     model.names_a_gpu |= interceptor.functions.was_needed
     keyed = containers.keyed_tensors(result) + effects(result)
     outputs = [tensor for _, tensor in keyed]
-    return recorder.finish(outputs, keys=[key for key, _ in keyed]), outputs
+    return held.added_to(recorder.finish(outputs, keys=[key for key, _ in keyed])), outputs
 
 
 class _Attempts:

@@ -22,6 +22,7 @@ from dl_depth.support.units import (
 )
 
 Fact = tuple[str, str | Text | Histogram]
+_SLIGHT_SHARE = 0.01  # of the other memory; the statistics of batch norms seldom reach it
 _LAYER_WORDS = {"convolution": "convolutional", "lookup": "look-up"}
 _MAC_WORDS = {"convolution": "convolutions", "matmul": "other products", "filter": "fixed filters"}
 
@@ -36,20 +37,14 @@ def _once(sizes: list[Any]) -> list[Any]:
 
 def facts(report: Report, *, in_full: bool) -> Facts:
     rows = _cost_facts(report, in_full) + _depth_facts(report.depth, in_full)
-    field, memory = report.receptive_field, report.memory
+    field = report.receptive_field
     # In a sequence of tokens that are all mixed, the width of a short convolution says nothing.
     is_of_tokens = report.macs.per_token and field.global_context and len(field.size or ()) == 1
     if field.size and field.stride and not is_of_tokens:
         remarks = ", wider than the input" if field.exceeds_input else ""
         remarks += ", with global context" if field.global_context else ""
         rows.append(("Receptive field", f"{show_shape(field.size)}, stride {show_shape(_once(field.stride))}{remarks}"))
-    weights, activations = show_bytes(memory.weight_bytes), show_bytes(memory.peak_activation_bytes)
-    weights = weights if memory.weights_known else "an unknown size"
-    if memory.cache_bytes:
-        remark = f" ({show_bytes(memory.cache_bytes)} is cache)"
-    else:  # a config may turn the cache off, and decoding turns it on
-        remark = f", {show_bytes(report.decode.cache_bytes)} of cache" if report.decode else " at inference"
-    rows.append(("Memory", f"{weights} of weights, {activations} of activations{remark}"))
+    rows.append(("Memory", _memory(report)))
     if step := report.decode:
         cost = f"{'' if step.complete else 'at least '}{show_macs(step.macs)}"
         rows.append(("Next token", cost))
@@ -59,6 +54,23 @@ def facts(report: Report, *, in_full: bool) -> Facts:
     if report.gradients:
         rows.append(("Gradient depth", show_depth(report.gradients.gradient_depth.value)))
     return Facts(rows)
+
+
+def _memory(report: Report) -> str:
+    """Returns the sizes of the weights, of the buffers unless they are slight, and of the activations."""
+    memory = report.memory
+    parts = [f"{show_bytes(memory.weight_bytes) if memory.weights_known else 'an unknown size'} of weights"]
+    buffers = memory.buffer_bytes + memory.attribute_bytes
+    if buffers > _SLIGHT_SHARE * (memory.weight_bytes + memory.peak_activation_bytes):
+        parts.append(f"{show_bytes(buffers)} of buffers")
+    parts.append(f"{show_bytes(memory.peak_activation_bytes)} of activations")
+    if memory.cache_bytes:
+        remark = f" ({show_bytes(memory.cache_bytes)} is cache)"
+    elif report.decode:  # a config may turn the cache off, and decoding turns it on
+        remark = f", {show_bytes(report.decode.cache_bytes)} of cache"
+    else:
+        remark = " at inference"
+    return ", ".join(parts) + remark
 
 
 def _cost_facts(report: Report, in_full: bool) -> list[Fact]:

@@ -57,6 +57,7 @@ class Memory(Record, frozen=True):
     weights_known: bool = True  # if not, `weight_bytes` is their size before an unknown quantization
     cache_bytes: int | None = None  # the part of the activations that the pass returns as its cache
     least_activation_bytes: int | None = None  # the peak if each tensor were freed at its last read
+    attribute_bytes: int = 0  # of tensors that modules hold as plain attributes, such as a pruned `weight`
 
 
 class Module(Record, frozen=True):

@@ -49,18 +49,29 @@ def _bytes_in_8_bits(weight: Weight) -> int:
 
 
 def weights_of(trace: Trace) -> list[Weight]:
-    """Under an adapter, a weight stays quantized. One that is trained cannot."""
-    gradients, found = dict(trace.gradients), {}
-    for number, value in enumerate(trace.values):
+    """Returns each parameter's size and gradient. Under an adapter a weight stays quantized; a trained one cannot."""
+    # By name, since a parameter is another value once the pass has assigned to its `.data`.
+    gradients, found = dict(zip(trace.output_keys[1:], trace.outputs[1:], strict=True)), {}
+    for value in trace.values:
         if value.parameter is not None:
             own = trace.parameters[value.parameter]
             nbytes = round(own.elements * (own.element_bytes + own.unpacking_bytes * own.trainable))
-            home = trace.values[gradients[number]].allocation if number in gradients else None
+            home = trace.values[gradients[own.name]].allocation if own.name in gradients else None
             gradient = None if home is None else trace.allocations[home]
             gradient_bytes = gradient and min(gradient.nbytes, nbytes or gradient.nbytes)
             rows = (*value.shape, 1)[0]
             found[value.parameter] = Weight(own.name, nbytes, rows, value.dtype, gradient_bytes, gradient, own.elements)
     return list(found.values())
+
+
+def whole_gradient_bytes(trace: Trace, settings: StepSettings) -> int | None:
+    """Returns the size of the undivided gradients if shards accumulate them, and otherwise None.
+
+    Each GPU holds those too in a loop that calls `set_requires_gradient_sync(False)` for all batches but the last.
+    """
+    if settings.shards == 1 or settings.accumulate == 1:
+        return None
+    return sum(weight.gradient_bytes or 0 for weight in weights_of(trace))
 
 
 class Timeline:
