@@ -8,7 +8,7 @@ import weakref
 
 import torch
 import torch.distributed as dist
-from real_steps import optimizer_for, step
+from real_steps import loss_of, optimizer_for, step
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -46,7 +46,7 @@ class LiveBytes(TorchDispatchMode):
         return result
 
 
-def peak(ranks, width, blocks, rows, optimizer, amp, batches):
+def peak(ranks, width, blocks, rows, optimizer, amp, batches, reduces_once=False):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -57,7 +57,12 @@ def peak(ranks, width, blocks, rows, optimizer, amp, batches):
     peaks = []
     with LiveBytes() as live:
         for _ in range(4):
-            step(model, inputs, stepper, batches=batches)
+            if reduces_once:  # as Trainer and accelerate accumulate
+                model.set_requires_gradient_sync(False)
+                for _ in range(batches - 1):
+                    loss_of(model(*inputs)).backward()
+                model.set_requires_gradient_sync(True)
+            step(model, inputs, stepper, batches=1 if reduces_once else batches)
             peaks.append(live.peak)
             live.peak = 0
     return min(peaks[1:])  # on a busy machine, gloo's threads may free a buffer late

@@ -4,7 +4,7 @@ from dl_depth.graph.shapes import Input, is_tokens, show_shape
 from dl_depth.hardware.needs import Needs
 from dl_depth.render.document import Block, Facts, Text, Tone
 from dl_depth.results.report import ContextFit, Report
-from dl_depth.results.train_step import BatchFit, Remedy, TrainStep
+from dl_depth.results.train_step import AMP_DTYPES, OPTIMIZERS, BatchFit, Remedy, TrainStep
 from dl_depth.support.units import counted, show_bytes, show_count
 
 _TOO_LARGE = {"weights": "the weights alone take", "state": "weights, gradients and optimizer state alone take"}
@@ -21,6 +21,26 @@ def verdict(needs: Needs, *, of: str = "") -> Text:
         needed, there = _told_apart(needs.total, needs.memory_bytes)
     tone: Tone = "bad" if not needs.fits else "warning" if needs.is_tight else "good"
     return Text(f"{word[needs.is_tight]}: {of or 'it'} needs {needed} of {there}", tone)
+
+
+def step_verdict(needs: Needs, step: TrainStep, with_masters: Needs | None, *, of: str = "") -> Text:
+    """Returns the verdict on a step, which names the dtype of trained weights of 16 bits.
+
+    `with_masters` is what it needs with float32 master weights, if it fits only without them.
+    """
+    plain = verdict(needs, of=of)
+    if step.weight_dtype not in AMP_DTYPES:
+        return plain
+    kept = "weights" if OPTIMIZERS[step.settings.optimizer].is_8bit else "weights and optimizer state"
+    text = f"{plain.text}, with {kept} in {step.weight_dtype}"
+    if with_masters is None:
+        return Text(text, plain.tone)
+    amp = step.settings.amp or step.weight_dtype
+    return Text(
+        f"only without float32 master weights: {text.partition(': ')[2]}. With master weights "
+        f"(--dtype float32 --amp {amp}) it needs {show_bytes(with_masters.total)}.",
+        "warning",
+    )
 
 
 def parts(needs: Needs) -> str:
@@ -45,7 +65,7 @@ def fit_blocks(report: Report) -> list[Block]:
         given = fit.given or Needs(step.settings.fit_bytes or 0, step.memory.peak_bytes)
         is_of_batch = step.batch and not fit.symbol
         subject = f"a batch of {step.batch:,}" if is_of_batch else f"a step on {show_shape(report.inputs[0].shape)}"
-        rows = [("Fits", verdict(given, of=subject))]
+        rows = [("Fits", step_verdict(given, step, fit.given_with_masters, of=subject))]
         rows.insert(0 if fit.symbol else 1, _largest(step, fit))
         blocks.append(Facts([*rows, *([("Needs", parts(given))] if given.context_bytes else [])]))
         if fit.given and not given.fits:
@@ -81,6 +101,12 @@ def _remedies(remedies: list[Remedy], step: TrainStep, lora: int | None) -> list
         rows.append((f"{show_bytes(remedy.needs.total)}, {extra} compute", text))
     heading = Text(f"It fits with{' any of these' * (len(rows) > 1)}", "heading")
     blocks: list[Block] = [heading, Facts(rows)] if rows else []
+    caveats = dict.fromkeys(caveat for remedy in remedies for caveat in remedy.caveats)
+    if caveats:
+        blocks.append(Text("\n".join(caveats), "warning"))
+    if step.fit and (place := step.fit.samples_meet_at):
+        text = f"--accumulate would change the loss, since the samples of a batch meet in {place}. It is left out."
+        blocks.append(Text(text, "warning"))
     if all(remedy.options[-1].startswith("--shards") for remedy in remedies):
         trains_most = 2 * step.memory.gradient_bytes > step.memory.weight_bytes
         is_of_state = step.fit and step.fit.too_large == "state" and trains_most and not lora

@@ -12,6 +12,7 @@ from dl_depth.render import fit
 from dl_depth.render.document import Block, Cell, Chart, Facts, Number, Point, Series, Table, Text, share_of, size
 from dl_depth.results.bottlenecks import Bottlenecks
 from dl_depth.results.report import Report
+from dl_depth.results.train_step import TrainStep
 from dl_depth.support.errors import listed
 from dl_depth.support.records import grouped
 from dl_depth.support.units import show_bytes, show_figure, show_share
@@ -70,7 +71,7 @@ def roofline_blocks(result: Report | Bottlenecks, layers: int | None = None) -> 
     hardware = next(iter(found.values())).hardware
     blocks: list[Block] = []
     for subject, roofline in found.items():
-        blocks += [Text(f"Roofline: {subject} on {hardware.name}", "heading"), _facts(roofline)]
+        blocks += [Text(f"Roofline: {subject} on {hardware.name}", "heading"), _facts(roofline, result.train_step)]
         if not roofline.layers:
             continue
         if layers is None:
@@ -89,14 +90,18 @@ def roofline_blocks(result: Report | Bottlenecks, layers: int | None = None) -> 
     return [*blocks, Text(_BOUND, "faint"), *(chart(subject, roofline) for subject, roofline in found.items())]
 
 
-def _facts(roofline: Roofline) -> Facts:
+def _facts(roofline: Roofline, step: TrainStep | None) -> Facts:
     hardware = roofline.hardware
     bound = show_share(roofline.memory_bound_ms, roofline.ms)
     rows: list[tuple[str, str | Text]] = [("At least", f"{show_figure(roofline.ms)} ms, {bound} bound by memory")]
     rows.append(("Moves", f"{show_bytes(roofline.bytes_moved)}, at {show_figure(roofline.intensity)} FLOPs per byte"))
     peaks = [f"{hardware.bytes_per_second / 1e9:,.6g} GB/s", *(_rate(roofline, name) for name in roofline.rates)]
     needs = roofline.needs or Needs(hardware.memory_bytes, roofline.needed_bytes)
-    rows += [("Peak rates", ", ".join(peaks)), ("Fits", fit.verdict(needs))]
+    if step and step.roofline is roofline:
+        verdict = fit.step_verdict(needs, step, step.card_needs_with_masters)
+    else:
+        verdict = fit.verdict(needs)
+    rows += [("Peak rates", ", ".join(peaks)), ("Fits", verdict)]
     return Facts([*rows, ("Needs", fit.parts(needs))] if needs.context_bytes else rows)
 
 

@@ -113,6 +113,7 @@ class Remedy(Record, frozen=True):
     batch: int | None  # for -i; smaller than the given one, if gradients are accumulated
     needs: Needs
     extra_macs: float  # for each sample, as a share of those without the changes
+    caveats: list[str] = []  # sentences on what else the changes do, or need
 
 
 class BatchFit(Record, frozen=True):
@@ -133,6 +134,8 @@ class BatchFit(Record, frozen=True):
     is_extrapolated: bool = False  # from smaller steps, since one of this size was too costly to record
     given: Needs | None = None  # of the step that the report describes
     remedies: list[Remedy] = []  # if that does not fit
+    given_with_masters: Needs | None = None  # with float32 master weights, if the given step fits only without them
+    samples_meet_at: str | None = None  # where the loss comes to depend on the batch, if that rules out accumulating
 
 
 class MeasuredStep(Record, frozen=True):
@@ -160,3 +163,6 @@ class TrainStep(Record, frozen=True):
     forecast: Forecast | None = None
     batch_axis: int = 0
     unfused_attention: list[str] = []  # the modules for which CUDA has no fused kernel
+    weight_dtype: str | None = None  # of most of the trained weights as they are kept, and so of the optimizer's state
+    card_needs_with_masters: Needs | None = None  # as `fit.given_with_masters`, for the card of the roofline
+    whole_gradient_bytes: int | None = None  # if shards accumulate: what a loop holds besides if it reduces only once

@@ -2,9 +2,9 @@
 
 from dl_depth.analysis.layers import layers_behind
 from dl_depth.results.report import Report
-from dl_depth.results.train_step import TrainStep
+from dl_depth.results.train_step import OPTIMIZERS, TrainStep
 from dl_depth.support.errors import listed
-from dl_depth.support.units import counted, show_macs
+from dl_depth.support.units import counted, show_bytes, show_macs
 
 _KERNELS = {"dropout": "dropout", "attention": "attention", "rms_norm": "RMS norm"}
 
@@ -68,6 +68,17 @@ def step_warnings(step: TrainStep) -> list[str]:
         warnings.append(
             "FSDP divides a weight along its first axis, and some here, such as stacked experts, have too few rows "
             "for these shards and are padded. Try fewer shards."
+        )
+    if step.whole_gradient_bytes:
+        warnings.append(
+            "These shards reduce the gradients after each batch. Trainer and accelerate do that only with "
+            "sync_each_batch=True, and otherwise keep them whole: up to "
+            f"{show_bytes(step.whole_gradient_bytes)} more on each GPU."
+        )
+    if step.settings.shards > 1 and OPTIMIZERS[step.settings.optimizer].is_8bit:
+        warnings.append(
+            "bitsandbytes' 8-bit AdamW cannot run on fully_shard's weights. Use torchao's AdamW8bit, whose state is "
+            "about as large, or --optimizer fused-adamw."
         )
     if step.unfused_attention:
         places = listed((module or "the model" for module in step.unfused_attention), most=1)

@@ -13,9 +13,11 @@ from dl_depth.graph.trace import Node, Phase, Trace
 from dl_depth.hardware.cards import Hardware
 from dl_depth.hardware.forecast import Forecast
 from dl_depth.hardware.roofline import Roofline, estimates_of
+from dl_depth.passes.train_step.fit.mixing import where_samples_meet
 from dl_depth.passes.train_step.fit.remedies import find_remedies
 from dl_depth.passes.train_step.fit.search import largest_batch
-from dl_depth.passes.train_step.memory import weights_of
+from dl_depth.passes.train_step.masters import needs_with_masters, trained_dtype
+from dl_depth.passes.train_step.memory import weights_of, whole_gradient_bytes
 from dl_depth.passes.train_step.recording import Recording
 from dl_depth.passes.train_step.sharding import is_padded
 from dl_depth.passes.train_step.steps import Steps
@@ -47,7 +49,10 @@ def _estimate(turn: Turn, build: Build, report: Report, fit: BatchFit | None) ->
             fit = largest_batch(steps)
             largest, fit = fit.value, fit._replace(value=None)  # which is a symbol's
         given = timeline.needs(settings.fit_bytes)
-        fit = fit._replace(given=given, remedies=[] if given.fits else find_remedies(steps))
+        fit = fit._replace(given=given, given_with_masters=needs_with_masters(steps, given))
+        if not given.fits:
+            meeting = where_samples_meet(steps)
+            fit = fit._replace(remedies=find_remedies(steps, may_accumulate=not meeting), samples_meet_at=meeting)
     card = turn.model.card
     roofline, forecast = _estimates(steps, card, tokens) if card else (None, None)
     pairs = list(zip(trace.parameters, timeline.resident.shards, strict=True))
@@ -70,6 +75,9 @@ def _estimate(turn: Turn, build: Build, report: Report, fit: BatchFit | None) ->
         has_padded_shards=settings.shards > 1 and is_padded(weights_of(trace), settings.shards),
         batch_axis=turn.axis,
         unfused_attention=step.unfused_attention,
+        weight_dtype=trained_dtype(steps),
+        card_needs_with_masters=needs_with_masters(steps, roofline.needs) if roofline and roofline.needs else None,
+        whole_gradient_bytes=whole_gradient_bytes(trace, settings),
     )
 
 

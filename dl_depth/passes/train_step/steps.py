@@ -4,6 +4,7 @@ from typing import Any
 
 from dl_depth.analysis.blocks import Blocks
 from dl_depth.capture.open_model import Build
+from dl_depth.graph.trace import Parameter
 from dl_depth.hardware.needs import Needs
 from dl_depth.passes.batches import batch_axis
 from dl_depth.passes.train_step.memory import Timeline
@@ -39,11 +40,20 @@ class Steps:
         return self._recordings[key]
 
     def timeline(self, turn: Turn, batch: int | None = None) -> Timeline:
-        masters = self.uncast.parameters if turn.settings.shards > 1 and turn.settings.amp else ()
+        masters = self._masters(turn) if turn.settings.shards > 1 and turn.settings.amp else ()
         return Timeline(self.recording(turn, batch).trace, turn.settings, self.blocks, turn.model.capability, masters)
 
     def needs(self, turn: Turn, batch: int | None = None) -> Needs:
         return self.timeline(turn, batch).needs(self.memory)
+
+    def _masters(self, turn: Turn) -> tuple[Parameter, ...]:
+        """Returns the parameters as FSDP's shards keep them, whatever the passes cast them to."""
+        if turn.dtype != "float32":
+            return self.uncast.parameters
+        return tuple(
+            parameter._replace(element_bytes=4, unpacking_bytes=0) if parameter.trainable else parameter
+            for parameter in self.uncast.parameters
+        )
 
     @staticmethod
     def _key(turn: Turn, batch: int | None) -> tuple[Any, ...]:

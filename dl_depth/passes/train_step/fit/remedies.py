@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dl_depth.hardware.attention import RECENT
-from dl_depth.hardware.needs import needs_within
-from dl_depth.passes.train_step.memory import resident_of, weights_of
+from dl_depth.hardware.needs import SLACK, needs_within
+from dl_depth.passes.train_step.fit.caveats import caveats_of
+from dl_depth.passes.train_step.memory import resident_of, weights_of, whole_gradient_bytes
 from dl_depth.passes.train_step.recipes import heads_of
 from dl_depth.passes.train_step.sharding import is_padded
 from dl_depth.passes.train_step.steps import Steps
@@ -32,9 +33,12 @@ class _Change(NamedTuple):
 _ACCUMULATE = _Change([], {"accumulate": 2})  # how often is found later
 
 
-def find_remedies(steps: Steps) -> list[Remedy]:
-    """Those on the same GPUs, and then one with more of them."""
-    kinds = [own for own in _kinds_of_change(steps) if own]
+def find_remedies(steps: Steps, *, may_accumulate: bool) -> list[Remedy]:
+    """Returns sets of options that make the batch fit: on the same GPUs first, then one with more of them."""
+    kinds = [_precisions(steps), _checkpoints(steps), _chunked_losses(steps)]
+    if may_accumulate and (steps.first.batch or 1) > 1:
+        kinds.append([_ACCUMULATE])
+    kinds = [changes for changes in (*kinds, _optimizers(steps)) if changes]  # a remedy takes at most one of each
     on_the_same = _fewest(steps, kinds, more_gpus=False)
     shorter = min((len(remedy.options) for remedy in on_the_same), default=len(kinds) + 2)
     return on_the_same[:_MOST_SHOWN] + _fewest(steps, kinds, more_gpus=True, most=shorter - 1)[:1]
@@ -52,25 +56,51 @@ def _fewest(steps: Steps, kinds: list[list[_Change]], *, more_gpus: bool, most: 
     return []
 
 
-def _kinds_of_change(steps: Steps) -> list[list[_Change]]:
-    """A remedy takes at most one change of each kind."""
-    settings, trace = steps.turn.settings, steps.first.trace
+def _precisions(steps: Steps) -> list[_Change]:
+    """Returns the ways to compute in 16 bits, if most of the weights are in float32."""
     by_dtype: Counter[str] = Counter()
-    for weight in weights_of(trace):
+    for weight in weights_of(steps.first.trace):
         by_dtype[weight.dtype] += weight.nbytes
+    if max(by_dtype, key=by_dtype.__getitem__) != "float32":
+        return []
     half = "bfloat16" if (steps.turn.model.capability or RECENT) >= 8 else "float16"
-    precisions = [_Change([f"--dtype {half}"], {}, half)] * (half == "bfloat16")  # weights in float16 diverge
-    precisions += [] if settings.amp else [_Change([f"--amp {half}"], {"amp": half})]
-    patterns = [] if settings.checkpoint else _repeated_blocks(steps)
-    lighter = ["fused-adamw", "adamw-8bit"][settings.optimizer != "adamw" :]
-    return [
-        precisions * (max(by_dtype, key=by_dtype.__getitem__) == "float32"),
-        [_Change([" ".join(map(_checkpoint_option, patterns))], {"checkpoint": patterns})] * bool(patterns),
-        [_Change(["--chunked-loss"], {"chunked_loss": True})] * bool(heads_of(trace) and not settings.chunked_loss),
-        [_ACCUMULATE] * ((steps.first.batch or 1) > 1),
-        [_Change([f"--optimizer {name}"], {"optimizer": name}) for name in lighter]
-        * (OPTIMIZERS[settings.optimizer].states > 1 and not OPTIMIZERS[settings.optimizer].is_8bit),
-    ]
+    changes = []
+    if half == "bfloat16":  # weights in float16 diverge
+        changes.append(_Change([f"--dtype {half}"], {}, half))
+    if not steps.turn.settings.amp:
+        changes.append(_Change([f"--amp {half}"], {"amp": half}))
+    return changes
+
+
+def _checkpoints(steps: Steps) -> list[_Change]:
+    """Returns the change that checkpoints the repeated blocks, if there are some and nothing is checkpointed yet."""
+    patterns = [] if steps.turn.settings.checkpoint else _repeated_blocks(steps)
+    if not patterns:
+        return []
+    return [_Change([" ".join(map(_checkpoint_option, patterns))], {"checkpoint": patterns})]
+
+
+def _chunked_losses(steps: Steps) -> list[_Change]:
+    """Returns the change that chunks the loss, if the scores come from weights and not from pairs of samples."""
+    trace = steps.first.trace
+    heads = [trace.nodes[index] for index in heads_of(trace)]
+    are_linear = all(any(trace.values[factor].is_weight for factor in head.inputs) for head in heads)
+    if steps.turn.settings.chunked_loss or not heads or not are_linear:
+        return []
+    return [_Change(["--chunked-loss"], {"chunked_loss": True})]
+
+
+def _optimizers(steps: Steps) -> list[_Change]:
+    """Returns the lighter forms of AdamW that can run on these weights."""
+    settings = steps.turn.settings
+    if any(weight.gradient and "complex" in weight.dtype for weight in weights_of(steps.first.trace)):
+        return []
+    names = []
+    if settings.optimizer == "adamw":
+        names.append("fused-adamw")
+    if settings.optimizer in ("adamw", "fused-adamw") and settings.shards == 1:
+        names.append("adamw-8bit")
+    return [_Change([f"--optimizer {name}"], {"optimizer": name}) for name in names]
 
 
 def _repeated_blocks(steps: Steps) -> list[str]:
@@ -103,6 +133,12 @@ def _tried(steps: Steps, changes: tuple[_Change, ...], more_gpus: bool) -> Itera
     options = [option for change in changes for option in change.options]
     if dtype and more_gpus and settings.amp:
         return
+    # bitsandbytes cannot step on the DTensors of `fully_shard`. One who shards with it already has been warned.
+    if OPTIMIZERS[settings.optimizer].is_8bit and more_gpus and given.settings.shards == 1:
+        if settings.optimizer != given.settings.optimizer:
+            return
+        settings = settings._replace(optimizer="fused-adamw")
+        options.append("--optimizer fused-adamw")
     weights = weights_of(steps.uncast)
     # Past the rows of a weight, such as its number of experts, more shards only add padding.
     more = (count for count in _SHARDS if count > settings.shards and not is_padded(weights, count))
@@ -123,21 +159,37 @@ def _may_fit(steps: Steps, turn: Turn) -> bool:
     return needs_within(steps.memory, weights + others, weights, cards=turn.settings.shards).fits
 
 
+def _room_for_whole_gradients(steps: Steps, turn: Turn, accumulates: bool) -> int:
+    """Returns the bytes to leave free, so that the step fits in a loop that keeps whole gradients between batches."""
+    settings = turn.settings._replace(accumulate=2) if accumulates else turn.settings
+    if settings.shards == 1 or settings.accumulate == 1:
+        return 0
+    trace = steps.recording(turn, _least_batch(steps) if accumulates else None).trace
+    return round((1 + SLACK) * (whole_gradient_bytes(trace, settings) or 0))
+
+
+def _least_batch(steps: Steps) -> int:
+    """Returns the smallest batch to accumulate. Batch norm may need two samples."""
+    least = 2 if any("batch_norm" in node.op for node in steps.first.trace.nodes) else 1
+    return min(least, steps.first.batch or 1)
+
+
 def _fitted(steps: Steps, turn: Turn, accumulates: bool, *, quickly: bool = False) -> Remedy | None:
     """With `quickly`, it does not look for the largest batch to accumulate."""
     whole = batch = steps.first.batch or 1
-    options = []
+    options, memory = [], steps.memory - _room_for_whole_gradients(steps, turn, accumulates)
     if accumulates:
-        least = 2 if any("batch_norm" in node.op for node in steps.first.trace.nodes) else 1
-        low = steps.needs(turn, batch := min(least, whole)).total
-        if low <= steps.memory and not quickly:
+        low = steps.needs(turn, batch := _least_batch(steps)).total
+        if low <= memory and not quickly:
             # Memory is convex in the batch, so the line between two sizes never lies below it.
             growth = max(steps.needs(turn, whole).total - low, 1) / max(whole - batch, 1)
-            fitting = min(batch + int((steps.memory - low) / growth), whole - 1)
+            fitting = min(batch + int((memory - low) / growth), whole - 1)
             divisor = next((size for size in range(fitting, max(fitting // 2, 1), -1) if whole % size == 0), None)
             batch = divisor or math.ceil(whole / math.ceil(whole / max(fitting, 1)))
         options = [f"--accumulate {math.ceil(whole / batch) * steps.turn.settings.accumulate}"]
-    if not (needs := steps.needs(turn, batch)).fits:
+    if (needs := steps.needs(turn, batch)).total > memory:
         return None
-    extra = steps.recording(turn, batch).trace.macs / batch / (steps.first.trace.macs / whole or 1) - 1
-    return Remedy(options, batch if steps.first.batch else None, needs, round(max(extra, 0), 4))
+    recording = steps.recording(turn, batch)
+    extra = recording.trace.macs / batch / (steps.first.trace.macs / whole or 1) - 1
+    caveats = caveats_of(steps, turn, recording)
+    return Remedy(options, batch if steps.first.batch else None, needs, round(max(extra, 0), 4), caveats)
