@@ -138,7 +138,7 @@ def _longest_context(
     if not report.memory.weights_known:
         raise DlDepthError(f"The weights of {report.model} have an unknown size, so --fit cannot be judged.")
     budget, capability, given = plan.fit_bytes or 0, model.capability, tokens.shape[1]
-    weights = weight_bytes(as_held(first.token, capability)) + first.token.buffer_bytes
+    weights = weight_bytes(as_held(first.token, capability)) + first.prompt.buffer_bytes
     most = positions - 1 if positions else _LONGEST  # the next token needs a position too
     found = {given: (first.needs(budget, capability), first.cache_bytes)}
 
