@@ -6,36 +6,36 @@ if every call in it is known to do nothing but build a model.
 
 import ast
 import builtins
+import functools
 import importlib
 import inspect
+import json
 import sys
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 # Their functions make layers and models, or work out sizes.
 _BUILDING_PACKAGES = (
-    "torch.nn",
-    "torchvision.models",
-    "timm.models",
-    "timm.layers",
-    "collections",
-    "itertools",
-    "math",
-)
-_BUILDING_FUNCTIONS = (
-    abs, bool, dict, enumerate, float, int, isinstance, len, list, max, min, range, reversed, round, sorted, str, sum,
-    tuple, zip, ValueError, torch.arange, torch.empty, torch.linspace, torch.ones, torch.rand, torch.randn,
-    torch.tensor, torch.zeros,
+    "torch.nn", "torchvision.models", "timm.models", "timm.layers", "collections", "copy", "itertools", "math",
 )  # fmt: skip
-# Of the lists and modules that a factory makes. `train` is left out, since a trainer has one too.
-_BUILDING_METHODS = frozenset(
-    ("add_module", "append", "bfloat16", "cuda", "eval", "extend", "half", "insert", "items", "parameters", "to")
-)
+_BUILDING_FUNCTIONS = (
+    abs, bool, dict, enumerate, float, int, isinstance, len, list, max, min, print, range, reversed, round, sorted, str,
+    sum, tuple, zip, ValueError, functools.partial, json.load, json.loads, np.prod, torch.arange, torch.device,
+    torch.cuda.is_available, torch.empty,
+    torch.linspace, torch.manual_seed, torch.no_grad, torch.ones, torch.rand, torch.randn, torch.tensor, torch.zeros,
+)  # fmt: skip
+# Of the lists, tensors and modules that a factory makes. `train` is left out, since a trainer has one too.
+_BUILDING_METHODS = frozenset((
+    "add_module", "append", "apply", "bfloat16", "children", "cuda", "eval", "extend", "fill_", "half", "insert",
+    "items", "modules", "named_modules", "named_parameters", "normal_", "numel", "parameters", "requires_grad_", "to",
+    "uniform_", "zero_",
+))  # fmt: skip
 _UNKNOWN = object()
 
 
@@ -58,7 +58,7 @@ def only_builds(function: Any, callers: tuple[Any, ...] = ()) -> bool:
         if callee is _UNKNOWN:
             if not (isinstance(call.func, ast.Attribute) and call.func.attr in _BUILDING_METHODS):
                 return False
-        elif not _is_for_building(callee, callers):
+        elif not _is_for_building(callee, callers) and not _opens_to_read(callee, call):
             return False
         # A function that is passed on may be called too.
         for argument in map(scope.resolve, [*call.args, *(keyword.value for keyword in call.keywords)]):
@@ -76,6 +76,11 @@ def _is_for_building(callee: Any, callers: tuple[Any, ...]) -> bool:
     if any(home.startswith(f"{package}.") for package in _BUILDING_PACKAGES):
         return True
     return inspect.isfunction(callee) and only_builds(callee, callers)
+
+
+def _opens_to_read(callee: Any, call: ast.Call) -> bool:
+    has_mode = len(call.args) > 1 or any(keyword.arg in ("mode", None) for keyword in call.keywords)
+    return callee is open and not has_mode and not any(isinstance(argument, ast.Starred) for argument in call.args)
 
 
 def _definition(function: Any) -> ast.FunctionDef | None:

@@ -19,6 +19,8 @@ from dl_depth.support.errors import DlDepthError, did_you_mean, listed
 from dl_depth.support.references import split_reference
 
 _CLASS_COUNTS = ("num_classes", "n_classes", "num_class", "nb_classes")
+# As people type it, and as spreadsheets in other languages save it.
+_WORDS_FOR_FALSE = ("no", "n", "off", "f", "falsch", "faux", "falso", "onwaar", "falskt", "fałsz", "ложь", "yanlış")
 
 
 def from_instance(model: Any, context: Context) -> Loaded:
@@ -102,11 +104,16 @@ def _only_model(module: ModuleType, target: str) -> str:
     if candidates:
         message += f", and {listed(candidates, 'or', most=4)} may do more than build one, such as train or save it"
     imported = [
-        name for name, item in members.items() if _is_model_class(item) and not item.__module__.startswith("torch.")
+        name
+        for name, item in members.items()
+        if _is_model_class(item) and not name.startswith("_") and not item.__module__.startswith("torch.")
     ]
+    if imported:
+        raise DlDepthError(
+            f"{message}. Name the model's class, or a function that only builds it, as in {target}:{imported[-1]}."
+        )
     raise DlDepthError(
-        f"{message}. Name the model's class, or a function that only builds it, as in "
-        f"{target}:{imported[-1] if imported else 'Net'}."
+        f"{message}. Name the model's class, or a function that you know only builds it, as {target}:NAME."
     )
 
 
@@ -135,8 +142,8 @@ def _own_copy(argument: Any) -> Any:
     """A constructor may change its arguments."""
     try:
         return copy.deepcopy(argument)
-    except (TypeError, RuntimeError):
-        return argument  # a lock, an open file or a tensor in a graph
+    except Exception:
+        return argument  # a lock, an open file, a tensor in a graph, or a dict that answers any attribute
 
 
 def _parameters(factory: Any) -> list[inspect.Parameter] | None:
@@ -152,6 +159,10 @@ def _check_arguments(parameters: list[inspect.Parameter], name: str, args: dict[
             f"{name} has no argument {key!r}.{did_you_mean(key, named)} It takes {listed(named) or 'none'}. "
             f"If it is for the forward pass, write --arg forward.{key}={args[key]}."
         )
+    for key, value in args.items():
+        is_switch = key in named and (isinstance(named[key].default, bool) or named[key].annotation in (bool, "bool"))
+        if is_switch and isinstance(value, str) and value.casefold() in _WORDS_FOR_FALSE:
+            raise DlDepthError(f"{key} of {name} is a switch, and would take the text {value!r} for true. Write false.")
     if missing := [key for key, it in named.items() if it.default is it.empty and key not in args]:
         flags = " ".join(f"--arg {key}=VALUE" for key in missing)
         raise DlDepthError(f"{name} needs {listed(missing)}. Add {flags}, or name a function that builds the model.")

@@ -1,13 +1,11 @@
 """Imports the user's files as their own scripts would, and keeps one project's modules from meeting another's."""
 
-import argparse
 import ast
 import functools
 import importlib
 import importlib.machinery
 import importlib.util
 import inspect
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,12 +13,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-
 from dl_depth.capture import snapshots
-from dl_depth.capture.patches import replaced
 from dl_depth.capture.sources import SourceFinder
+from dl_depth.loaders.script_guard import RunsAsScript, stopping_scripts
 from dl_depth.support.errors import DlDepthError, did_you_mean
 
 _PROJECT_MARKERS = (".git", "pyproject.toml", "setup.py", "dldepth.yaml")
@@ -28,10 +23,6 @@ _PROJECT_MARKERS = (".git", "pyproject.toml", "setup.py", "dldepth.yaml")
 # Each use imports afresh, so that no model sees what another did to a module's globals. But a second import can fail,
 # where operators or registries refuse a second definition. Then the modules kept here serve, if they are unchanged.
 _set_aside: dict[tuple[Path, ...], tuple[dict[str, ModuleType], dict[Path, int]]] = {}
-
-
-class _RunsAsScript(SystemExit):
-    """Ends the import of a file that has begun to do a script's work. Its text says what that is."""
 
 
 class Imports(ExitStack):
@@ -60,7 +51,7 @@ class Imports(ExitStack):
         folders = _folders_of(file) if file else (Path.cwd(),)
         kept, stamps = _set_aside.get(folders, ({}, {}))
         try:
-            with ExitStack() as attempt, _stopping_scripts(target):
+            with ExitStack() as attempt, stopping_scripts(target):
                 attempt.enter_context(_isolated(folders, reused))
                 module = _import_file(file, folders[0]) if file else importlib.import_module(target)
                 self.push(attempt.pop_all())
@@ -170,42 +161,11 @@ def _isolated(folders: tuple[Path, ...], reused: dict[str, ModuleType]) -> Itera
         sys.path[:], sys.dont_write_bytecode = path, writes
 
 
-@contextmanager
-def _stopping_scripts(target: str) -> Iterator[None]:
-    """Ends an import as soon as it parses the command line, takes a training step or saves over a file.
-
-    A script without a guard does all its work when it is imported, and would replace its checkpoints.
-    """
-    parse, save = argparse.ArgumentParser.parse_args, torch.save
-
-    def parse_given_args(parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
-        if args is None:
-            raise _RunsAsScript("parses command-line arguments")
-        return parse(parser, args, namespace)
-
-    def save_to_new_file(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        # A script that imports `save` by name keeps this function after the import.
-        if torch.save is save_to_new_file and isinstance(f, str | os.PathLike) and Path(f).is_file():
-            raise _RunsAsScript(f"would overwrite {f}")
-        save(obj, f, *args, **kwargs)
-
-    def refuse_step(*_: Any) -> None:
-        raise _RunsAsScript("trains")
-
-    with (
-        replaced(argparse.ArgumentParser, "parse_args", parse_given_args),
-        replaced(sys, "argv", [target]),
-        replaced(torch, "save", save_to_new_file),
-        register_optimizer_step_pre_hook(refuse_step),
-    ):
-        yield
-
-
 def _import_failure(target: str, file: Path | None, error: BaseException) -> str:
     line = SourceFinder(file).of_error(error)
     place = f" at {line}" if line else ""
     if isinstance(error, SystemExit):
-        what = str(error) if isinstance(error, _RunsAsScript) else "exits"
+        what = str(error) if isinstance(error, RunsAsScript) else "exits"
         return f'{target} {what} when it is imported{place}. Move that code under `if __name__ == "__main__":`.'
     if isinstance(error, SyntaxError):
         return f"Cannot import {target}: {error.msg} at {Path(error.filename or target).name}:{error.lineno}."

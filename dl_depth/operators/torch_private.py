@@ -20,6 +20,7 @@ _COMPOSITE = _KEY.CompositeImplicitAutograd
 _KEYS_AT_ENTRY = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
 _AUTOCAST = {"cpu": _KEY.AutocastCPU, "cuda": _KEY.AutocastCUDA}
 
+SCRIPT_MODULE = torch._C.ScriptModule  # what every scripted or traced model saves itself through
 PARSES_DEVICE = torch._C._nn._parse_to  # what `Module.to` calls
 keep_gpu_busy = torch.cuda._sleep  # for a number of cycles
 has_storage = torch._C._has_storage

@@ -71,7 +71,13 @@ def test_a_librarys_factory_only_builds(write):
 @pytest.mark.parametrize(
     ("code", "says"),
     [
-        (SAVE, "would overwrite best.pt when it is imported at train.py:4"),
+        (SAVE, "would overwrite or delete best.pt when it is imported at train.py:4"),
+        ("torch.save({}, open('best.pt', 'wb'))", "overwrite or delete best.pt"),
+        ("open('best.pt', 'rb'); import pathlib; pathlib.Path('best.pt').write_bytes(b'')", "best.pt"),
+        ("import os; torch.save({}, 'new.pt'); os.replace('new.pt', 'best.pt')", "overwrite or delete best.pt"),
+        ("torch.jit.trace(Net(), torch.ones(4)).save('best.pt')", "overwrite or delete best.pt"),
+        ("from safetensors.torch import save_file; save_file({}, 'best.pt')", "overwrite or delete best.pt"),
+        ("from shutil import rmtree; rmtree('.', ignore_errors=True)", "overwrite or delete ."),
         (
             "model = Net()\noptimizer = torch.optim.SGD(model.parameters(), 0.1)\ntry:\n"
             "    model(torch.ones(4)).sum().backward()\n    optimizer.step()\n    open('best.pt', 'w')\n"
@@ -83,3 +89,20 @@ def test_a_librarys_factory_only_builds(write):
 def test_a_script_without_a_guard_is_stopped_before_it_saves(code, says, write, refused):
     write("train.py", HEAD + code)
     assert says in refused("profile", "train.py:Net", "-i", "1x4")
+
+
+def test_an_import_may_write_files_of_its_own_each_time(write):
+    code = """
+import os, shutil, tempfile
+print("imported", file=open("new.log", "w"), flush=True)
+with tempfile.TemporaryDirectory() as folder:
+    torch.save({}, f"{folder}/scratch.pt")
+with tempfile.NamedTemporaryFile() as file:
+    torch.save({}, file)
+"""
+    write("train.py", HEAD + code)
+    assert [dl_depth.profile("train.py:Net", ["1x4"]).params.total for _ in range(2)] == [10, 10]
+
+
+def test_a_word_for_false_is_not_taken_for_true(refused):
+    assert "Write false" in refused("profile", "torch.nn:Linear(4, 2, bias=no)", "-i", "1x4")
