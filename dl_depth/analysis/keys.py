@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from os.path import commonprefix
 
 from dl_depth.graph.module_paths import ancestors, outermost_outside
 from dl_depth.support.records import Record, grouped
@@ -27,7 +26,7 @@ class Keys(Record, frozen=True):
     resized: list[Resized] = []
     renamed: dict[str, str] = {}
     modules: list[str] = []  # the largest that are missing or unexpected as a whole
-    ambiguous: list[str] = []  # unexpected keys with the shape of a missing one, which may be renamed ones
+    ambiguous: list[str] = []  # saved keys that do not load, yet have a shape that the model lacks: perhaps renamed
 
     @property
     def count(self) -> int:
@@ -53,8 +52,10 @@ def compare_keys(saved: Shapes, wanted: Shapes) -> Keys:
     shared = {path for key in {*saved, *wanted} - {*missing, *unexpected} for path in ancestors(key)} | {""}
     modules = dict.fromkeys(outermost_outside(owner(key), shared) for key in missing + unexpected)
     renamed = _shortened({key: moved[key] for key in gone if key in moved}, saved)
-    missing_shapes = {tuple(new[key]) for key in missing if new[key]}
-    ambiguous = [key for key in unexpected if tuple(gone[key]) in missing_shapes]
+    # When the numbers in a Sequential shift, some layers are missing, and others seem resized.
+    misplaced = [entry.key for entry in resized] if missing or unexpected else []
+    lacking_shapes = {tuple(wanted[key]) for key in missing + misplaced if wanted[key]}
+    ambiguous = [key for key in unexpected + misplaced if tuple(saved[key]) in lacking_shapes]
     return Keys(missing, unexpected, resized, renamed, list(filter(None, modules)), ambiguous)
 
 
@@ -66,9 +67,13 @@ def _paired_modules(saved: Shapes, wanted: Shapes) -> dict[str, str]:
     gone = _by_contents({key: shape for key, shape in saved.items() if key not in wanted})
     new = _by_contents({key: shape for key, shape in wanted.items() if key not in saved})
     kept = _by_contents({key: shape for key, shape in saved.items() if key in wanted})
+    old_order, new_order = ({owner(key): place for place, key in enumerate(keys)} for keys in (saved, wanted))
     pairs = {}
     for contents, old_modules in gone.items():
-        for old, renamed in _paired_by_name(old_modules, new[contents], kept[contents]).items():
+        modules = _paired_by_name(old_modules, new[contents])
+        if _may_have_shifted(modules, kept[contents], old_order, new_order):
+            continue
+        for old, renamed in modules.items():
             for name, _ in contents:
                 pairs[f"{old}.{name}".lstrip(".")] = f"{renamed}.{name}".lstrip(".")
     return pairs
@@ -84,12 +89,12 @@ def _by_contents(shapes: Shapes) -> dict[_Contents, list[str]]:
     return grouped(keys_by_module, contents)
 
 
-def _paired_by_name(old: list[str], new: list[str], kept: list[str]) -> dict[str, str]:
+def _paired_by_name(old: list[str], new: list[str]) -> dict[str, str]:
     """Pairs modules of equal shapes if what tells them apart is the same on both sides, and otherwise pairs none.
 
-    >>> _paired_by_name(["h.0.attn.q", "h.0.attn.k"], ["layers.0.k_proj", "layers.0.q_proj"], [])
+    >>> _paired_by_name(["h.0.attn.q", "h.0.attn.k"], ["layers.0.k_proj", "layers.0.q_proj"])
     {'h.0.attn.q': 'layers.0.q_proj', 'h.0.attn.k': 'layers.0.k_proj'}
-    >>> _paired_by_name(["query", "key"], ["q_proj", "k_proj"], [])
+    >>> _paired_by_name(["query", "key"], ["q_proj", "k_proj"])
     {}
     """
     if len(old) != len(new):
@@ -97,26 +102,43 @@ def _paired_by_name(old: list[str], new: list[str], kept: list[str]) -> dict[str
     old_by_mark, new_by_mark = _by_distinguishing_words(old), _by_distinguishing_words(new)
     if len(old_by_mark) != len(old) or old_by_mark.keys() != new_by_mark.keys():
         return {}
-    pairs = {module: new_by_mark[mark] for mark, module in old_by_mark.items()}
-    # If numbers moved, a module that kept its name may be another layer now: 1, 2 became 2, 3.
-    kept_patterns = {_NUMBER.sub("#", module) for module in kept}
-    for pair in pairs.items():
-        is_renumbered = _NUMBER.findall(pair[0]) != _NUMBER.findall(pair[1])
-        if is_renumbered and any(_NUMBER.sub("#", module) in kept_patterns for module in pair):
-            return {}
-    return pairs
+    return {module: new_by_mark[mark] for mark, module in old_by_mark.items()}
+
+
+def _may_have_shifted(
+    pairs: dict[str, str], kept: list[str], old_order: dict[str, int], new_order: dict[str, int]
+) -> bool:
+    """Returns whether a module of the same shapes that kept its name may be another layer now.
+
+    That is so when `1, 2` become `2, 3`, and when `first, second` become `stem, first`.
+    """
+    kept_patterns, kept_by_parent = {_NUMBER.sub("#", module) for module in kept}, grouped(kept, owner)
+    for old, new in pairs.items():
+        is_renumbered = _NUMBER.findall(old) != _NUMBER.findall(new)
+        if is_renumbered and any(_NUMBER.sub("#", module) in kept_patterns for module in (old, new)):
+            return True
+        for sibling in kept_by_parent[owner(old)] + kept_by_parent[owner(new)]:
+            if (old_order[sibling] < old_order[old]) != (new_order[sibling] < new_order[new]):
+                return True
+    return False
 
 
 def _by_distinguishing_words(modules: list[str]) -> dict[tuple[str, ...], str]:
     """Keys each module by its words and numbers, less the start, the end and the words that they all share."""
     names = [_WORD.findall(module) for module in modules]
-    start = len(commonprefix(names))
+    start = _shared_start(names)
     names = [words[start:] for words in names]
-    end = len(commonprefix([words[::-1] for words in names]))
+    end = _shared_start([words[::-1] for words in names])
     names = [words[: len(words) - end] for words in names]
     shared = {word for word in set.intersection(*map(set, names)) if not word.isdigit()}
     marks = [tuple(word for word in words if word not in shared) for words in names]
     return dict(zip(marks, modules, strict=True))
+
+
+def _shared_start(names: list[list[str]]) -> int:
+    """Returns how many words all the names begin with."""
+    columns = list(zip(*names, strict=False))
+    return next((place for place, words in enumerate(columns) if len(set(words)) > 1), len(columns))
 
 
 def _paired_within_modules(gone: Shapes, new: Shapes, paired: dict[str, str]) -> dict[str, str]:

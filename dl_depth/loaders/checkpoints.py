@@ -88,8 +88,9 @@ def _read_file(path: Path, shapes_only: bool) -> Saved:
         raise DlDepthError(f"{path} holds {found}. {_REMEDY}")
     state = {str(key): item for key, item in (saved[under[0]] if under else saved).items()}
     trusting, remark = (", weights_only=False", "  # runs its code, so trust it first") if foreign else ("", "")
-    loader = "safetensors.torch.load_file" if is_safetensors else "torch.load"
-    return Saved(state, f"{loader}({str(path)!r}{trusting}){under or ''}{remark}")
+    if is_safetensors:
+        return Saved(state, f"safetensors.torch.load_file({str(path)!r})")
+    return Saved(state, f"torch.load({str(path)!r}, 'cpu'{trusting}){under or ''}{remark}")
 
 
 def _holds_tensors(item: Any) -> bool:

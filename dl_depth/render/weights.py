@@ -57,7 +57,7 @@ def checkpoint_blocks(checkpoint: Checkpoint | None) -> list[Block]:
     if checkpoint.prefix:
         steps.append(f"state = {{k.removeprefix({checkpoint.prefix!r}): v for k, v in state.items()}}")
     if not keys.count:
-        if checkpoint.prefix or ")[" in checkpoint.loading:
+        if _is_wrapped(checkpoint):
             return [Text(f"{checkpoint.file} loads, once it is unwrapped:", "good"), *map(Code, steps)]
         return [Text(f"{checkpoint.file} loads.", "good")]
     blocks: list[Block] = [Text(f"{checkpoint.file} does not load.", "bad"), _table(keys)]
@@ -67,13 +67,15 @@ def checkpoint_blocks(checkpoint: Checkpoint | None) -> list[Block]:
     if renamed := keys.renamed if checkpoint.renamed is None else checkpoint.renamed:
         steps += f"names = {pprint.pformat(renamed, width=68, sort_dicts=False)}".splitlines() + _RENAMING
         blocks += [Text(f"{'Fix' if checkpoint.mended else 'In part'}: rename its keys."), *map(Code, steps)]
+    elif _is_wrapped(checkpoint):
+        blocks += [Text("The weights must be unwrapped, too:"), *map(Code, steps)]
     if checkpoint.mended:
         return blocks
     if keys.ambiguous:
         advice = (
-            f"Unexpected keys such as {keys.ambiguous[0]} have the shapes of missing ones, and their names do not "
-            "show which is which. Pair them by what each layer does: a wrong pair would load, and compute something "
-            "else."
+            f"Keys such as {keys.ambiguous[0]} have shapes that the model lacks elsewhere, and their names do not "
+            "show which is which. A layer that kept its name may have moved too. Pair them by what each layer does: "
+            "a wrong pair would load, and compute something else."
         )
     else:
         advice = (
@@ -81,3 +83,7 @@ def checkpoint_blocks(checkpoint: Checkpoint | None) -> list[Block]:
             "To start those layers afresh, delete any resized keys and load with strict=False."
         )
     return [*blocks, Text(advice)]
+
+
+def _is_wrapped(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.prefix) or ")[" in checkpoint.loading

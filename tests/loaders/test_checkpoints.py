@@ -158,6 +158,7 @@ def linears(names):
         ("conv1 conv2 conv3", "conv0 conv1 conv2"),
         ("old.1 old.2 old.3", "new.0 new.1 new.2"),
         ("first second", "only"),
+        ("first second", "stem first"),
     ],
 )
 def test_modules_of_equal_shapes_are_not_paired_by_order_or_by_elimination(old, new):
@@ -168,6 +169,7 @@ def test_modules_of_equal_shapes_are_not_paired_by_order_or_by_elimination(old, 
 @pytest.mark.parametrize(
     ("old", "new", "renamed"),
     [
+        ("q k v out", "q k v o", {"out.": "o."}),
         ("fc", "head.1", {"fc.": "head.1."}),
         ("stage1.b stage1.a layer2.a", "layer1.a layer1.b layer2.a", {"stage1.": "layer1."}),
         ("h.10.fc h.2.fc", "blocks.2.fc blocks.10.fc", {"h.": "blocks."}),
@@ -190,6 +192,17 @@ def test_weights_that_may_only_be_renamed_are_not_to_be_started_afresh(net, cli)
     outcome = cli("shapecheck", "net.py:Net", "--weights", "w.pth")
     assert outcome.code == 1 and "which is which" in outcome.text
     assert "strict=False" not in outcome.text and "rename its keys" not in outcome.text
+
+
+def test_layers_that_moved_along_a_sequential_are_not_to_be_started_afresh(write, cli):
+    code = """
+        from torch import nn
+        def build(): return nn.Sequential(nn.Flatten(), nn.Linear(4, 8), nn.Linear(8, 6), nn.Linear(6, 2))
+    """
+    layers = list(runpy.run_path(write("net.py", code))["build"]())
+    torch.save({"model": torch.nn.Sequential(*layers[1:]).state_dict()}, "w.pth")
+    text = cli("shapecheck", "net.py:build", "--weights", "w.pth").text
+    assert "which is which" in text and "strict=False" not in text and "['model']" in text
 
 
 def test_no_argument_drops_weights_that_the_file_has_under_another_name(write):
