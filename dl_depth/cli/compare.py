@@ -78,7 +78,7 @@ def _screen(printer: Printer, model: str, keep: Sequence[str], columns: list[str
     if lines:
         output = printer.output if printer.output and not is_stream(printer.output) else printer.write
     with progress_bar() as progress:
-        result = screen_file(job, candidates, jobs, top, output, printer.force, progress)
+        result = screen_file(job, candidates, jobs, top, output, printer.force, progress, printer.protect_files)
     if result is None:
         return
     if result.failed == result.candidates:

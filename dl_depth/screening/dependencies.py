@@ -4,7 +4,7 @@ import ast
 import functools
 import hashlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,19 +64,29 @@ def _as_they_are(labels: Iterable[str]) -> Fingerprints:
 class Dependencies:
     """The version of each thing that the rows so far have read."""
 
-    def __init__(self, code: dict[Path, bytes]) -> None:
-        """`code` is what the digest covers."""
+    def __init__(self, code: dict[Path, bytes], protect: Callable[[list[str]], None]) -> None:
+        """`code` is what the digest covers. `protect` is given the files that are read, so that none is written."""
         self._in_digest = {_label(Read("file", str(file))): _hash(text) for file, text in code.items()}
         self._known = dict(self._in_digest)
         self._rewritten: set[str] = set()
+        self._protect = protect
+        protect(list(map(str, code)))
 
     def first_changed(self, reads: Fingerprints) -> str | None:
-        """Returns the first of these that is otherwise here: in an earlier row, or else as it is now."""
-        self._known |= _as_they_are(label for label in reads if label not in self._known)
-        for label, fingerprint in reads.items():
-            if fingerprint != self._known[label] and label not in self._rewritten:
-                return label
-        return None
+        """Returns the first of these that is otherwise here: in an earlier row, or else as it is now.
+
+        Folders are left to `lists_a_changed_folder`, since most new files mean nothing to a model.
+        """
+        return next((label for label in self._changed(reads) if not label.startswith("folder ")), None)
+
+    def lists_a_changed_folder(self, reads: Fingerprints) -> bool:
+        return any(label.startswith("folder ") for label in self._changed(reads))
+
+    def _changed(self, reads: Fingerprints) -> list[str]:
+        if new := [label for label in reads if label not in self._known]:
+            self._protect([read.name for read in map(_read_from, new) if read.kind == "file"])
+            self._known |= _as_they_are(new)
+        return [label for label in reads if reads[label] != self._known[label] and label not in self._rewritten]
 
     def code_as_it_is(self) -> Fingerprints:
         """Returns the fingerprints of the digest's files now, for a candidate that died before it could say."""
@@ -90,10 +100,6 @@ class Dependencies:
             for label, fingerprint in tracked.reads.items()
             if label not in self._in_digest and label not in self._rewritten
         }
-
-    @staticmethod
-    def is_among(file: Path, reads: Fingerprints) -> bool:
-        return _label(Read("file", os.path.abspath(file))) in reads  # noqa: PTH100 (as reads are named)
 
 
 def _label(read: Read) -> str:

@@ -38,9 +38,11 @@ def screen_file(
     output: Path | Callable[[str], None] | None,
     force: bool,
     progress: Progress,
+    protect: Callable[[list[str]], None],
 ) -> Screening | None:
     """Profiles every candidate, and gives `output` a line for each. Under torchrun, only the first rank has a result.
 
+    `protect` is given the files that the model reads, and raises if a result is to go to one.
     The user's code runs in the workers alone, since a process in which it has started threads cannot be forked.
     """
     from dl_depth.training.ranks import joined
@@ -52,7 +54,7 @@ def screen_file(
         code = _code_of_the_model(workers, candidates)
         digest = digest_of(job, code, candidates)
         _require_same_digest(ranks.gather([digest]))
-        screen = _Screen(job, candidates, top, workers, ranks, Dependencies(code), progress)
+        screen = _Screen(job, candidates, top, workers, ranks, Dependencies(code, protect), progress)
         if callable(output):
             screen.print_line = output
         elif output and ranks.rank == 0:
@@ -119,7 +121,7 @@ class _Screen:
     def _finished_rows(self, journal: Journal, *, recheck: bool) -> tuple[Tally, bytearray]:
         tally, is_done = Tally(self.job, self.top), bytearray(self.candidates.count)
         accuracies = array("d", (float(record.get(ACCURACY, "nan")) for record in self.candidates.records()))
-        sample = _Sample()
+        sample, suspects = _Sample(), _Sample()
         for row, reads in journal.earlier():
             if changed := self.dependencies.first_changed(reads):
                 raise CannotResume(journal.path, f"the model reads the {changed}, which has changed since it was begun")
@@ -128,17 +130,21 @@ class _Screen:
                 accuracy = accuracies[row["index"]]
                 tally.add(row | {ACCURACY: None if math.isnan(accuracy) else accuracy})
                 if recheck and not row["error"]:
-                    sample.offer(row)
-        if sample.rows:
-            self._recheck(journal, {row["index"]: row for row in sample.rows})
+                    (suspects if self.dependencies.lists_a_changed_folder(reads) else sample).offer(row)
+        if difference := self._first_difference(sample.rows + suspects.rows):
+            raise CannotResume(journal.path, difference)
         return tally, is_done
 
-    def _recheck(self, journal: Journal, stored: dict[int, Row]) -> None:
-        """Profiles these candidates again, which shows a change that no read does, such as a library's upgrade."""
-        tasks = (task for task in enumerate(self.candidates) if task[0] in stored)
-        for tracked in list(self._rows(tasks)):
+    def _first_difference(self, rows: list[Row]) -> str | None:
+        """Profiles the candidates of these rows again, which shows a change that no read does, such as an upgrade."""
+        if not rows:
+            return None
+        stored = {row["index"]: row for row in rows}
+        tasks = itertools.islice(enumerate(self.candidates), max(stored) + 1)
+        for tracked in list(self._rows(task for task in tasks if task[0] in stored)):
             if difference := self.job.difference(stored[tracked.row["index"]], tracked.row):
-                raise CannotResume(journal.path, f"candidate {tracked.row['index']} {difference}")
+                return f"candidate {tracked.row['index']} {difference}"
+        return None
 
     def _rows(self, tasks: Iterable[Task]) -> Iterator[TrackedRow]:
         for task, result in self.workers.results(tracked_row, tasks):
@@ -149,15 +155,19 @@ class _Screen:
 
     def _profile_the_rest(self, tally: Tally, is_done: bytearray) -> None:
         rows = self._rows(self.ranks.share_of(task for task in enumerate(self.candidates) if not is_done[task[0]]))
+        sample = _Sample()
         while finished := self.ranks.gather(list(itertools.islice(rows, 1))):
             if self.ranks.rank == 0:
                 for tracked in finished:
                     self._take(tracked, tally)
+                    if not tracked.row["error"]:
+                        sample.offer(tracked.row)
+        if difference := self._first_difference(sample.rows):
+            remedy = "Add --force to start again." if self.journal else "Run the command again."
+            raise DlDepthError(f"The model changed during the run, or is built at random: {difference}. {remedy}")
 
     def _take(self, tracked: TrackedRow, tally: Tally) -> None:
         reads = self.dependencies.to_store(tracked)
-        if self.journal and self.dependencies.is_among(self.journal.path, reads):
-            raise DlDepthError(f"The model reads {self.journal.path}, so no rows go there. Choose another name.")
         if changed := self.dependencies.first_changed(tracked.reads):
             raise DlDepthError(self._change_message(changed))
         line = line_of(tracked.row)
@@ -178,7 +188,7 @@ class _Screen:
 
 
 class _Sample:
-    """A few rows, each as likely as any other, from a stream of unknown length (reservoir sampling)."""
+    """The first row of a stream, and a few others that are drawn from all of it (reservoir sampling)."""
 
     def __init__(self) -> None:
         self.rows: list[Row] = []
@@ -189,5 +199,5 @@ class _Sample:
         self._seen += 1
         if len(self.rows) < _RECHECKED:
             self.rows.append(row)
-        elif (place := self._random.randrange(self._seen)) < _RECHECKED:
+        elif (place := self._random.randrange(1, self._seen)) < _RECHECKED:
             self.rows[place] = row

@@ -49,10 +49,12 @@ class Written(set[str]):
     """The files that a run wrote and the folders that it made, with links resolved."""
 
     def holds(self, read: Read) -> bool:
-        """Returns whether the run itself wrote this, or made a folder that holds it."""
+        """Returns whether the run itself wrote this, made a folder that holds it, or added to this listing."""
         if read.kind == "variable" or not self:
             return False
         path = Path(os.path.realpath(read.name))
+        if read.kind == "folder" and any(Path(name).parent == path for name in self):
+            return True
         return any(str(place) in self for place in (path, *path.parents))
 
 

@@ -151,7 +151,10 @@ def test_torchrun_deals_the_candidates_out(write):
     done = subprocess.run([*launch, "-m", "dl_depth", *COMMAND, "-o", "rows.jsonl"], capture_output=True, text=True)
     assert done.stdout.count("20 candidates") == 1, done.stderr
     assert [row["macs"] for row in rows_in("rows.jsonl")] == [16 * depth for depth in range(1, 21)]
-    assert [len(Path(f"rank{rank}").read_text()) for rank in (0, 1)] == [11, 11]  # one import to check the command
+    assert [len(Path(f"rank{rank}").read_text()) for rank in (0, 1)] == [
+        16,
+        11,
+    ]  # with one to check the command, and five again at the end
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,6 @@ def test_a_harmless_save_during_the_run_loses_no_row(command, cli, write):
         ("importlib.import_module('ops.' + 'a').SIZE", "echo SIZE = 2 > ops/a.py", "file ops/a.py"),
         ("int(open('size.txt').read())", "echo 2 > size.txt", "file size.txt"),
         ("1 + os.path.exists('wide')", "touch wide", "path wide"),
-        ("len(os.listdir('ops'))", "touch ops/b.py", "folder ops"),
         ("int(os.getenv('SIZE', 1))", "", "variable SIZE"),
     ],
 )
@@ -92,6 +91,25 @@ def test_a_run_is_not_resumed_after_a_change_to_what_a_candidate_read(
     assert cli(*SAVING, "--force").code == 0 and saved_params() == EXPECTED | {30: 240}
 
 
+def test_a_new_file_in_a_listed_folder_stops_a_resume_only_if_it_changes_a_figure(cli, refused, write):
+    write("space.py", "    import glob" + SPACE.format(more="(len(glob.glob('*.txt')) if width == 30 else 1)"))
+    write("a.txt", "")
+    write("meanwhile.sh", "touch notes.md")
+    assert cli(*SAVING).code == 0
+    write("more.md", "")
+    assert cli(*SAVING).code == 0
+    write("b.txt", "")
+    assert "candidate 29 now has params 240" in refused(*SAVING)
+
+
+def test_a_change_during_the_run_that_no_read_shows_is_found_at_its_end(refused, write):
+    write("space.py", SPACE.format(more="int(subprocess.check_output(['cat', 'size.txt']))"))
+    write("size.txt", "1")
+    write("meanwhile.sh", "echo 2 > size.txt")
+    assert "changed during the run" in refused(*SAVING)
+    assert "Cannot resume" in refused(*SAVING)
+
+
 def test_a_change_that_no_read_shows_is_found_by_profiling_again(cli, refused, write):
     write("space.py", SPACE.format(more="int(subprocess.check_output(['cat', 'size.txt']))"))
     write("size.txt", "1")
@@ -104,6 +122,7 @@ def test_files_and_variables_that_the_model_keeps_for_itself_stop_nothing(cli, w
     own = """
     os.environ.setdefault("MODE", "quick")
     os.makedirs("logs", exist_ok=True)
+    os.mkdir(f"logs/run{len(os.listdir('logs'))}")
     print("imported", file=open("logs/log.txt", "a"))
     count = int(open("count.txt").read()) if os.path.exists("count.txt") else 0
     with open("count.txt", "w") as file:
@@ -119,11 +138,12 @@ def test_a_row_holds_no_variables_value(cli, write, monkeypatch):
     assert cli(*SAVING).code == 0 and "hunter2" not in Path("rows.jsonl").read_text()
 
 
-def test_force_replaces_no_file_that_the_model_reads(refused, write):
-    write("space.py", SPACE.format(more="len(open('rows.jsonl').readlines())"))
-    write("rows.jsonl", '{"text": "my data"}\n')
-    assert "The model reads rows.jsonl" in refused(*SAVING, "--force")
-    assert Path("rows.jsonl").read_text() == '{"text": "my data"}\n'
+@pytest.mark.parametrize("name", ["data.jsonl", "data.json"])
+def test_force_replaces_no_file_that_the_model_reads(name, refused, write):
+    write("space.py", SPACE.format(more=f"len(open('{name}').readlines())"))
+    write(name, '{"text": "my data"}\n')
+    assert "which this command reads" in refused(*COMMAND, "-o", name, "--force")
+    assert Path(name).read_text() == '{"text": "my data"}\n'
 
 
 @pytest.mark.parametrize("link", [os.symlink, os.link])

@@ -216,7 +216,9 @@ def test_the_metrics_turn_the_step_on_wherever_limits_are(cli, refused, write):
         assert cli("check").code == code
     cli("profile", "lenet", "-o", "plain.json")
     cli("profile", "lenet", "--optimizer", "sgd", "-o", "step.json")
-    assert json.loads(Path("step.json").read_text()) == cli("profile", "step.json", "--train-step", "--json").json
+    saved = json.loads(Path("step.json").read_text())
+    del saved["dldepth_checksum"]
+    assert saved == cli("profile", "step.json", "--train-step", "--json").json
     assert "holds no such training step" in refused("profile", "plain.json", "--fail-on", "train_memory:1GB")
     assert "holds no such training step" in refused("profile", "step.json", "--amp", "bfloat16")
 
