@@ -63,6 +63,8 @@ class HeldTensors:
 
     def _given_back(self, trace: Trace) -> Iterator[Allocation]:
         """Yields a negative allocation for each replaced tensor, so that its successor counts only by what it adds."""
+        if not self._assigned_after and not _leaves_tensors_behind(trace):
+            return  # as most passes do, which spares a second walk through the modules
         after = dict(self._places())
         settled = {held.storage for held in after.values()}  # each storage is given back once, unless it is still held
         for place, (old, _) in self._before.items():
@@ -108,9 +110,9 @@ class HeldTensors:
 def _tensors_of(module: nn.Module) -> Iterator[tuple[_Place, torch.Tensor, bool]]:
     """Yields the module's own tensors, each with its place and whether it is registered."""
     for attribute, content in vars(module).items():
-        if isinstance(content, torch.Tensor):
-            yield _Place(id(module), attribute), content, False
-        elif isinstance(content, (dict, list, tuple)) and content:
+        if isinstance(content, (dict, list, tuple)):
+            if not content:  # as most tables of hooks are
+                continue
             for key, item in content.items() if isinstance(content, dict) else enumerate(content):
                 if not isinstance(item, torch.Tensor):
                     continue
@@ -118,6 +120,16 @@ def _tensors_of(module: nn.Module) -> Iterator[tuple[_Place, torch.Tensor, bool]
                     yield _Place(id(module), str(key)), item, True
                 else:
                     yield _Place(id(module), attribute, key), item, False
+        elif isinstance(content, torch.Tensor):
+            yield _Place(id(module), attribute), content, False
+
+
+def _leaves_tensors_behind(trace: Trace) -> bool:
+    """Returns whether any tensor that the pass made outlives it, other than its outputs."""
+    returned = {trace.values[value].allocation for value in trace.outputs}
+    return any(
+        born >= 0 and died is None and index not in returned for index, (_, born, died) in enumerate(trace.allocations)
+    )
 
 
 def _is_stored_in(value: Any, storage: torch.UntypedStorage) -> bool:

@@ -102,8 +102,7 @@ def _remedies(remedies: list[Remedy], step: TrainStep, lora: int | None) -> list
     heading = Text(f"It fits with{' any of these' * (len(rows) > 1)}", "heading")
     blocks: list[Block] = [heading, Facts(rows)] if rows else []
     caveats = dict.fromkeys(caveat for remedy in remedies for caveat in remedy.caveats)
-    if caveats:
-        blocks.append(Text("\n".join(caveats), "warning"))
+    blocks += [Text(caveat, "warning") for caveat in caveats]
     if step.fit and (place := step.fit.samples_meet_at):
         text = f"--accumulate would change the loss, since the samples of a batch meet in {place}. It is left out."
         blocks.append(Text(text, "warning"))
