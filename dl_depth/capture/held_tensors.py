@@ -5,14 +5,14 @@ would not show that, since a snapshot or a skipped operator of ours may keep the
 what the modules hold before the pass and after it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from dl_depth.capture.patches import replaced
+from dl_depth.capture.patches import patched
 from dl_depth.capture.recorder import Recorder
 from dl_depth.graph.trace import Allocation, Kind, Trace
 from dl_depth.operators import torch_private
@@ -39,17 +39,18 @@ class HeldTensors:
         self._before = dict(self._places())
         self._assigned_after: dict[_Place, int] = {}  # the latest node when each place was first assigned
 
-    def noting_assignments(self) -> AbstractContextManager[None]:
+    def noting_assignments(self) -> AbstractContextManager[object]:
         """Returns a context in which it notes when an attribute of a module gets another tensor."""
-        assign = nn.Module.__setattr__
+        return patched({"torch.nn.Module.__setattr__": self._noting})
 
+    def _noting(self, assign: Callable[..., None]) -> Callable[..., None]:
         def noted(module: nn.Module, name: str, value: Any) -> None:
             place = _Place(id(module), name)
             if place in self._before and not _is_stored_in(value, self._before[place].storage):
                 self._assigned_after.setdefault(place, len(self._recorder.nodes) - 1)
             assign(module, name, value)
 
-        return replaced(nn.Module, "__setattr__", noted)
+        return noted
 
     def added_to(self, trace: Trace) -> Trace:
         """Returns the trace with plain attributes among its buffers, and with the memory that the pass gave back."""
@@ -59,6 +60,7 @@ class HeldTensors:
         return trace._replace(
             allocations=(*trace.allocations, *self._given_back(trace)),
             buffer_bytes=trace.buffer_bytes + attribute_bytes,
+            attribute_bytes=attribute_bytes,
         )
 
     def _given_back(self, trace: Trace) -> Iterator[Allocation]:

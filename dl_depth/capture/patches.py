@@ -49,6 +49,7 @@ PATCHES = {
     "torch._C._get_math_sdp_enabled": "The same.",
     "transformers.PreTrainedModel._check_and_adjust_attn_implementation": "Flash attention needs a package and a GPU.",
     # A forward pass
+    "torch.nn.Module.__setattr__": "Assigning a tensor frees the old one, which a snapshot of ours may keep alive.",
     "torch.no_grad.__enter__": "The pass has no gradients, so torch's switch cannot show the model's own blocks.",
     "torch.no_grad.__exit__": "The end of such a block.",
     # A training step; the last two are dispatch keys, whose kernels are replaced

@@ -145,7 +145,7 @@ class Recorder:
         allocation = contents.allocation if contents is not None and contents() is storage else None
         return allocation is not None and allocation >= len(self._inputs)
 
-    def value_in(self, storage: torch.UntypedStorage) -> int | None:
+    def value_in(self, storage: object) -> int | None:
         """Returns the value that a storage holds now, or None if the pass has not met it."""
         contents = self._storages.get(id(storage))
         return contents.latest if contents is not None and contents() is storage else None

@@ -67,7 +67,7 @@ class Phase(Enum):
 class Allocation(NamedTuple):
     """One storage. It exists while the nodes from `born` to `died` run, both included."""
 
-    nbytes: int
+    nbytes: int  # negative for memory from before the pass, which is given back from `born` on
     born: int  # -1 if it was there before the pass
     died: int | None = None  # None if it outlives the pass
 
@@ -195,7 +195,7 @@ class Trace(NamedTuple):
     outputs: tuple[int, ...]
     allocations: tuple[Allocation, ...]
     parameters: tuple[Parameter, ...]
-    buffer_bytes: int
+    buffer_bytes: int  # with the tensors that modules hold as plain attributes
     calls: tuple[Call, ...]
     module_types: Mapping[str, str]
     value_reads: tuple[str, ...]  # places where a value computed from the input steered the pass
@@ -209,6 +209,7 @@ class Trace(NamedTuple):
     masks: Mapping[int, Mask] = {}  # by node
     zeros: frozenset[int] = frozenset()  # values that are zero whatever the inputs and the weights
     read: frozenset[int] = frozenset()  # values of data or weights that Python saw
+    attribute_bytes: int = 0  # the part of a forward pass's `buffer_bytes` that is not registered
     # As in files without live totals: zeros carry paths, and an activation before a projection does not undo it.
     earlier_paths: bool = False
     # These are noted only for a pass that is to be compared with another.

@@ -61,11 +61,12 @@ def build_report(trace: Trace, model: str, args: dict[str, Any], hardware: Hardw
         receptive_field=table.fields.of_model(),
         memory=Memory(
             memory.weight_bytes(trace),
-            trace.buffer_bytes,
+            trace.buffer_bytes - trace.attribute_bytes,
             counts.activation_memory,
             weights_known=all(parameter.is_size_known for parameter in trace.parameters),
             cache_bytes=cache_bytes(trace, zip(trace.output_keys, trace.outputs, strict=False)) or None,
             least_activation_bytes=memory.least_peak_bytes(trace),
+            attribute_bytes=trace.attribute_bytes,
         ),
         layer_counts={kind: kinds[kind] for kind in WEIGHT_KINDS},
         shapes=Shapes(not merges.problems, merges.merges, merges.problems, trace.failure),

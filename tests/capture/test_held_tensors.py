@@ -132,6 +132,7 @@ def test_a_card_must_hold_the_replaced_weights_too():
 def test_large_buffers_are_in_the_memory_line(registered):
     report = dl_depth.profile(holding(lambda model, x: model.layer(x), registered), [f"1x{WIDTH}"])
     assert "263.2 kB of weights, 262.1 kB of buffers, 2.0 kB of activations" in " ".join(repr(report).split())
+    assert report.memory.buffer_bytes == registered * MATRIX
 
 
 def test_slight_buffers_are_not():
@@ -140,4 +141,10 @@ def test_slight_buffers_are_not():
 
 def test_a_weight_whose_data_is_assigned_is_still_trained():
     step = dl_depth.profile(tower(clipped), [f"4x{WIDTH}"], train_step=True).train_step
+    assert step.without_gradient == []
     assert step.memory.optimizer_bytes == 2 * 6 * (MATRIX + 4 * WIDTH)
+
+
+def test_a_step_counts_a_replaced_buffer_as_it_does_an_attribute():
+    steps = (dl_depth.profile(holding(decays, registered), [f"4x{WIDTH}"], train_step=True) for registered in (0, 1))
+    assert len({report.train_step.memory.peak_bytes for report in steps}) == 1

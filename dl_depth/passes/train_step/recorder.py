@@ -50,8 +50,13 @@ class StepRecorder(Recorder):
         self._owed: dict[int | None, int] = defaultdict(int)  # by grad_fn, the MACs of its derivative
         self._owed_by_extension: dict[int | None, int] = {}  # paid only if its derivative is an operator without a rule
         self._reusable: dict[int, int] = {}  # by node, the allocation that it would write into if nothing watched
+        buffers = {id(torch_private.storage_of(buffer)) for buffer in module.buffers()} if earlier else set()
         for holder, nbytes in earlier.survivors() if earlier else ():
-            self._follow(holder, self._allocate(nbytes, born=-1))
+            is_parameter = self.value_in(holder) is not None
+            if id(holder) in buffers:  # it replaced a buffer, and is followed from here on like any other tensor
+                self._buffer_bytes -= nbytes
+            if not is_parameter:
+                self._follow(holder, self._allocate(nbytes, born=-1))
         loose = (it for it in snapshots.loose_tensors(module) if self._contents(it) is None)
         self._buffer_bytes += sum(map(parameters.stored_bytes, loose))
 
