@@ -14,11 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from dl_depth.capture.attention import any_backend_on_cpu
 from dl_depth.capture.patches import patched
-from dl_depth.capture.sources import TORCH_FOLDER, is_own
 from dl_depth.hardware.attention import RECENT
 from dl_depth.hardware.cards import Hardware
 from dl_depth.operators import torch_private
 from dl_depth.support.errors import DlDepthError
+from dl_depth.support.ownership import TORCH_FOLDER, is_own
 from dl_depth.support.units import show_bytes
 
 CPU = torch.device("cpu")

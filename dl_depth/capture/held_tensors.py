@@ -112,17 +112,18 @@ class HeldTensors:
 def _tensors_of(module: nn.Module) -> Iterator[tuple[_Place, torch.Tensor, bool]]:
     """Yields the module's own tensors, each with its place and whether it is registered."""
     for attribute, content in vars(module).items():
-        if isinstance(content, (dict, list, tuple)):
+        # `isinstance` would raise for a dead weak proxy.
+        if issubclass(type(content), (dict, list, tuple)):
             if not content:  # as most tables of hooks are
                 continue
             for key, item in content.items() if isinstance(content, dict) else enumerate(content):
-                if not isinstance(item, torch.Tensor):
+                if not issubclass(type(item), torch.Tensor):
                     continue
                 if attribute in _REGISTRIES:
                     yield _Place(id(module), str(key)), item, True
                 else:
                     yield _Place(id(module), attribute, key), item, False
-        elif isinstance(content, torch.Tensor):
+        elif issubclass(type(content), torch.Tensor):
             yield _Place(id(module), attribute), content, False
 
 

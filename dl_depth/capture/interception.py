@@ -14,7 +14,7 @@ from dl_depth.capture.attention import ATTENTION, describe_attention
 from dl_depth.capture.containers import Arguments
 from dl_depth.capture.devices import REDIRECTED, Redirection
 from dl_depth.capture.masks import MASKING_OPERATORS, MaskReader
-from dl_depth.capture.patches import patched, replaced
+from dl_depth.capture.patches import patched
 from dl_depth.capture.recorder import Recorder
 from dl_depth.capture.skipping.runners import RealRunner
 from dl_depth.graph.shapes import show_shape
@@ -22,7 +22,7 @@ from dl_depth.operators import torch_private
 from dl_depth.operators.invocation import Invocation, Operator, Role, tensors_in
 from dl_depth.operators.registry import operator_of
 from dl_depth.operators.torch_private import Autocast
-from dl_depth.support.interpreter import with_stack_room
+from dl_depth.support.interpreter import replaced, with_stack_room
 
 T = TypeVar("T")
 DROPOUTS = frozenset(("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"))

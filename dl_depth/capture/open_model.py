@@ -24,7 +24,7 @@ from dl_depth.capture.interception import Interceptor
 from dl_depth.capture.loaded import Loaded
 from dl_depth.capture.lora import add_adapters
 from dl_depth.capture.module_calls import shape_of
-from dl_depth.capture.patches import patched, replaced
+from dl_depth.capture.patches import patched
 from dl_depth.capture.recorder import Recorder
 from dl_depth.capture.skipping import deferral
 from dl_depth.capture.skipping.runners import NeedsRealRun, RealRunner, SkippingRunner
@@ -38,7 +38,7 @@ from dl_depth.operators import torch_private
 from dl_depth.plans.plan import Plan
 from dl_depth.support.arguments import FORWARD, for_forward
 from dl_depth.support.errors import DlDepthError
-from dl_depth.support.interpreter import collector_paused
+from dl_depth.support.interpreter import collector_paused, replaced
 from dl_depth.support.units import show_bytes
 
 T = TypeVar("T")

@@ -6,13 +6,14 @@ A target that this release of torch lacks is skipped: no model can reach it eith
 import concurrent.futures  # noqa: F401 (a target)
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from torch.library import fallthrough_kernel
 
 from dl_depth.operators import torch_private
+from dl_depth.support.interpreter import replaced
 
 PATCHES = {
     # While the model is built
@@ -96,13 +97,3 @@ def kernels_replaced(
         if func := torch_private.operator_named(name):
             by_overload[func] = functools.partial(run, kernel, func) if kernel else fallthrough_kernel
     return torch_private.kernels_registered(key, by_overload)
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    try:
-        setattr(owner, name, value)
-        yield
-    finally:
-        setattr(owner, name, original)

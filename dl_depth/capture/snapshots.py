@@ -5,6 +5,7 @@ import functools
 import operator
 import random
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -22,7 +23,8 @@ _ENTERED = (nn.Module, SimpleNamespace, argparse.Namespace, functools.partial)  
 
 def loose_tensors(model: nn.Module) -> list[torch.Tensor]:
     """Those that its modules hold as plain attributes."""
-    found = {id(it): it for module in model.modules() for it in vars(module).values() if isinstance(it, torch.Tensor)}
+    attributes = (attribute for module in model.modules() for attribute in vars(module).values())
+    found = {id(attribute): attribute for attribute in attributes if issubclass(type(attribute), torch.Tensor)}
     return list(found.values())
 
 
@@ -43,7 +45,7 @@ class Snapshot:
         seen: dict[int, Any] = {}
         while roots:
             item = roots.pop()
-            if not isinstance(item, _ATOMS) and id(item) not in seen:
+            if type(item) not in weakref.ProxyTypes and not isinstance(item, _ATOMS) and id(item) not in seen:
                 seen[id(item)] = item
                 roots += self._save(item)
 

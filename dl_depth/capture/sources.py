@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from dl_depth.support.ownership import INSTALLED, OUR_FOLDER, TORCH_FOLDER, is_own  # noqa: F401
+from dl_depth.support.ownership import INSTALLED, OUR_FOLDER, TORCH_FOLDER
 
 _NOT_THE_USERS = (TORCH_FOLDER, OUR_FOLDER, "<")
 

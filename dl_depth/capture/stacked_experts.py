@@ -9,6 +9,8 @@ from typing import Any
 from torch import nn
 
 from dl_depth.capture.parameters import is_linear
+from dl_depth.operators import torch_private
+from dl_depth.support.errors import import_extra
 
 
 def hidden_linear_layers(model: nn.Module) -> dict[nn.Module, dict[str, int]]:
@@ -18,7 +20,7 @@ def hidden_linear_layers(model: nn.Module) -> dict[nn.Module, dict[str, int]]:
     """
     fused_layers = _stacked_on_loading(model)
     found: dict[nn.Module, dict[str, int]] = {}
-    if not fused_layers:
+    if not fused_layers or not _peft_adapts_stacks(model):
         return found
     for parent in model.modules():
         for experts in parent.children():
@@ -53,6 +55,19 @@ def _stacked_on_loading(model: nn.Module) -> dict[str, int]:
                 for target in conversion.target_patterns:
                     found[target.rpartition(".")[2].rstrip("$")] = len(conversion.source_patterns)
     return found
+
+
+def _peft_adapts_stacks(model: nn.Module) -> bool:
+    """Asks peft whether its `all-linear` reaches this model's stacked experts. That differs by family and release."""
+    with torch_private.outside_the_pass():
+        peft = import_extra("peft", "peft")
+        try:
+            from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
+        except ImportError:  # a release that adapts none
+            return False
+        config = peft.LoraConfig(target_modules="all-linear")
+        convert_peft_config_for_transformers(config, model, None)
+    return bool(config.target_parameters)
 
 
 def _is_router(module: nn.Module, expert_count: int) -> bool:

@@ -67,6 +67,7 @@ class _File(Record, frozen=True):
     can_train: bool | None = None
     training: _Training | None = None
     args: dict[str, str] | None = None  # those for forward
+    rules_version: int = 1
 
 
 class _Edges:
@@ -141,7 +142,7 @@ def baseline_text(model: Architecture) -> str:
     totals = model.totals._replace(latency=None)  # it would differ at each update
     file = _File(SCHEMA_VERSION, "baseline", model.inputs, totals, lines, outputs, model.returned or [])
     file = file._replace(buffer_bytes=model.buffer_bytes, step=model.step, hardware=model.hardware)
-    file = file._replace(args=for_forward(model.args) or None)
+    file = file._replace(args=for_forward(model.args) or None, rules_version=model.rules_version)
     if model.behaviour:
         file = file._replace(state=model.behaviour.state, can_train=model.behaviour.can_train)
     if own := model.behaviour and model.behaviour.training:
@@ -177,7 +178,9 @@ def read_baseline(path: Path) -> Architecture:
         raise DlDepthError(f"{path} is damaged: its layers do not add up to its totals, as after a merge. {_REMEDY}")
     more = file.buffer_bytes, None if file.state is None else Behaviour(file.state, training, file.can_train), file.step
     args = file.args or {}
-    return Architecture(name, file.inputs, file.totals, layers, outputs, file.returned, *more, file.hardware, args)
+    return Architecture(
+        name, file.inputs, file.totals, layers, outputs, file.returned, *more, file.hardware, args, file.rules_version
+    )
 
 
 def read_to_replace(path: Path) -> Architecture | None:

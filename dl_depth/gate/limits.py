@@ -42,8 +42,8 @@ def require_same_inputs(before: Architecture, after: Architecture, remedy: str) 
 
 
 def with_field_of(after: Architecture, before: Architecture, changes: Sequence[Change]) -> Architecture:
-    """A file without element-wise totals did not follow windows of attention, so its field may be too small."""
-    if changes or before.totals.elementwise is not None:
+    """Returns `before`, with the receptive field of `after` if other rules measured it and no layer has changed."""
+    if changes or before.rules_version == after.rules_version:
         return before
     return before._replace(totals=before.totals._replace(receptive_field=after.totals.receptive_field))
 

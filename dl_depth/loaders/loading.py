@@ -13,7 +13,6 @@ from dl_depth.capture.containers import Arguments
 from dl_depth.capture.integers import Fills
 from dl_depth.capture.loaded import Loaded
 from dl_depth.capture.open_model import SEED, OpenModel
-from dl_depth.capture.patches import replaced
 from dl_depth.graph.shapes import Input
 from dl_depth.loaders import objects, user_code
 from dl_depth.loaders.context import Context
@@ -23,6 +22,7 @@ from dl_depth.plans.plan import Plan
 from dl_depth.plans.symbols import with_symbol
 from dl_depth.support.arguments import FORWARD, for_forward
 from dl_depth.support.errors import DlDepthError
+from dl_depth.support.interpreter import replaced
 from dl_depth.support.references import split_reference
 
 _AS_GIVEN = Fit()

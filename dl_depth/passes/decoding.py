@@ -15,7 +15,6 @@ from dl_depth.capture.containers import Arguments, find_tensors
 from dl_depth.capture.failures import PassFailed
 from dl_depth.capture.interception import Interceptor
 from dl_depth.capture.open_model import Build, OpenModel
-from dl_depth.capture.patches import replaced
 from dl_depth.capture.recorder import Recorder
 from dl_depth.graph.shapes import is_tokens
 from dl_depth.graph.trace import Trace
@@ -26,6 +25,7 @@ from dl_depth.passes.forward import record_call
 from dl_depth.plans.plan import Plan
 from dl_depth.results.report import ContextFit, Decode, Report
 from dl_depth.support.errors import DlDepthError
+from dl_depth.support.interpreter import replaced
 from dl_depth.support.search import largest_within
 
 _LONGEST = 2**22  # tokens

@@ -15,12 +15,12 @@ from dl_depth.capture.integers import Fills, with_valid_integers
 from dl_depth.capture.interception import Interceptor
 from dl_depth.capture.masks import MaskReader
 from dl_depth.capture.open_model import Build, OpenModel, bytes_to_run
-from dl_depth.capture.patches import replaced
 from dl_depth.capture.recorder import Recorder
 from dl_depth.capture.skipping.runners import NeedsRealRun
 from dl_depth.capture.skipping.storages import TooLarge
 from dl_depth.graph.trace import Trace
 from dl_depth.support.errors import DlDepthError
+from dl_depth.support.interpreter import replaced
 from dl_depth.support.units import show_bytes
 
 # A real run rules out that skipping caused a failure. Past this size it would take minutes, for the same error.

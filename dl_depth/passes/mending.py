@@ -14,7 +14,6 @@ from dl_depth.capture import containers
 from dl_depth.capture.failures import PassFailed, drop_frames
 from dl_depth.capture.integers import spread_fills
 from dl_depth.capture.open_model import Build, OpenModel
-from dl_depth.capture.patches import replaced
 from dl_depth.capture.recorder import Recorder
 from dl_depth.capture.repair import divisors
 from dl_depth.capture.repair.diagnosis import Diagnoser
@@ -28,6 +27,7 @@ from dl_depth.passes.reports import build_report
 from dl_depth.passes.train_step.losses import LABEL_NAMES
 from dl_depth.results.report import Report
 from dl_depth.support.errors import DlDepthError
+from dl_depth.support.interpreter import replaced
 
 _MOST_RUNS = 200
 _MOST_COMPLETIONS = 4

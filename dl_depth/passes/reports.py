@@ -15,6 +15,7 @@ from dl_depth.graph.settings import Mix
 from dl_depth.graph.trace import UNREGISTERED, Node, Parameter, Trace
 from dl_depth.hardware.cards import Hardware
 from dl_depth.hardware.roofline import estimates_of
+from dl_depth.results.base import RULES_VERSION
 from dl_depth.results.report import Macs, Memory, Module, Params, Report, Shapes
 
 
@@ -75,6 +76,7 @@ def build_report(trace: Trace, model: str, args: dict[str, Any], hardware: Hardw
         outputs=table.outputs,
         returned=table.returned(),
         operators=_operators(trace),
+        rules_version=RULES_VERSION,
     )
     return with_estimates(report, trace, hardware, table) if hardware else report
 

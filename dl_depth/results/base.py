@@ -10,6 +10,8 @@ import msgspec
 from dl_depth.support.records import Record
 
 SCHEMA_VERSION = 1
+# Of the rules by which figures are worked out. 2 takes the receptive field of the widest output, and not of the last.
+RULES_VERSION = 2
 
 
 class Result(Record, frozen=True, kw_only=True):

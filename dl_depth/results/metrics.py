@@ -139,6 +139,7 @@ class Architecture(NamedTuple):
     step: StepSettings | None = None  # what the totals of training are of
     hardware: str | None = None  # what its forecasts are for
     args: dict[str, str] = {}  # as in `Report`; a baseline holds only those for forward
+    rules_version: int = 1
 
 
 def totals_of(report: Report) -> Totals:
@@ -160,4 +161,6 @@ def architecture_of(report: Report) -> Architecture:
     forecast = report.forecast
     digest = f" (calibration {forecast.calibration})" if forecast and forecast.calibration else ""
     hardware = forecast.conditions + digest if forecast else None
-    return Architecture(report.model, report.inputs, totals_of(report), *graph, *more, hardware, report.args)
+    return Architecture(
+        report.model, report.inputs, totals_of(report), *graph, *more, hardware, report.args, report.rules_version
+    )

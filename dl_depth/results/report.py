@@ -166,6 +166,7 @@ class Report(Result, frozen=True, kw_only=True):
     behaviour: Behaviour | None = None
     checkpoint: Checkpoint | None = None
     elementwise: Elementwise | None = None  # None in a report that was stored without it
+    rules_version: int = 1  # by which its figures were worked out
 
     def __post_init__(self) -> None:
         if not self.blocks.blocks:  # a new report, or one that was stored without them

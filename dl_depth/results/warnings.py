@@ -83,8 +83,9 @@ def step_warnings(step: TrainStep) -> list[str]:
     if step.unfused_attention:
         places = listed((module or "the model" for module in step.unfused_attention), most=1)
         warnings.append(
-            f"CUDA has no fused kernel for the attention in {places}, so its scores are kept. A head size that is a "
-            "multiple of 8, in float16 or float32, has one on any card."
+            f"CUDA has no fused kernel for the attention in {places} among those that the model allows, so its scores "
+            "are kept; with the math kernel off, CUDA refuses the call. Check that the head size is a multiple of 8, "
+            "that the operands and the mask have a last stride of 1, and that the dtype suits the card and the kernel."
         )
     if step.has_recurrent_layers:
         warnings.append("Recurrent layers are counted as loops of products. cuDNN and oneDNN keep other amounts.")

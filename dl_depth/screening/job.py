@@ -113,8 +113,8 @@ class Job:
         return None
 
     def _measured(self, plan: Plan, *, plainly: bool) -> Row:
-        from dl_depth.capture.patches import replaced
         from dl_depth.passes.forward import forward_trace
+        from dl_depth.support.interpreter import replaced
 
         with opened(plan) as model:
             with replaced(model, "builds_plainly", plainly):

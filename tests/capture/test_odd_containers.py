@@ -4,6 +4,7 @@ import collections
 import datetime
 import functools
 import types
+import weakref
 
 import pytest
 import torch
@@ -144,3 +145,9 @@ def test_what_a_pass_changes_inside_them_is_put_back():
     assert (model.factory.args, list(model.ordered), model.blocks.training) == (([],), ["first", "second"], True)
     with pytest.raises(KeyError):
         _ = model.unset.value
+
+
+def test_a_model_may_hold_a_dead_weak_proxy():
+    model = nn.Linear(4, 2)
+    vars(model)["trainer"] = weakref.proxy(nn.ReLU())
+    assert dl_depth.profile(model, ["3x4"], train_step=True).macs.total == 3 * 4 * 2

@@ -210,3 +210,29 @@ def test_keywords_in_the_config_may_have_any_case(write):
     config = "models:\n- {model: lenet, dtype: BF16, train_step: {optimizer: SGD}, fail_on: Lost Shortcut}"
     ((entry, _),) = read_config(write("dldepth.yaml", config))
     assert (entry.dtype, entry.train_step.optimizer, entry.fail_on) == ("bfloat16", "sgd", ["lost_shortcut"])
+
+
+def test_a_field_that_older_rules_measured_has_not_grown_on_unchanged_code(cli, write):
+    """Those rules took the side output's 3 pixels, since it is computed last. The deep output sees 7."""
+    code = """
+        from torch import nn
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.stem, self.deep, self.side = nn.Conv2d(1, 1, 3), nn.Conv2d(1, 1, 5), nn.Conv2d(1, 1, 1)
+            def forward(self, x):
+                x = self.stem(x)
+                return self.deep(x), self.side(x)
+    """
+    write("net.py", code)
+    limits = "{receptive_field: {max_increase: 0}}"
+    write("dldepth.yaml", f"models: [{{model: net.py, input: 1x1x16x16, baseline: b.json, limits: {limits}}}]")
+    cli("check", "--update")
+    baseline = json.loads(Path("b.json").read_text())
+    assert baseline["totals"]["receptive_field"] == 7
+    baseline["totals"]["receptive_field"] = 3
+    del baseline["rules_version"]
+    write("b.json", json.dumps(baseline))
+    assert cli("check").code == 0
+    write("net.py", code.replace("1, 1, 5", "1, 1, 7"))
+    assert cli("check").code == 1

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from dl_depth.capture import devices
-from dl_depth.capture.patches import patched, replaced
+from dl_depth.capture.patches import patched
 from dl_depth.capture.skipping import deferral, prediction
 from dl_depth.capture.skipping.deferral import Deferrals, NoWeights, Recipe, recipe_for
 from dl_depth.capture.skipping.prediction import IS_VIEW, Predictor, Unpredictable, Written, is_plain
@@ -18,6 +18,7 @@ from dl_depth.graph.trace import MULTIPLYING
 from dl_depth.operators import torch_private
 from dl_depth.operators.invocation import MAKERS, Invocation, Role
 from dl_depth.operators.layouts import Layout
+from dl_depth.support.interpreter import replaced
 
 _ASSERTS = Role.ASSERTS  # looking up a member of an enum is slow
 _MOST_INDICES = 2**22  # more are not worth computing only to check their range

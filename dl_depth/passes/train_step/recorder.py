@@ -13,7 +13,6 @@ from torch import nn
 from dl_depth.analysis.backward import custom_operators
 from dl_depth.capture import parameters, snapshots
 from dl_depth.capture.interception import Interceptor, Tap
-from dl_depth.capture.patches import replaced
 from dl_depth.capture.recorder import Recorder
 from dl_depth.capture.skipping.runners import RealRunner
 from dl_depth.capture.sources import SourceFinder, is_users
@@ -23,6 +22,7 @@ from dl_depth.operators.families.products import ONLY_IN_STEPS
 from dl_depth.operators.invocation import Invocation, Work, tensors_in
 from dl_depth.operators.registry import works_of
 from dl_depth.support.errors import listed
+from dl_depth.support.interpreter import replaced
 
 # Autograd runs these in place on a tensor that nothing else holds, but only while no mode watches it.
 _IN_PLACE_UNWATCHED = {"add", "scatter", "scatter_add", "index_add", "index_put", "masked_scatter", "put"}

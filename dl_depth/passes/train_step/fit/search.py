@@ -10,13 +10,13 @@ from dl_depth.capture.devices import CPU
 from dl_depth.capture.failures import PassFailed, TooCostly
 from dl_depth.capture.interception import Interceptor
 from dl_depth.capture.open_model import Build, OpenModel
-from dl_depth.capture.patches import replaced
 from dl_depth.hardware.needs import Needs, needs_within
 from dl_depth.passes.train_step.memory import Timeline
 from dl_depth.passes.train_step.steps import Steps
 from dl_depth.passes.train_step.turn import Turn
 from dl_depth.results.train_step import BatchFit, StepSettings
 from dl_depth.support.errors import DlDepthError
+from dl_depth.support.interpreter import replaced
 from dl_depth.support.search import largest_within
 from dl_depth.support.units import show_bytes
 
