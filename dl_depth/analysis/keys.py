@@ -54,9 +54,13 @@ def compare_keys(saved: Shapes, wanted: Shapes) -> Keys:
     renamed = _shortened({key: moved[key] for key in gone if key in moved}, saved)
     # When the numbers in a Sequential shift, some layers are missing, and others seem resized.
     misplaced = [entry.key for entry in resized] if missing or unexpected else []
-    lacking_shapes = {tuple(wanted[key]) for key in missing + misplaced if wanted[key]}
-    ambiguous = [key for key in unexpected + misplaced if tuple(saved[key]) in lacking_shapes]
+    lacking_shapes = {_squeezed(wanted[key]) for key in missing + misplaced if wanted[key]}
+    ambiguous = [key for key in unexpected + misplaced if saved[key] and _squeezed(saved[key]) in lacking_shapes]
     return Keys(missing, unexpected, resized, renamed, list(filter(None, modules)), ambiguous)
+
+
+def _squeezed(shape: list[int]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
 
 
 def _paired_modules(saved: Shapes, wanted: Shapes) -> dict[str, str]:
@@ -64,14 +68,18 @@ def _paired_modules(saved: Shapes, wanted: Shapes) -> dict[str, str]:
 
     Order settles nothing: safetensors sorts its keys, and a constructor may declare its layers in any order.
     """
-    gone = _by_contents({key: shape for key, shape in saved.items() if key not in wanted})
-    new = _by_contents({key: shape for key, shape in wanted.items() if key not in saved})
-    kept = _by_contents({key: shape for key, shape in saved.items() if key in wanted})
+    before, after = _by_contents(saved), _by_contents(wanted)
     old_order, new_order = ({owner(key): place for place, key in enumerate(keys)} for keys in (saved, wanted))
     pairs = {}
-    for contents, old_modules in gone.items():
-        modules = _paired_by_name(old_modules, new[contents])
-        if _may_have_shifted(modules, kept[contents], old_order, new_order):
+    for contents, old_modules in before.items():
+        kept = set(old_modules) & set(after[contents])
+        gone = [module for module in old_modules if module not in kept]
+        new = [module for module in after[contents] if module not in kept]
+        # A name that stands for other tensors on the other side was resized, or has moved along a Sequential.
+        if not gone or any(module in new_order for module in gone) or any(module in old_order for module in new):
+            continue
+        modules = _paired_by_name(gone, new)
+        if _may_have_shifted(modules, sorted(kept), old_order, new_order):
             continue
         for old, renamed in modules.items():
             for name, _ in contents:

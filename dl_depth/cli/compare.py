@@ -89,5 +89,6 @@ def _screen(printer: Printer, model: str, keep: Sequence[str], columns: list[str
         printer.show(result)
         if result.failed or not result.kept:
             printer.tell_hidden([f"{result.kept:,} kept, {result.failed:,} failed."])
+            printer.tell_hidden(f"Candidate {row['index']}: {row['error']}" for row in result.failures)
     elif isinstance(output, Path):
         replace(printer, format="table", output=None, force=printer.force and bool(printer.plot)).show(result)

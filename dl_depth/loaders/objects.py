@@ -108,12 +108,9 @@ def _only_model(module: ModuleType, target: str) -> str:
         for name, item in members.items()
         if _is_model_class(item) and not name.startswith("_") and not item.__module__.startswith("torch.")
     ]
-    if imported:
-        raise DlDepthError(
-            f"{message}. Name the model's class, or a function that only builds it, as in {target}:{imported[-1]}."
-        )
+    example = f", as in {target}:{imported[-1]}," if imported else ""
     raise DlDepthError(
-        f"{message}. Name the model's class, or a function that you know only builds it, as {target}:NAME."
+        f"{message}. Name the model's class{example} or a function that you know only builds it, as {target}:NAME."
     )
 
 

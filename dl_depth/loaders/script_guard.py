@@ -4,6 +4,7 @@ A script without `if __name__ == "__main__":` does all its work when it is impor
 """
 
 import argparse
+import atexit
 import builtins
 import functools
 import importlib
@@ -33,6 +34,7 @@ _DESTROYING = [
     (os, "unlink", 0, "path"),
     (shutil, "rmtree", 0, "path"),
     (torch, "save", 1, "f"),
+    (torch.export, "save", 1, "f"),
     (torch_private.SCRIPT_MODULE, "save", 1, "filename"),
 ]
 _written_by_imports: set[Path] = set()  # which the next import of the same file may write again
@@ -45,7 +47,7 @@ class RunsAsScript(SystemExit):
 @contextmanager
 def stopping_scripts(target: str) -> Iterator[None]:
     """Ends an import as soon as it parses the command line, takes a training step, or would destroy a user's file."""
-    parse, files = argparse.ArgumentParser.parse_args, _FileGuard()
+    parse, register, files = argparse.ArgumentParser.parse_args, atexit.register, _FileGuard()
 
     def parse_given_args(parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
         if args is None:
@@ -55,7 +57,14 @@ def stopping_scripts(target: str) -> Iterator[None]:
     def refuse_step(*_: Any) -> None:
         raise RunsAsScript("trains")
 
+    def register_for_libraries(handler: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Leaves out the script's own exit handlers, which may save a model that was never trained."""
+        if files.is_on and is_users_file(sys._getframe(1).f_code.co_filename):
+            return handler
+        return register(handler, *args, **kwargs)
+
     with ExitStack() as stack:
+        stack.enter_context(replaced(atexit, "register", register_for_libraries))
         stack.enter_context(replaced(argparse.ArgumentParser, "parse_args", parse_given_args))
         stack.enter_context(replaced(sys, "argv", [target]))
         stack.enter_context(register_optimizer_step_pre_hook(refuse_step))

@@ -1,5 +1,6 @@
 """What becomes of existing weights, and why a checkpoint does not load."""
 
+import math
 import pprint
 
 from dl_depth.analysis.keys import Keys, owner
@@ -77,10 +78,13 @@ def checkpoint_blocks(checkpoint: Checkpoint | None) -> list[Block]:
             "show which is which. A layer that kept its name may have moved too. Pair them by what each layer does: "
             "a wrong pair would load, and compute something else."
         )
+    elif reshaped := [entry.key for entry in keys.resized if math.prod(entry.saved) == math.prod(entry.wanted)]:
+        advice = f"{reshaped[0]} has the right number of elements, so a reshape or a transpose may keep its values."
     else:
         advice = (
             f"No constructor argument was found that mends {'the rest' if renamed or checkpoint.args else 'it'}. "
-            "To start those layers afresh, delete any resized keys and load with strict=False."
+            "Without any resized keys it loads with strict=False, but then computes something else, and must be "
+            "trained again."
         )
     return [*blocks, Text(advice)]
 

@@ -129,7 +129,7 @@ class CandidateFile:
                 lines = iter(lambda: self._line(file), "")
                 reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)
                 for cells in ([cell.strip() for cell in cells] for cells in reader):
-                    if any(cells):
+                    if any(cells) and cells != ["sep=", ""]:  # Excel's hint names the delimiter, so it is found
                         yield reader.line_num, cells
         except UnicodeDecodeError as error:
             raise DlDepthError(f"{self.path} is not text in UTF-8. Save it as CSV UTF-8.") from error

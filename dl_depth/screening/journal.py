@@ -41,8 +41,8 @@ class Journal:
         self._stamp = self._file.stamp()  # after our latest read or write
         self._was_edited = self._starts_again = False
 
-    def earlier(self) -> Iterator[tuple[Row, Fingerprints]]:
-        """Yields each row in the file, and what it had read. A last line that a kill cut short is dropped."""
+    def earlier(self) -> Iterator[tuple[Row, Fingerprints | None]]:
+        """Yields each row, and what it had read if it says. A last line that a kill cut short is dropped."""
         with self.path.open("a+b") as file:
             self._stamp, self._was_edited = self._file.stamp(), False
             file.seek(0)
@@ -52,11 +52,11 @@ class Journal:
                 elif line.strip():
                     yield self._parse(line, number)
 
-    def _parse(self, line: bytes, number: int) -> tuple[Row, Fingerprints]:
+    def _parse(self, line: bytes, number: int) -> tuple[Row, Fingerprints | None]:
         cause = f"its line {number} is no row that dldepth wrote"
         with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
             row: Row = dict(json.loads(line))
-            digest, reads = row.pop("digest"), dict(row.pop("reads", {}))
+            digest, reads = row.pop("digest"), dict(row.pop("reads")) if "reads" in row else None
             if digest != self._digest:
                 cause = f"there is a change in {differing_part(digest, self._digest)} since it was begun"
             elif row.keys() >= self._keys and row["index"] in range(self._count):
@@ -68,7 +68,7 @@ class Journal:
         self._starts_again = True
 
     def add(self, row: Row, reads: Fingerprints) -> None:
-        line = line_of(row | {"digest": self._digest} | ({"reads": reads} if reads else {})).encode()
+        line = line_of(row | {"digest": self._digest, "reads": reads}).encode()
         if self._starts_again:
             write_bytes(self.path, line)
             self._starts_again = False

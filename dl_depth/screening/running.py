@@ -121,8 +121,10 @@ class _Screen:
     def _finished_rows(self, journal: Journal, *, recheck: bool) -> tuple[Tally, bytearray]:
         tally, is_done = Tally(self.job, self.top), bytearray(self.candidates.count)
         accuracies = array("d", (float(record.get(ACCURACY, "nan")) for record in self.candidates.records()))
-        sample, suspects = _Sample(), _Sample()
+        sample, suspects, has_untracked_rows = _Sample(), _Sample(), False
         for row, reads in journal.earlier():
+            has_untracked_rows |= reads is None
+            reads = reads or {}
             if changed := self.dependencies.first_changed(reads):
                 raise CannotResume(journal.path, f"the model reads the {changed}, which has changed since it was begun")
             if not is_done[row["index"]]:
@@ -131,20 +133,27 @@ class _Screen:
                 tally.add(row | {ACCURACY: None if math.isnan(accuracy) else accuracy})
                 if recheck and not row["error"]:
                     (suspects if self.dependencies.lists_a_changed_folder(reads) else sample).offer(row)
-        if difference := self._first_difference(sample.rows + suspects.rows):
+        difference, reads_more = self._check_again(sample.rows + suspects.rows)
+        if reads_more and has_untracked_rows and not difference:  # those rows may have read what has changed since
+            untracked = [row for row, reads in journal.earlier() if reads is None and not row["error"]]
+            difference, _ = self._check_again(untracked)
+        if difference:
             raise CannotResume(journal.path, difference)
         return tally, is_done
 
-    def _first_difference(self, rows: list[Row]) -> str | None:
-        """Profiles the candidates of these rows again, which shows a change that no read does, such as an upgrade."""
-        if not rows:
-            return None
+    def _check_again(self, rows: list[Row]) -> tuple[str | None, bool]:
+        """Profiles the candidates of these rows again, which shows a change that no read does, such as an upgrade.
+
+        Returns the first difference, and whether any of them reads more than the digest covers.
+        """
         stored = {row["index"]: row for row in rows}
-        tasks = itertools.islice(enumerate(self.candidates), max(stored) + 1)
-        for tracked in list(self._rows(task for task in tasks if task[0] in stored)):
-            if difference := self.job.difference(stored[tracked.row["index"]], tracked.row):
-                return f"candidate {tracked.row['index']} {difference}"
-        return None
+        tasks = itertools.islice(enumerate(self.candidates), max(stored, default=-1) + 1)
+        first_difference, reads_more = None, False
+        for tracked in self._rows(task for task in tasks if task[0] in stored):
+            reads_more |= bool(self.dependencies.to_store(tracked))
+            if not first_difference and (difference := self.job.difference(stored[tracked.row["index"]], tracked.row)):
+                first_difference = f"candidate {tracked.row['index']} {difference}"
+        return first_difference, reads_more
 
     def _rows(self, tasks: Iterable[Task]) -> Iterator[TrackedRow]:
         for task, result in self.workers.results(tracked_row, tasks):
@@ -162,7 +171,7 @@ class _Screen:
                     self._take(tracked, tally)
                     if not tracked.row["error"]:
                         sample.offer(tracked.row)
-        if difference := self._first_difference(sample.rows):
+        if difference := self._check_again(sample.rows)[0]:
             remedy = "Add --force to start again." if self.journal else "Run the command again."
             raise DlDepthError(f"The model changed during the run, or is built at random: {difference}. {remedy}")
 

@@ -83,6 +83,9 @@ class Reads:
                     stack.enter_context(replaced(owner, name, self._noting_path(getattr(owner, name))))
             environment = type(os.environ)
             stack.enter_context(replaced(environment, "__getitem__", self._noting_variable(environment.__getitem__)))
+            if torch := sys.modules.get("torch"):  # safetensors opens its files in Rust, and then has torch map them
+                mapping = self._noting_mapped_file(torch.UntypedStorage.from_file)
+                stack.enter_context(replaced(torch.UntypedStorage, "from_file", staticmethod(mapping)))
             sys.meta_path.append(self)
             stack.callback(sys.meta_path.remove, self)
             _recordings.append(self)
@@ -135,6 +138,13 @@ class Reads:
             return ask(path, *args, **kwargs)
 
         return note_and_ask
+
+    def _noting_mapped_file(self, map_file: Callable[..., Any]) -> Callable[..., Any]:
+        def note_and_map(filename: Any, *args: Any, **kwargs: Any) -> Any:
+            self.note("file", filename)
+            return map_file(filename, *args, **kwargs)
+
+        return note_and_map
 
     def _noting_variable(self, look_up: Callable[..., str]) -> Callable[..., str]:
         def note_and_look_up(environment: Any, name: Any) -> str:

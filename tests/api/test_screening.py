@@ -163,6 +163,7 @@ def test_torchrun_deals_the_candidates_out(write):
         "\ufeffrate,Accuracy\r\n0.5,81.5\r\n",
         "\n rate ;ACCURACY (%);;\n0,5;81,5;;\n;;;\n",
         'rate\taccuracy\n"5,0E-01"\t81.5%',
+        "sep=;\nrate;accuracy\n0,5;81,5\n",
         'rate, accuracy\r0.5, "81,5"\r',
     ],
 )

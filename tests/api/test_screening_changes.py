@@ -9,7 +9,9 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 
 import dl_depth
 
@@ -74,6 +76,7 @@ def test_a_harmless_save_during_the_run_loses_no_row(command, cli, write):
     [
         ("importlib.import_module('ops.' + 'a').SIZE", "echo SIZE = 2 > ops/a.py", "file ops/a.py"),
         ("int(open('size.txt').read())", "echo 2 > size.txt", "file size.txt"),
+        ("len(importlib.import_module('safetensors.torch').load_file('w.bin'))", "cp two.bin w.bin", "file w.bin"),
         ("1 + os.path.exists('wide')", "touch wide", "path wide"),
         ("int(os.getenv('SIZE', 1))", "", "variable SIZE"),
     ],
@@ -83,12 +86,28 @@ def test_a_run_is_not_resumed_after_a_change_to_what_a_candidate_read(
 ):
     write("space.py", SPACE.format(more=f"({reading} if width == 30 else 1)"))
     write("ops/a.py", "SIZE = 1")
+    save_file({"a": torch.ones(1)}, "w.bin")
+    save_file({"a": torch.ones(1), "b": torch.ones(1)}, "two.bin")
     write("size.txt", "1")
     assert [cli(*SAVING).code for _ in range(2)] == [0, 0]
     subprocess.run(change, shell=True, check=True)
     monkeypatch.setenv("SIZE", "2")
     assert f"the {named}, which has changed" in refused(*SAVING) and saved_params() == EXPECTED
     assert cli(*SAVING, "--force").code == 0 and saved_params() == EXPECTED | {30: 240}
+
+
+def test_rows_that_do_not_say_what_they_read_are_all_checked_if_the_model_reads_files(cli, refused, write):
+    write("space.py", SPACE.format(more="int(open(f'sizes/{width}.txt').read())"))
+    for width in WIDTHS:
+        write(f"sizes/{width}.txt", "1")
+    cli(*SAVING)
+    rows = map(json.loads, Path("rows.jsonl").read_text().splitlines())
+    write("rows.jsonl", "".join(json.dumps({key: row[key] for key in row if key != "reads"}) + "\n" for row in rows))
+    assert cli(*SAVING).code == 0
+    for width in (2, 17):
+        write(f"sizes/{width}.txt", "2")
+        assert f"candidate {width - 1} now has params" in refused(*SAVING)
+        write(f"sizes/{width}.txt", "1")
 
 
 def test_a_new_file_in_a_listed_folder_stops_a_resume_only_if_it_changes_a_figure(cli, refused, write):

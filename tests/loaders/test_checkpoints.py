@@ -205,6 +205,19 @@ def test_layers_that_moved_along_a_sequential_are_not_to_be_started_afresh(write
     assert "which is which" in text and "strict=False" not in text and "['model']" in text
 
 
+def test_a_layer_is_not_paired_while_another_of_its_shapes_seems_resized():
+    """Padding was put before each convolution, so 0, 1, 3 became 1, 2, 5, with a new layer at 3."""
+    saved = {"0.weight": [8, 8, 3, 3], "1.weight": [8], "3.weight": [8, 8, 3, 3]}
+    wanted = {"1.weight": [8, 8, 3, 3], "2.weight": [8], "3.weight": [1], "5.weight": [8, 8, 3, 3]}
+    assert compare_keys(saved, wanted).renamed == {}
+
+
+def test_weights_that_need_only_a_reshape_are_not_given_up(cli):
+    torch.save(torch.nn.Linear(4, 2).state_dict(), "w.pth")
+    text = cli("shapecheck", "torch.nn:Conv2d(4, 2, (1, 1))", "--weights", "w.pth").text
+    assert "a reshape" in text and "strict=False" not in text
+
+
 def test_no_argument_drops_weights_that_the_file_has_under_another_name(write):
     code = """
         from torch import nn

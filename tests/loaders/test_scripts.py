@@ -42,7 +42,7 @@ def checkpoint(write):
 )
 def test_a_function_that_may_do_more_than_build_is_neither_called_nor_suggested(code, write, refused):
     write("train.py", HEAD + code)
-    assert "as in train.py:Net." in refused("profile", "train.py", "-i", "1x4")
+    assert "as in train.py:Net," in refused("profile", "train.py", "-i", "1x4")
 
 
 @pytest.mark.parametrize(
@@ -77,6 +77,7 @@ def test_a_librarys_factory_only_builds(write):
         ("import os; torch.save({}, 'new.pt'); os.replace('new.pt', 'best.pt')", "overwrite or delete best.pt"),
         ("torch.jit.trace(Net(), torch.ones(4)).save('best.pt')", "overwrite or delete best.pt"),
         ("from safetensors.torch import save_file; save_file({}, 'best.pt')", "overwrite or delete best.pt"),
+        ("torch.export.save(None, 'best.pt')", "overwrite or delete best.pt"),
         ("from shutil import rmtree; rmtree('.', ignore_errors=True)", "overwrite or delete ."),
         (
             "model = Net()\noptimizer = torch.optim.SGD(model.parameters(), 0.1)\ntry:\n"
@@ -106,3 +107,8 @@ with tempfile.NamedTemporaryFile() as file:
 
 def test_a_word_for_false_is_not_taken_for_true(refused):
     assert "Write false" in refused("profile", "torch.nn:Linear(4, 2, bias=no)", "-i", "1x4")
+
+
+def test_a_scripts_exit_handler_is_not_run(write, program):
+    write("train.py", f"{HEAD}import atexit\natexit.register(lambda: {SAVE})")
+    assert program("profile", "train.py:Net", "-i", "1x4").code == 0
