@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -44,6 +44,7 @@ class _Caster:
 
     def __init__(self, *, keeps_weights: bool) -> None:
         self._keeps_weights = keeps_weights
+        self.blocks: list[Any] = []  # the autocast blocks that are open, as they were written
         # By a weight's id and a dtype: the weight, held so that the id stays its own, and its cast.
         self._cast_weights: dict[tuple[int, torch.dtype], tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -53,7 +54,7 @@ class _Caster:
     def __call__(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         with torch_private.unobserved(), torch_private.without_cpu_autocast():
             call = Invocation(operator_of(func), args, kwargs)
-            casts = _casts_of(call)
+            casts = _casts_of(call, is_for_gpu=any(map(_is_for_gpu, self.blocks)))
             dtypes = iter(casts.operands)
             call = call.with_tensors(lambda tensor: self._cast(tensor, next(dtypes)))
             if casts.dtype_arguments:
@@ -80,7 +81,19 @@ class _Caster:
         return self._cast_weights[key][1]
 
 
-def _casts_of(call: Invocation) -> Casts:
+def amp_block(device: torch.device, dtype: str) -> AbstractContextManager[object]:
+    """Returns the autocast block of --amp, which on the CPU stands for a GPU's."""
+    block: Any = torch.autocast(device.type, getattr(torch, dtype))
+    block.stands_for_gpu = True
+    return cast(AbstractContextManager[object], block)
+
+
+def _is_for_gpu(block: Any) -> bool:
+    return block.device != "cpu" or hasattr(block, "stands_for_gpu")
+
+
+def _casts_of(call: Invocation, *, is_for_gpu: bool) -> Casts:
+    """Returns CUDA's casts. In a block that is written for the CPU, a call that CUDA refuses runs in float32."""
     func, lower_precision = call.operator.func, torch.get_autocast_dtype("cpu")
     if func.name() in _CAST_INSIDE:
         given = [tensor.dtype for tensor in call.tensors]
@@ -89,7 +102,10 @@ def _casts_of(call: Invocation) -> Casts:
     try:
         return casts_on_cuda(call, lower_precision)
     except RuntimeError as error:
-        raise RefusedByAutocast(call.name, error) from None
+        if is_for_gpu:
+            raise RefusedByAutocast(call.name, error) from None
+    dtypes = [torch.float32 if tensor.dtype == lower_precision else tensor.dtype for tensor in call.tensors]
+    return Casts(dtypes, func, {}, [])
 
 
 def noting_blocks() -> AbstractContextManager[object]:
@@ -116,11 +132,14 @@ def as_on_cuda() -> Iterator[None]:
             return enter(block)
         devices = ("cpu", "cuda") if block.device in ("cpu", "cuda") else (block.device,)
         entered.append([torch_private.autocast_for(block, device) for device in devices])
+        caster.blocks.append(block)
         for each in entered[-1]:
             enter(each)
         return block
 
     def leave_both(block: Any, *error: Any) -> None:
+        if threading.get_ident() == thread:
+            caster.blocks.pop()
         for each in reversed(entered.pop() if threading.get_ident() == thread else [block]):
             leave(each, *error)
 
@@ -136,7 +155,7 @@ def as_on_cuda() -> Iterator[None]:
         "torch.autocast.__enter__": lambda _: enter_both,
         "torch.autocast.__exit__": lambda _: leave_both,
         "torch.clear_autocast_cache": clearing_ours_too,
-        "torch.amp.autocast_mode._cast": lambda cast: lambda value, _, dtype: cast(value, "cpu", dtype),
+        "torch.amp.autocast_mode._cast": lambda convert: lambda value, _, dtype: convert(value, "cpu", dtype),
     }
     kernels: dict[str, _Caster | None] = {
         name: None for name in torch_private.autocast_operators("cpu") if not name.startswith(_FOURIER)

@@ -308,7 +308,7 @@ class OpenModel:
             return self.call(module, arguments)
 
     def autocast(self) -> AbstractContextManager[object]:
-        return torch.autocast((self.device or CPU).type, getattr(torch, self.amp)) if self.amp else nullcontext()
+        return autocast.amp_block(self.device or CPU, self.amp) if self.amp else nullcontext()
 
     def call(self, module: nn.Module, arguments: Arguments) -> Any:
         with ExitStack() as stack:

@@ -1,5 +1,6 @@
 """A model's distinct parameter elements, however they are tied, sliced or packed."""
 
+import sys
 from collections import defaultdict
 from typing import Any
 
@@ -29,6 +30,9 @@ def head_of(model: Any) -> nn.Module | None:
     """The output layer that the model names, or else its last linear layer, unless that is in a numbered block."""
     if hasattr(model, "get_output_embeddings") and isinstance(named := model.get_output_embeddings(), nn.Module):
         return named
+    diffusers = sys.modules.get("diffusers.models.modeling_utils")
+    if diffusers and isinstance(model, diffusers.ModelMixin):
+        return None  # its last layer gives noise, and no scores
     path, last = [("", None), *((path, it) for path, it in model.named_modules() if is_linear(it))][-1]
     return None if any(part.isdigit() for part in path.split(".")[:-1]) else last
 

@@ -14,6 +14,7 @@ from dl_depth.diff.renames import find_renames
 from dl_depth.diff.resizing import only_adapts
 from dl_depth.graph.module_paths import ancestors, common_module, is_within, outermost_outside
 from dl_depth.graph.shapes import show_shape
+from dl_depth.graph.trace import UNREGISTERED
 from dl_depth.results.behaviour import TrainingPass
 from dl_depth.results.comparison import Change
 from dl_depth.results.metrics import Architecture
@@ -206,8 +207,12 @@ def _in_backward(old: TrainingPass, new: TrainingPass, moved: dict[str, str], ot
         what = f"runs {now} on other gradients" if was == now else f"now runs {now}; it ran {was}"
         module = common_module([path for _, *paths in gone + added for path in paths])
         found.append(Change("changed", module, f"its own backward code {what}", in_training=True))
-    if not has_edits and len(old.without_gradient) != len(new.without_gradient):
-        verb = "no longer reach" if len(new.without_gradient) > len(old.without_gradient) else "now reach"
-        names = sorted({*old.without_gradient} ^ {*new.without_gradient})
+    # Weights that the model does not register have no lasting names.
+    unreached_before, unreached = (
+        [name for name in each.without_gradient if not name.startswith(UNREGISTERED)] for each in (old, new)
+    )
+    if not has_edits and len(unreached_before) != len(unreached):
+        verb = "no longer reach" if len(unreached) > len(unreached_before) else "now reach"
+        names = sorted({*unreached_before} ^ {*unreached})
         found.append(Change("changed", "", f"gradients {verb} {listed(names, most=3)}", in_training=True))
     return found

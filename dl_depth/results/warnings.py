@@ -62,6 +62,8 @@ def step_warnings(step: TrainStep) -> list[str]:
         owners = dict.fromkeys(name.removesuffix(".weight").removesuffix(".bias") for name in step.without_gradient)
         count = counted(len(step.without_gradient), "trainable tensor")
         warnings.append(f"No gradient reaches {count}, in {listed(owners, most=3)}.")
+    if step.weight_dtype == step.settings.amp == "float16":
+        warnings.append("A GradScaler refuses float16 gradients. To train with one, add --dtype float32.")
     if step.trains_quantized:
         warnings.append("Quantized weights cannot be trained, so this is a step of the dense model. Try an adapter.")
     if step.has_padded_shards:

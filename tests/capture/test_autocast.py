@@ -45,7 +45,7 @@ def on_cuda(dtype):
 
 @contextmanager
 def as_we_cast(dtype):
-    with autocast.as_on_cuda(), torch.autocast("cpu", dtype):
+    with autocast.as_on_cuda(), autocast.amp_block(torch.device("cpu"), str(dtype).removeprefix("torch.")):
         yield
 
 
@@ -255,3 +255,14 @@ def test_a_refused_loss_is_not_dodged_by_leaving_out_the_labels():
 
     with pytest.raises(dl_depth.DlDepthError, match="refuses binary_cross_entropy"):
         dl_depth.profile(Classifier(4, 2), "2x4", amp="bfloat16", train_step=True)
+
+
+def test_a_block_that_is_written_for_the_cpu_refuses_nothing():
+    class Scored(nn.Linear):
+        def forward(self, x):
+            with torch.autocast("cpu"):
+                scores = super().forward(x).sigmoid()
+                return torch.nn.functional.binary_cross_entropy(scores, torch.ones_like(scores))
+
+    Scored(4, 2)(torch.ones(3, 4)).backward()
+    assert dl_depth.profile(Scored(4, 2), ["3x4"], train_step=True).train_step.macs.forward == 3 * 4 * 2

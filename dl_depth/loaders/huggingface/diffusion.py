@@ -48,7 +48,7 @@ def from_diffusers(reference: str, settings: dict[str, Any], args: dict[str, Any
     def build() -> nn.Module:
         model = model_class.from_config(copy.deepcopy(settings | args))  # type: ignore[attr-defined]
         if scheme:
-            notes.append(quantization.declare(model, scheme, spares_head=False))
+            notes.append(quantization.declare(model, scheme))
         return model
 
     return Loaded(f"hf:{reference}", build, _default_inputs, complete_inputs=_complete, notes=notes)

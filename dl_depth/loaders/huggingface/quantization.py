@@ -41,15 +41,12 @@ class Matrix(NamedTuple):
         return any(_matches(pattern, self.name) for pattern in patterns or ())
 
 
-def declare(model: nn.Module, settings: Any, *, spares_head: bool = True) -> str:
-    """Marks each quantized parameter with its size, and returns a note for the report.
-
-    transformers `spares_head`. diffusers quantizes its last layer like any other.
-    """
+def declare(model: nn.Module, settings: Any) -> str:
+    """Marks each quantized parameter with its size, and returns a note for the report."""
     settings = settings if isinstance(settings, dict) else {}
     is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
     method = str(settings.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else "an unnamed scheme")).lower()
-    matrices = list(_matrices(model, head_of(model) if spares_head else None))
+    matrices = list(_matrices(model, head_of(model)))
     try:
         sizes = [_SCHEMES[method](matrix, settings) for matrix in matrices]
     except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError, re.error):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from dl_depth.capture.autocast import amp_block
 from dl_depth.capture.containers import cast_floats, find_tensors
 from dl_depth.capture.failures import PassFailed
 from dl_depth.capture.open_model import Arguments, Build, OpenModel
@@ -62,7 +63,7 @@ class Turn:
         """Both passes. Returns the loss and its kind, and tells `enter` of each phase after the first."""
         amp = None if self.weight_dtype == self.settings.amp else self.settings.amp
         failing = f"{self.model.name} cannot take a training step. Its"
-        with torch.autocast(device.type, getattr(torch, amp)) if amp else nullcontext():
+        with amp_block(device, amp) if amp else nullcontext():
             with self.model.blamed(f"{failing} forward pass", lambda error: self._remedy(error, False)):
                 output = self.model.call(module, arguments)
             enter(Phase.LOSS)

@@ -38,8 +38,8 @@ def _of_smaller_batches(recording: Recording) -> list[str]:
     caveats = []
     if uses_batch_statistics(recording.trace, Phase.FORWARD):
         caveats.append("Under --accumulate, batch norm sees only the smaller batch.")
-    if recording.loss_kind != "own":  # the user's loss was not seen
-        caveats.append("Do not accumulate if your loss compares samples, as a contrastive one does.")
+    # The user's loss may not have been seen, and `where_samples_meet` does not know every way.
+    caveats.append("Do not accumulate if your loss compares samples, as a contrastive one does.")
     return caveats
 
 

@@ -15,7 +15,10 @@ from dl_depth.support.errors import DlDepthError
 _FORWARD = (Phase.FORWARD, Phase.LOSS)
 _MOVING = (*REARRANGING, Kind.GATHER, Kind.CONCAT)
 _ADDING = ("add", "sub", "rsub", "neg", "sum", "mean", "nansum", "nanmean", "where")
-_EXTREMES = ("max", "min", "amax", "amin", "median", "logsumexp", "std", "var", "var_mean", "std_mean", "prod")
+_NOT_ADDITIVE = (
+    "max", "min", "amax", "amin", "median", "logsumexp", "std", "var", "var_mean", "std_mean", "prod", "norm", "dist",
+    "linalg_vector_norm",
+)  # fmt: skip
 
 
 def uses_batch_statistics(trace: Trace, phase: Phase) -> bool:
@@ -40,7 +43,7 @@ def where_samples_meet(steps: Steps) -> str | None:
     except DlDepthError:
         return None
     trace = steps.first.trace
-    node = _first_meeting(trace, _batch_axes(trace, other.trace))
+    node = _first_meeting(trace, _batch_axes(trace, other.trace)) or _first_shift(trace, other.trace)
     if node is None:
         return None
     place = node.source or trace.calls[node.call].module
@@ -61,6 +64,8 @@ def _first_meeting(trace: Trace, batch_axes: dict[int, set[int]]) -> Node | None
             totals.update(node.outputs)
             continue
         samples = [value for value in node.inputs if batch_axes.get(value) and _is_activation(trace, value)]
+        if samples and _is_distance_between_samples(trace, node, batch_axes):
+            return node
         if not samples or result_axes is None:
             continue
         if len(result_axes) > max(len(batch_axes[value]) for value in samples) and node.kind not in _MOVING:
@@ -68,9 +73,33 @@ def _first_meeting(trace: Trace, batch_axes: dict[int, set[int]]) -> Node | None
         if _runs_along(node, batch_axes.get(node.inputs[0], set())):
             return node
         if not result_axes and node.kind not in _MOVING:
-            if node.op in _EXTREMES:
+            if node.op in _NOT_ADDITIVE:
                 return node
             totals.update(node.outputs[:1])  # the second result of `nll_loss` only counts the labels
+    return None
+
+
+def _is_distance_between_samples(trace: Trace, node: Node, batch_axes: dict[int, set[int]]) -> bool:
+    """Returns whether the node is `cdist` or `pdist` over the batch. Their kernels change with its size."""
+    if not any(name in node.op for name in ("cdist", "pdist", "euclidean_dist")):
+        return False
+    return all(len(trace.values[value].shape) - 2 in batch_axes.get(value, ()) for value in node.inputs)
+
+
+def _first_shift(trace: Trace, other: Trace) -> Node | None:
+    """Returns the first slice that drops the same few samples at both batch sizes, as `x[1:]` does for negatives."""
+    places = {value: place for place, value in _values_by_place(trace)}
+    other_shapes = {place: other.values[value].shape for place, value in _values_by_place(other)}
+    behind_the_loss = trace._replace(outputs=trace.outputs[:1]).reaching()
+    for node in trace.nodes:
+        if node.op != "slice" or node.phase not in _FORWARD or behind_the_loss.isdisjoint(node.outputs):
+            continue
+        whole, part = node.inputs[0], node.outputs[0]
+        shapes = [trace.values[value].shape for value in (whole, part)]
+        shapes += [other_shapes.get(places.get(value), ()) for value in (whole, part)]
+        for size, kept, other_size, other_kept in zip(*shapes, strict=False):
+            if size != other_size and size - kept == other_size - other_kept > 0 and _is_activation(trace, whole):
+                return node
     return None
 
 
