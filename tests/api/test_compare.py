@@ -116,7 +116,8 @@ def test_reports_saved_by_a_windows_shell_open(cli, encoding):
 
 def test_a_saved_report_opens_whole(cli):
     cli("profile", "googlenet", "-o", "saved.json")
-    assert cli("profile", "saved.json", "--json").out == Path("saved.json").read_text()
+    cli("profile", "saved.json", "-o", "again.json")
+    assert Path("again.json").read_text() == Path("saved.json").read_text()
 
 
 @pytest.mark.parametrize(

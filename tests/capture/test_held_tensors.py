@@ -1,5 +1,6 @@
 """Memory that a model holds between passes, judged by the CPU allocator in a real run."""
 
+import gc
 import itertools
 
 import pytest
@@ -103,6 +104,7 @@ def real_memory(build, x):
             torch.empty(marker, dtype=torch.uint8)
             kept[0](x)
 
+    gc.collect()  # or an earlier test's model may be freed in the middle
     changes = [nbytes for _, nbytes in memory_events(build_and_run)[0]]
     start = changes.index(-marker) + 1
     return sum(changes[:start]), max(itertools.accumulate(changes[start:]))

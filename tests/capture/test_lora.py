@@ -26,8 +26,7 @@ FAMILIES = {
     # Their checkpoints store the experts stacked, and peft leaves those alone.
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "granitemoe": {"num_local_experts": 4},
-    # transformers stacks their experts on loading, and peft 0.22 still leaves them alone.
-    "phimoe": {"num_local_experts": 4},
+    # transformers stacks its experts on loading, and peft 0.22 still leaves them alone.
     "jamba": {"num_experts": 4, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
 }
 

@@ -188,8 +188,8 @@ def test_a_field_that_was_stored_by_older_rules_is_no_growth(cli, write, project
     write("dldepth.yaml", ENTRY + f"    baseline: {project}\n" + GROWTH.replace("macs", "receptive_field"))
     stored = json.loads(project.read_text())
     codes = []
-    for totals in ({"receptive_field": 1}, {"receptive_field": 1, "elementwise": None}):
-        project.write_text(json.dumps(stored | {"totals": stored["totals"] | totals}))
+    for rules in ({}, {"rules_version": 1}):
+        project.write_text(json.dumps(stored | rules | {"totals": stored["totals"] | {"receptive_field": 1}}))
         codes.append(cli("check").code)
     assert codes == [1, 0]
 
