@@ -13,7 +13,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import dl_depth
-from dl_depth.graph.shapes import parse_shape
+from dl_depth.engine.graph.shapes import parse_shape
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from counting_cases import CASES

@@ -17,7 +17,7 @@ from pathlib import Path
 import timm.layers
 
 import dl_depth
-from dl_depth.hardware.needs import SLACK
+from dl_depth.features.hardware.needs import SLACK
 
 LLAMA = {
     "model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16", "vocab_size": 128256,

@@ -23,16 +23,16 @@ from pathlib import Path
 import gpu
 import timm.layers
 
-from dl_depth.analysis.traffic import Cost, costs_of
-from dl_depth.graph.trace import Kind
-from dl_depth.hardware import speeds
-from dl_depth.hardware.cards import accelerators
-from dl_depth.hardware.fitting import Measurement, Problem, Term
-from dl_depth.hardware.forecast import launch_ms, precision_of
-from dl_depth.hardware.kernels import Operation, Tensor, kernels_of, operation_of
-from dl_depth.passes.profiling import forward_report, opened, with_passes
-from dl_depth.plans.plan import Plan
-from dl_depth.results.train_step import OPTIMIZERS
+from dl_depth.engine.figures.traffic import Cost, costs_of
+from dl_depth.engine.graph.trace import Kind
+from dl_depth.features.hardware import speeds
+from dl_depth.features.hardware.cards import accelerators
+from dl_depth.features.hardware.fitting import Measurement, Problem, Term
+from dl_depth.features.hardware.forecast import launch_ms, precision_of
+from dl_depth.features.hardware.kernels import Operation, Tensor, kernels_of, operation_of
+from dl_depth.features.profile.plan import Plan
+from dl_depth.features.profile.profiling import forward_report, opened, with_passes
+from dl_depth.features.train_step.result import OPTIMIZERS
 
 CARDS, CONSTANTS = accelerators(), speeds.constants()
 RECORDED = Path(tempfile.gettempdir(), f"dldepth-passes-{os.getuid()}.pickle")

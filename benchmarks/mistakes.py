@@ -28,9 +28,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import dl_depth
-from dl_depth.loaders.loading import open_model
-from dl_depth.loaders.specs.catalog import builtin_files
-from dl_depth.plans.plan import Plan
+from dl_depth.engine.loaders.loading import open_model
+from dl_depth.engine.loaders.specs.catalog import builtin_files
+from dl_depth.features.profile.plan import Plan
 
 TARGETS = {"named": 0.99, "fixed": 0.95, "alone": 0.95}
 TRIES = 4  # places for one kind of mistake in one model, until one breaks it

@@ -377,9 +377,9 @@ def training():
     from torchvision import datasets, transforms
 
     import dl_depth
-    from dl_depth.loaders.specs.assembly import assemble
-    from dl_depth.loaders.specs.catalog import find_builtin
-    from dl_depth.loaders.specs.spec import load_spec
+    from dl_depth.engine.loaders.specs.assembly import assemble
+    from dl_depth.engine.loaders.specs.catalog import find_builtin
+    from dl_depth.engine.loaders.specs.spec import load_spec
 
     pixels = np.random.default_rng(0)
     for split, count in (("train", 2560), ("test", 256)):

@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dl_depth.results.base import Result
 from dl_depth.support.errors import DlDepthError
 
 if TYPE_CHECKING:
@@ -15,9 +14,9 @@ if TYPE_CHECKING:
     from dl_depth.api.profiling import profile as profile
     from dl_depth.api.screening import screen as screen
     from dl_depth.api.shapes import shapecheck as shapecheck
-    from dl_depth.gate.checking import check as check
-    from dl_depth.operators.custom import register_rule as register_rule
-    from dl_depth.results.report import Report as Report
+    from dl_depth.engine.operators.custom import register_rule as register_rule
+    from dl_depth.features.gate.checking import check as check
+    from dl_depth.features.profile.report import Report as Report
 
 __version__ = "0.2.0"
 
@@ -27,15 +26,14 @@ _HOMES = {
     "shapecheck": "dl_depth.api.shapes",
     "compare": "dl_depth.api.comparing",
     "screen": "dl_depth.api.screening",
-    "check": "dl_depth.gate.checking",
+    "check": "dl_depth.features.gate.checking",
     "gradients": "dl_depth.api.experiments",
     "calibrate": "dl_depth.api.experiments",
     "train": "dl_depth.api.experiments",
-    "register_rule": "dl_depth.operators.custom",
-    "Report": "dl_depth.results.report",
+    "register_rule": "dl_depth.engine.operators.custom",
+    "Report": "dl_depth.features.profile.report",
 }
 __all__ = ["DlDepthError", *_HOMES]
-Result.show = lambda result, format: importlib.import_module("dl_depth.render.output").render(result, format)
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, settings
 from releases import NEEDS
 
 from dl_depth.cli.main import main
-from dl_depth.operators import registry
+from dl_depth.engine.operators import registry
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=40, suppress_health_check=list(HealthCheck)

@@ -5,12 +5,12 @@ from unittest import mock
 
 import torch
 
-from dl_depth.capture import isolation
-from dl_depth.capture.interception import Interceptor
-from dl_depth.capture.open_model import OpenModel
-from dl_depth.capture.skipping import prediction
-from dl_depth.capture.skipping.runners import SkippingRunner
-from dl_depth.operators.invocation import substitute, tensors_in
+from dl_depth.engine.capture import isolation
+from dl_depth.engine.capture.interception import Interceptor
+from dl_depth.engine.capture.open_model import OpenModel
+from dl_depth.engine.capture.skipping import prediction
+from dl_depth.engine.capture.skipping.runners import SkippingRunner
+from dl_depth.engine.operators.invocation import substitute, tensors_in
 
 SKIP_ALL = prediction.Limits(computed=-1, drawn=-1, multiplied=-1, before_rule=-1)
 

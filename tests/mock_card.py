@@ -15,10 +15,10 @@ from pathlib import Path
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from dl_depth.capture.attention import describe_attention
-from dl_depth.hardware.attention import is_fused
-from dl_depth.operators.invocation import Invocation
-from dl_depth.operators.registry import operator_of
+from dl_depth.engine.capture.attention import describe_attention
+from dl_depth.engine.operators.invocation import Invocation
+from dl_depth.engine.operators.registry import operator_of
+from dl_depth.features.hardware.attention import is_fused
 
 SOURCE = """
 #include <string.h>

@@ -12,7 +12,7 @@ import yaml
 
 import dl_depth
 from dl_depth.cli.schema import schema_of
-from dl_depth.loaders.specs.catalog import builtin_files
+from dl_depth.engine.loaders.specs.catalog import builtin_files
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

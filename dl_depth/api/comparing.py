@@ -5,16 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 from dl_depth.api.profiling import Args, Inputs, Model
-from dl_depth.diff.changes import diff
-from dl_depth.diff.weights import existing_weights
-from dl_depth.gate.limits import violations, with_field_of
-from dl_depth.gate.shortlist import Shortlist
-from dl_depth.plans.limits import known, parse_limits
-from dl_depth.plans.plan import Plan
-from dl_depth.plans.sweeps import Sweep, swept
-from dl_depth.results.comparison import Comparison, Failure, SweepPoint
-from dl_depth.results.metrics import METRICS, architecture_of, totals_of
-from dl_depth.results.report import Report
+from dl_depth.features.comparing.result import Comparison, Failure, SweepPoint
+from dl_depth.features.comparing.shortlist import Shortlist
+from dl_depth.features.comparing.sweeps import Sweep, swept
+from dl_depth.features.comparing.violations import violations, with_field_of
+from dl_depth.features.diff.changes import diff
+from dl_depth.features.diff.weights import existing_weights
+from dl_depth.features.profile.limits import known, parse_limits
+from dl_depth.features.profile.metrics import METRICS, architecture_of, totals_of
+from dl_depth.features.profile.plan import Plan
+from dl_depth.features.profile.report import Report
 from dl_depth.support.arguments import as_json, one_or_many
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.progress import Progress, silent

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from dl_depth.api.profiling import Args, Inputs, Model
-from dl_depth.passes.gradients.options import Options
-from dl_depth.plans.plan import Plan, check_threads
-from dl_depth.results.measurements import Gradients
-from dl_depth.results.protocol import OUT, SEEDS, Protocol
-from dl_depth.results.training import TrainingResults
+from dl_depth.features.gradients.options import Options
+from dl_depth.features.gradients.result import Gradients
+from dl_depth.features.profile.plan import Plan, check_threads
+from dl_depth.features.profile.protocol import OUT, SEEDS, Protocol
+from dl_depth.features.profile.training_results import TrainingResults
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.progress import Progress, silent
 
@@ -41,9 +41,9 @@ def gradients(
     how = Options(batch, data, init.strip().lower(), weights, training, seed, max_paths)
     if plan.is_saved:
         raise DlDepthError(_NO_WEIGHTS)
-    from dl_depth.loaders.loading import Fit, open_model
-    from dl_depth.passes.gradients.measuring import measure_gradients
-    from dl_depth.training.images import find_data
+    from dl_depth.engine.loaders.loading import Fit, open_model
+    from dl_depth.features.gradients.measuring import measure_gradients
+    from dl_depth.features.training.images import find_data
 
     images = find_data(data) if data else None
     with open_model(plan, Fit(len(images.classes) if images and not weights else None, batch=how.batch_for)) as opened:
@@ -73,7 +73,7 @@ def train(
     if not 1 <= seeds <= 1000:
         raise DlDepthError(f"--seeds is how many runs each model gets, from 1 to 1,000, not {seeds}.")
 
-    from dl_depth.training.study import Study
+    from dl_depth.features.training.study import Study
 
     return Study(plans, protocol, workers, progress, log).run(str(data), seeds, Path(out).expanduser(), device)
 
@@ -83,8 +83,8 @@ def calibrate(name: str, device: str | None = None, *, threads: int | None = Non
     check_threads(threads)
     import torch
 
-    from dl_depth.capture.devices import parse_device
-    from dl_depth.passes.timing.calibrating import calibrate_device
+    from dl_depth.engine.capture.devices import parse_device
+    from dl_depth.features.hardware.calibrating import calibrate_device
 
     chosen = parse_device(device or ("cuda" if torch.cuda.is_available() and not threads else "cpu"))
     return calibrate_device(name, chosen, threads, progress).text()

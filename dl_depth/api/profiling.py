@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from dl_depth.gate.limits import violations
-from dl_depth.passes.bottlenecks import find_bottlenecks, with_forecast_rewrites
-from dl_depth.passes.profiling import examine, forward_report, opened, with_passes
-from dl_depth.passes.reports import build_report
-from dl_depth.plans.plan import Plan
-from dl_depth.results.bottlenecks import Bottlenecks
-from dl_depth.results.metrics import architecture_of
-from dl_depth.results.report import Report
+from dl_depth.features.bottleneck.ranking import find_bottlenecks, with_forecast_rewrites
+from dl_depth.features.bottleneck.result import Bottlenecks
+from dl_depth.features.comparing.violations import violations
+from dl_depth.features.profile.metrics import architecture_of
+from dl_depth.features.profile.plan import Plan
+from dl_depth.features.profile.profiling import examine, forward_report, opened, with_passes
+from dl_depth.features.profile.report import Report
+from dl_depth.features.profile.reporting import build_report
 from dl_depth.support.errors import DlDepthError
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def bottleneck(
             given = {name: getattr(report, name) for name in ("inputs", "args", "dtype", "amp", "lora")}
             report = build_report(trace, report.model, {})._replace(**given, **estimates)
         if plan.latency:
-            from dl_depth.passes.timing.bottlenecks import timed_bottlenecks
+            from dl_depth.features.bottleneck.timed_rewrites import timed_bottlenecks
 
             found = timed_bottlenecks(open_model, report, top, plan.threads)
         else:

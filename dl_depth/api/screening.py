@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dl_depth.api.profiling import Args, Inputs, Model
-from dl_depth.results.screening import Row
-from dl_depth.screening.job import Job
-from dl_depth.screening.workers import Task, rows_from_workers
+from dl_depth.features.comparing.screening.job import Job
+from dl_depth.features.comparing.screening.result import Row
+from dl_depth.features.comparing.screening.workers import Task, rows_from_workers
 from dl_depth.support.arguments import one_or_many
 
 

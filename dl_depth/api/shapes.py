@@ -5,18 +5,18 @@ from dataclasses import replace
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
-from dl_depth.analysis.shapes.merges import split_allowed
-from dl_depth.analysis.shapes.search import parse_sizes, resized
 from dl_depth.api.profiling import Args, Model
-from dl_depth.passes.profiling import checkpoint_of, examine
-from dl_depth.plans.plan import Plan
-from dl_depth.results.behaviour import Checkpoint
-from dl_depth.results.report import Report
-from dl_depth.results.shapecheck import Ran, ShapeCheck, SizeCheck
+from dl_depth.features.profile.behaviour import Checkpoint
+from dl_depth.features.profile.plan import Plan
+from dl_depth.features.profile.profiling import checkpoint_of, examine
+from dl_depth.features.profile.report import Report
+from dl_depth.features.shapes.merges import split_allowed
+from dl_depth.features.shapes.result import Ran, ShapeCheck, SizeCheck
+from dl_depth.features.shapes.sizes import parse_sizes, resized
 from dl_depth.support.errors import DlDepthError
 
 if TYPE_CHECKING:
-    from dl_depth.loaders.inputs import Inputs
+    from dl_depth.engine.loaders.inputs import Inputs
 
 
 def shapecheck(
@@ -36,8 +36,8 @@ def shapecheck(
     if plan.is_saved:
         return _result(examine(plan), allow, [])
     wanted = None if sizes is None else parse_sizes(sizes)
-    from dl_depth.loaders.loading import open_model
-    from dl_depth.passes.shapes import PassFailed, report_despite_errors, valid_sizes
+    from dl_depth.engine.loaders.loading import open_model
+    from dl_depth.features.shapes.checking import PassFailed, report_despite_errors, valid_sizes
 
     with open_model(plan) as opened:
         has_input = plan.inputs is not None or plan.inputs_from or opened.loaded.default_inputs

@@ -5,7 +5,7 @@ from typing import Any
 from dl_depth.cli import options
 from dl_depth.cli.commands import command
 from dl_depth.cli.printing import Printer
-from dl_depth.graph.shapes import parse_shape
+from dl_depth.engine.graph.shapes import parse_shape
 from dl_depth.support.errors import DlDepthError
 
 _CALCULATOR = {
@@ -37,7 +37,6 @@ def bottleneck(printer: Printer, model: options.OptionalModel = None, *, top: in
             "Give a model, or a convolution: dldepth bottleneck --in-channels 192 --out-channels 32 --kernel 5"
         )
     else:
-        import dl_depth.render.views.reduction  # noqa: F401 (the other views would slow this command)
-        from dl_depth.results.reduction import reduction_table
+        from dl_depth.features.bottleneck.calculator import reduction_table
 
         printer.show(reduction_table(size=parse_shape(layer.pop("size")) if "size" in layer else None, **layer))

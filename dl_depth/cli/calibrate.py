@@ -21,7 +21,7 @@ def calibrate(
 ) -> None:
     """Time kernels on this machine, for --hardware NAME.yaml anywhere."""
     from dl_depth.api import experiments
-    from dl_depth.hardware.cards import is_calibration
+    from dl_depth.features.hardware.cards import is_calibration
 
     if output is None or not is_calibration(str(output)):
         raise DlDepthError("Name a YAML file for the result, as in: dldepth calibrate -o orin.yaml")

@@ -8,7 +8,7 @@ import typer
 from dl_depth.cli import github
 from dl_depth.cli.commands import command
 from dl_depth.cli.printing import Printer, progress_bar, tell
-from dl_depth.render.document import Detail
+from dl_depth.output.document import Detail
 from dl_depth.support.errors import DlDepthError
 
 
@@ -23,10 +23,10 @@ def check(
     **plan: Any,
 ) -> None:
     """The CI gate: hold the models in dldepth.yaml to their limits, baselines and shapes."""
-    from dl_depth.gate import checking
-    from dl_depth.gate.config import stored_files
-    from dl_depth.gate.starter import start_config, starter_baseline
-    from dl_depth.plans.plan import Plan
+    from dl_depth.features.gate import checking
+    from dl_depth.features.gate.config import stored_files
+    from dl_depth.features.gate.starter import start_config, starter_baseline
+    from dl_depth.features.profile.plan import Plan
 
     if all and printer.format in ("json", "csv"):
         raise DlDepthError("JSON and CSV always have every figure. Leave out --all.")

@@ -9,7 +9,7 @@ from typer.core import TyperCommand
 
 from dl_depth.cli import options
 from dl_depth.cli.printing import Printer, format_for
-from dl_depth.plans.options import options_of
+from dl_depth.features.profile.options import options_of
 from dl_depth.support.arguments import parse_args
 
 Command = Callable[..., None]

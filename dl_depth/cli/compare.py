@@ -31,7 +31,7 @@ _OPTIONS = {
 def compare(printer: Printer, models: options.Models, *, keep: Any, sweep: Any, columns: Any, **plan: Any) -> None:
     """Models side by side; with two, what changed and whether it is allowed."""
     from dl_depth.api import comparing
-    from dl_depth.plans.sweeps import parse_sweep
+    from dl_depth.features.comparing.sweeps import parse_sweep
 
     chosen = [name for text in columns or () for name in text.split(",") if name.strip()]
     if plan["candidates"]:
@@ -58,10 +58,10 @@ def compare(printer: Printer, models: options.Models, *, keep: Any, sweep: Any, 
 
 
 def _screen(printer: Printer, model: str, keep: Sequence[str], columns: list[str], plan: dict[str, Any]) -> None:
-    from dl_depth.plans.limits import known
-    from dl_depth.screening.candidates import CandidateFile
-    from dl_depth.screening.job import Job
-    from dl_depth.screening.running import screen_file
+    from dl_depth.features.comparing.screening.candidates import CandidateFile
+    from dl_depth.features.comparing.screening.job import Job
+    from dl_depth.features.comparing.screening.running import screen_file
+    from dl_depth.features.profile.limits import known
 
     path, jobs, top = (plan.pop(name) for name in _SCREENING)
     inputs, args, device, sort = (plan.pop(name) for name in ("inputs", "args", "device", "sort"))

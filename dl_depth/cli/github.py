@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dl_depth.cli.printing import tell
-from dl_depth.render.output import render
-from dl_depth.results.base import Result
+from dl_depth.output.rendering import render
+from dl_depth.output.result import Result
 
 if TYPE_CHECKING:
-    from dl_depth.results.comparison import Change, CheckResult
-    from dl_depth.results.report import Violation
+    from dl_depth.features.comparing.result import Change, CheckResult
+    from dl_depth.features.profile.report import Violation
 
 _MOST_SUMMARY_BYTES = 500_000  # GitHub drops a step's summary past 1 MiB
 
@@ -23,7 +23,7 @@ def for_violations(violations: "Sequence[Violation]", changes: "Sequence[Change]
 
 
 def for_check(result: "CheckResult") -> Iterator[str]:
-    from dl_depth.analysis.shapes.merges import fix_lines
+    from dl_depth.features.shapes.merges import fix_lines
 
     for model in result.models:
         yield from for_violations(model.violations, model.changes, model.place)

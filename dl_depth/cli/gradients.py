@@ -7,8 +7,8 @@ from dl_depth.cli import options
 from dl_depth.cli.commands import command
 from dl_depth.cli.options import number, switch, text
 from dl_depth.cli.printing import Printer, progress_bar
-from dl_depth.passes.gradients.options import Options
-from dl_depth.render.document import Detail
+from dl_depth.features.gradients.options import Options
+from dl_depth.output.document import Detail
 
 _OPTIONS = {
     "batch": number("Batch size; 8 in place of 1.", min=1, max=2**20),

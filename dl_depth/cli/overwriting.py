@@ -8,7 +8,7 @@ import stat
 import zlib
 from pathlib import Path
 
-from dl_depth.render.document import WRITER
+from dl_depth.output.document import WRITER
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.files import is_stream
 

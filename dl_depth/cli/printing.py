@@ -14,9 +14,9 @@ from typing import Any, TextIO
 
 from dl_depth.cli.options import Format
 from dl_depth.cli.overwriting import check_writable, is_replaceable, refusal, unused_name_beside, with_checksum
-from dl_depth.render.document import Detail, Screen, printable
-from dl_depth.render.output import document_of, render
-from dl_depth.results.base import Result
+from dl_depth.output.document import Detail, Screen, printable
+from dl_depth.output.rendering import document_of, render
+from dl_depth.output.result import Result
 from dl_depth.support.errors import DlDepthError, listed
 from dl_depth.support.files import is_stream, write_bytes
 from dl_depth.support.progress import Progress, silent
@@ -50,7 +50,7 @@ class Printer:
         if self.output is None and sys.stdout is None:
             raise DlDepthError("Standard output is closed. Open it, or write the result to a file with -o.")
         if self.plot:
-            from dl_depth.render.formats.plots import check_plot_file
+            from dl_depth.output.formats.plots import check_plot_file
 
             check_plot_file(self.plot)
             if self.output and self.output.resolve() == self.plot.resolve():
@@ -90,7 +90,7 @@ class Printer:
         screen = screen_of(sys.stdout) if self.format == "table" and not self.output else None
         self.write(render(result, self.format, detail, screen))
         if self.plot:
-            from dl_depth.render.formats.plots import draw_plot
+            from dl_depth.output.formats.plots import draw_plot
 
             image = draw_plot(document_of(result, Detail()).charts, self.plot)
             self._save(self.plot, image, self.plot.suffix.lower()[1:])

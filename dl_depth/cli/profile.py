@@ -8,9 +8,9 @@ import typer
 from dl_depth.cli import github, options
 from dl_depth.cli.commands import command
 from dl_depth.cli.printing import DIAGRAMS, Printer, screen_of
-from dl_depth.graph.shapes import show_shape
-from dl_depth.loaders.specs.catalog import is_spec
-from dl_depth.render.document import Detail
+from dl_depth.engine.graph.shapes import show_shape
+from dl_depth.engine.loaders.specs.catalog import is_spec
+from dl_depth.output.document import Detail
 from dl_depth.support.errors import DlDepthError
 
 
@@ -24,7 +24,7 @@ def profile(
 ) -> None:
     """Parameters, MACs, depth, receptive field, memory and shapes."""
     from dl_depth.api import profiling
-    from dl_depth.results.report import BrokenModel
+    from dl_depth.features.profile.report import BrokenModel
 
     if depth and (layers or printer.format == "json"):
         raise DlDepthError("--depth folds the layers, and --layers and JSON list them all. Keep one.")
@@ -35,8 +35,8 @@ def profile(
     try:
         report = profiling.profile(model, **plan)
     except BrokenModel as broken:
-        from dl_depth.render.formats.terminal import to_terminal
-        from dl_depth.render.views.profile import until_failure
+        from dl_depth.features.profile.views.report import until_failure
+        from dl_depth.output.formats.terminal import to_terminal
 
         lines = [str(broken)]
         if (plan["inputs"] or "@" in model) and is_spec(model.partition("@")[0]):

@@ -13,11 +13,11 @@ from dl_depth.support.errors import DlDepthError, listed
 
 def schema_of(name: str) -> dict[str, Any]:
     """Made from the class that reads the file."""
-    from dl_depth.gate.config import Config
-    from dl_depth.hardware.calibrations import CalibrationFile
-    from dl_depth.loaders.specs.spec import Spec
-    from dl_depth.results.report import Report
-    from dl_depth.results.training import TrainingResults
+    from dl_depth.engine.loaders.specs.spec import Spec
+    from dl_depth.features.gate.config import Config
+    from dl_depth.features.hardware.calibrations import CalibrationFile
+    from dl_depth.features.profile.report import Report
+    from dl_depth.features.profile.training_results import TrainingResults
 
     stored = {"report": Report, "training": TrainingResults}
     typed: dict[str, Any] = {"config": Config, "spec": Spec, "calibration": CalibrationFile}

@@ -8,7 +8,7 @@ import typer
 from dl_depth.cli.commands import command
 from dl_depth.cli.options import complete_model, text, texts
 from dl_depth.cli.printing import Printer
-from dl_depth.render.document import Detail
+from dl_depth.output.document import Detail
 from dl_depth.support.errors import DlDepthError
 
 _SUBJECTS = typer.Argument(
@@ -34,9 +34,8 @@ def shapecheck(
     if every and (len(subjects) == 2 or printer.format in ("json", "jsonl", "csv")):
         raise DlDepthError("--all adds a model's sums to the table. JSON and CSV always list them. Leave it out.")
     if len(subjects) == 2:
-        import dl_depth.render.views.shapecheck  # noqa: F401 (the other views would slow this command)
-        from dl_depth.analysis.shapes.pairs import check_shapes
-        from dl_depth.results.shapecheck import ShapeCheck
+        from dl_depth.features.shapes.pairs import check_shapes
+        from dl_depth.features.shapes.result import ShapeCheck
 
         if any(plan.values()):
             raise DlDepthError("Two shapes take only --layout. The other options are for a model.")

@@ -11,7 +11,7 @@ from dl_depth.cli import options
 from dl_depth.cli.commands import command
 from dl_depth.cli.options import number, switch, text
 from dl_depth.cli.printing import Printer, progress_bar, tell
-from dl_depth.results.protocol import OUT, SEEDS, Protocol
+from dl_depth.features.profile.protocol import OUT, SEEDS, Protocol
 
 _OPTIONS = {
     "epochs": number(),

@@ -49,8 +49,8 @@ class Libraries:
         """Imports torch and the libraries, without starting OpenMP or CUDA, after which no fork would work."""
         import torch
 
-        import dl_depth.loaders.loading  # noqa: F401 (which every run needs)
-        from dl_depth.capture.isolation import sandbox
+        import dl_depth.engine.loaders.loading  # noqa: F401 (which every run needs)
+        from dl_depth.engine.capture.isolation import sandbox
 
         waiting = [name for name in self._modules if name not in sys.modules]
         for package, names in grouped(waiting, lambda name: name.partition(".")[0]).items():

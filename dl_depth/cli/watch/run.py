@@ -19,9 +19,9 @@ import typer
 
 from dl_depth.cli.printing import Printer, keep_stdout_for_results, screen_of, tell, tell_error
 from dl_depth.cli.watch.libraries import Libraries
-from dl_depth.render.document import Detail
-from dl_depth.render.output import render
-from dl_depth.results.base import Result
+from dl_depth.output.document import Detail
+from dl_depth.output.rendering import render
+from dl_depth.output.result import Result
 from dl_depth.support import processes
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.reads import Read, Reads, Stamp, Written

@@ -1,1 +1,0 @@
-"""Figures as pure functions of a trace. Nothing here imports torch."""

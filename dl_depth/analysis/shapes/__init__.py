@@ -1,1 +1,0 @@
-"""Sums and concatenations, shape problems and their fixes."""

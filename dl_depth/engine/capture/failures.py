@@ -1,0 +1,88 @@
+"""Errors in the user's own code, and in running it within this machine's memory."""
+
+import re
+import traceback
+
+from dl_depth.engine.capture.skipping.runners import IndexOutOfTable
+from dl_depth.engine.graph.trace import Trace
+from dl_depth.support.errors import DlDepthError
+
+SHAPE_ERRORS = (RuntimeError, ValueError, IndexError, AssertionError)
+# Neither torch nor a model's own checks have a type for errors of shape, so only their words tell.
+_ABOUT_SHAPES = re.compile(
+    r"(?i)(?<![a-z])(shape|size|n?dim|dimension|height|width|channel|feature|element|matrix|len|length|divisible|"
+    r"broadcast|[1-5]-?d|values to unpack)s?\b| % "
+)
+
+
+class PassFailed(DlDepthError):
+    """The model's own code raised. `trace` holds what ran before that."""
+
+    trace: Trace | None = None
+
+
+class TooCostly(DlDepthError):
+    """A pass has to be computed for real, and would take more memory than --fit may."""
+
+
+class Weightless(DlDepthError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"{name} must run for real, but it has no weights: it is on the meta device. Build it on the CPU."
+        )
+
+
+class BuiltDifferently(DlDepthError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"{name} has other layers each time that it is built, so its figures would be those of another network. "
+            "Give its architecture a seed of its own, and keep no state between builds."
+        )
+
+
+def _words(error: BaseException) -> str:
+    """An assertion may say nothing, and then its line speaks for it."""
+    frames = traceback.extract_tb(error.__traceback__) if isinstance(error, AssertionError) else []
+    return str(error) or (frames and frames[-1].line) or ""
+
+
+def sentence(error: BaseException) -> str:
+    text = " ".join(_words(error).split())[:400].rstrip(".!")
+    return f"The {text}." if isinstance(error, IndexOutOfTable) else f"{type(error).__name__}: {text}."
+
+
+def is_about_shapes(error: BaseException | None) -> bool:
+    is_candidate = isinstance(error, SHAPE_ERRORS) and not isinstance(error, NotImplementedError)
+    return isinstance(error, IndexOutOfTable) or bool(error and is_candidate and _ABOUT_SHAPES.search(_words(error)))
+
+
+def input_advice(error: BaseException, method: str, is_accepted: bool) -> str:
+    """Once a layer has accepted the input, other inputs are an unlikely cure."""
+    text = str(error)
+    if "on the same device" in text:
+        return "Register a tensor that the model holds as a buffer, and make new ones on the device of its input."
+    if "NVIDIA" in text or "CUDA" in text:
+        return "The model names a GPU itself. Take the device from its input, or pass --device cuda."
+    if isinstance(error, IndexOutOfTable):
+        return "If that is a table of positions, the input is too long; shorten it with -i."
+    if "Long" in text and "Float" in text:
+        return "Tokens and labels need an integer dtype, as in -i 1x128:int64."
+    if isinstance(error, TypeError) and (f"{method.rpartition('.')[2]}()" in text or "to an index" in text):
+        return "Give -i once for each tensor, as -i SHAPE or -i NAME=SHAPE, and a plain value as --arg forward.NAME=1."
+    if is_accepted:
+        advice = "dldepth shapecheck shows the shapes up to there, and the sizes that work."
+        return advice if is_about_shapes(error) else ""
+    return "If the model expects other inputs, set them with -i or --inputs-from."
+
+
+def drop_frames(error: BaseException | None) -> None:
+    """Frames hold the model, whose skipped weights would then be computed. Each traceback stays, as a note."""
+    while error is not None and error.__traceback__:
+        if isinstance(error, Exception) and not isinstance(error, DlDepthError):
+            lines = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+            vars(error).setdefault("__notes__", []).append(f"It was raised at:\n{lines}")
+        error.__traceback__ = None
+        if isinstance(error, AttributeError):
+            error.obj = None
+        drop_frames(error.__cause__)
+        error = error.__context__

@@ -1,0 +1,148 @@
+"""Records one forward pass in eval mode, by the quickest route that gives exact figures."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from dl_depth.engine.capture import containers, devices
+from dl_depth.engine.capture.constants import ConstantReader, state_shapes
+from dl_depth.engine.capture.containers import Arguments
+from dl_depth.engine.capture.failures import BuiltDifferently, PassFailed, Weightless, is_about_shapes
+from dl_depth.engine.capture.held_tensors import HeldTensors
+from dl_depth.engine.capture.integers import Fills, with_valid_integers
+from dl_depth.engine.capture.interception import Interceptor
+from dl_depth.engine.capture.masks import MaskReader
+from dl_depth.engine.capture.open_model import Build, OpenModel, bytes_to_run
+from dl_depth.engine.capture.recorder import Recorder
+from dl_depth.engine.capture.skipping.runners import NeedsRealRun
+from dl_depth.engine.capture.skipping.storages import TooLarge
+from dl_depth.engine.graph.trace import Trace
+from dl_depth.support.errors import DlDepthError
+from dl_depth.support.interpreter import replaced
+from dl_depth.support.units import show_bytes
+
+# A real run rules out that skipping caused a failure. Past this size it would take minutes, for the same error.
+_WORTH_CONFIRMING = 2**31  # bytes
+
+
+def forward_trace(model: OpenModel, *, on_device: bool = False, always_spread: bool = False) -> Trace:
+    """With `always_spread`, later runs get tokens that are spread over their table even if no figure needs that."""
+
+    def record(fills: Fills) -> Trace:
+        if "forward" in model.traces and fills == model.fills:
+            return model.traces["forward"]
+        with model.within_memory(model.name):
+            return _Attempts(model, fills, on_device).trace()
+
+    if "forward" not in model.traces or always_spread:
+        model.traces["forward"], model.fills = with_valid_integers(
+            record, always_spread=always_spread, can_fill=lambda: model.makes_up_inputs
+        )
+    return model.traces["forward"]
+
+
+def autocast_trace(model: OpenModel, amp: str) -> Trace:
+    """The forward pass once more, under autocast."""
+    with model.within_memory(model.name), replaced(model, "amp", amp):
+        return _Attempts(model, model.fills, on_device=False).trace()
+
+
+def record_call(
+    model: OpenModel,
+    module: nn.Module,
+    arguments: Arguments,
+    interceptor: Interceptor,
+    recorder: Recorder,
+    effects: Callable[[Any], list[tuple[str, torch.Tensor]]] = lambda _: [],
+) -> tuple[Trace, list[torch.Tensor]]:
+    """Calls the module once. Returns its trace and the tensors behind `trace.outputs`.
+
+    Those end with what `effects` gives, which is called with the module's result.
+    """
+    recorder.earlier_paths = model.earlier_paths
+    held = HeldTensors(module, recorder)
+    try:
+        with held.noting_assignments():
+            result = interceptor.record(recorder, arguments, lambda: model.forward(module, arguments, recorder))
+    except PassFailed as failure:
+        failure.trace = recorder.finish([], failure=str(failure))
+        raise
+    model.names_a_gpu |= interceptor.functions.was_needed
+    keyed = containers.keyed_tensors(result) + effects(result)
+    outputs = [tensor for _, tensor in keyed]
+    return held.added_to(recorder.finish(outputs, keys=[key for key, _ in keyed])), outputs
+
+
+class _Attempts:
+    """First with costly operators skipped; then for real, if that fails or a device was asked for."""
+
+    def __init__(self, model: OpenModel, fills: Fills, on_device: bool) -> None:
+        self._model, self._fills, self._device = model, fills, model.device if on_device else None
+        self._needed = 0  # the least that a real run would take, as far as the attempts have shown
+        self._calls_autograd = False
+
+    def trace(self) -> Trace:
+        failure = trace = None
+        try:
+            trace = self._attempt(real=False)
+            if self._device is None:
+                return trace
+        except PassFailed as error:
+            if is_about_shapes(error.__cause__):  # which no skipped value can cause
+                raise
+            failure = error
+        except NeedsRealRun:
+            pass
+        except TooLarge:
+            if self._device in (None, devices.CPU):
+                raise
+        needed, device = max(self._needed, self._model.skipped_weight_bytes), self._device or devices.CPU
+        if failure and self._device is None and needed > _WORTH_CONFIRMING:
+            raise failure
+        if needed > (budget := devices.memory_budget(device)):
+            remedy = "Leave --device out." if self._device else "Profile a smaller configuration or input."
+            raise failure or DlDepthError(
+                f"{self._model.name} is too large for {device}: a real run would take at least {show_bytes(needed)}, "
+                f"and {show_bytes(budget)} may be used. {remedy}"
+            )
+        if device != devices.CPU:
+            self._model.require_room(self._model.skipped_weight_bytes, devices.CPU, f"Building {self._model.name}")
+        try:
+            real = self._attempt(real=True)
+        except (TooLarge, Weightless):
+            if failure:
+                raise failure from failure.__cause__
+            raise
+        if trace and [own.elements for own in trace.parameters] != [own.elements for own in real.parameters]:
+            raise BuiltDifferently(self._model.name)
+        return real
+
+    def _attempt(self, *, real: bool) -> Trace:
+        try:
+            return self._model.with_build(self._record, real=real, device=self._device if real else None)
+        except PassFailed:
+            if not self._calls_autograd or self._model.needs_gradients:
+                raise
+        self._model.needs_gradients = True
+        return self._attempt(real=real)
+
+    def _record(self, build: Build) -> Trace:
+        model, (module, runner) = self._model, build
+        with model.prepared(build, lambda: model.make_inputs(module, self._fills)) as arguments:
+            recorder = Recorder(module, model.sources)
+            reader = ConstantReader(runner, module) if model.is_compared else None
+            interceptor = reader or Interceptor(runner)
+            interceptor.masks = MaskReader(runner)
+            try:
+                trace, outputs = record_call(model, module, arguments, interceptor, recorder)
+            except BaseException:
+                self._calls_autograd |= runner.calls_autograd
+                self._needed = bytes_to_run(recorder.finish([]), has_weights=model.is_borrowed)
+                raise
+            if reader:
+                trace = reader.added_to(trace, outputs)
+                model.held, model.state = reader.held, state_shapes(module, runner)
+        self._needed = bytes_to_run(trace, has_weights=model.is_borrowed) if self._device else 0
+        return trace

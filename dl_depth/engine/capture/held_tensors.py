@@ -1,0 +1,141 @@
+"""The tensors that a model holds between passes, and the memory that a pass gives back by replacing one.
+
+`weight_norm`, `spectral_norm` and pruning assign a new `weight` at each call, which frees the old one. A weak reference
+would not show that, since a snapshot or a skipped operator of ours may keep the old tensor alive. So this compares
+what the modules hold before the pass and after it.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from dl_depth.engine.capture.patches import patched
+from dl_depth.engine.capture.recorder import Recorder
+from dl_depth.engine.graph.trace import Allocation, Kind, Trace
+from dl_depth.engine.operators import torch_private
+
+_REGISTRIES = ("_parameters", "_buffers")
+
+
+class _Place(NamedTuple):
+    module: int  # its id
+    attribute: str
+    key: object = None  # in a list, tuple or dict
+
+
+class _Held(NamedTuple):
+    storage: torch.UntypedStorage
+    is_counted: bool  # as a parameter or a registered buffer
+
+
+class HeldTensors:
+    """Make one before a recorded pass, run the pass in `noting_assignments`, and give its trace to `added_to`."""
+
+    def __init__(self, model: nn.Module, recorder: Recorder) -> None:
+        self._modules, self._recorder = list(model.modules()), recorder
+        self._before = dict(self._places())
+        self._assigned_after: dict[_Place, int] = {}  # the latest node when each place was first assigned
+
+    def noting_assignments(self) -> AbstractContextManager[object]:
+        """Returns a context in which it notes when an attribute of a module gets another tensor."""
+        return patched({"torch.nn.Module.__setattr__": self._noting})
+
+    def _noting(self, assign: Callable[..., None]) -> Callable[..., None]:
+        def noted(module: nn.Module, name: str, value: Any) -> None:
+            place = _Place(id(module), name)
+            if place in self._before and not _is_stored_in(value, self._before[place].storage):
+                self._assigned_after.setdefault(place, len(self._recorder.nodes) - 1)
+            assign(module, name, value)
+
+        return noted
+
+    def added_to(self, trace: Trace) -> Trace:
+        """Returns the trace with plain attributes among its buffers, and with the memory that the pass gave back."""
+        storages = {held.storage for held in self._before.values()}
+        counted = {held.storage for held in self._before.values() if held.is_counted}
+        attribute_bytes = sum(storage.nbytes() for storage in storages - counted)
+        return trace._replace(
+            allocations=(*trace.allocations, *self._given_back(trace)),
+            buffer_bytes=trace.buffer_bytes + attribute_bytes,
+            attribute_bytes=attribute_bytes,
+        )
+
+    def _given_back(self, trace: Trace) -> Iterator[Allocation]:
+        """Yields a negative allocation for each replaced tensor, so that its successor counts only by what it adds."""
+        if not self._assigned_after and not _leaves_tensors_behind(trace):
+            return  # as most passes do, which spares a second walk through the modules
+        after = dict(self._places())
+        settled = {held.storage for held in after.values()}  # each storage is given back once, unless it is still held
+        for place, (old, _) in self._before.items():
+            if old in settled or place not in after or not self._recorder.has_made(after[place].storage):
+                continue
+            settled.add(old)
+            new = after[place].storage
+            # An assignment to `.data` or into a list is not seen, and is taken to follow at once.
+            assigned = self._assigned_after.get(place)
+            if assigned is None:
+                assigned = self._made_at(new, trace)
+            freed = max(assigned, self._last_read(old, trace))
+            if freed + 1 < len(trace.nodes):
+                yield Allocation(-min(old.nbytes(), new.nbytes()), born=freed + 1)
+
+    def _made_at(self, storage: torch.UntypedStorage, trace: Trace) -> int:
+        """Returns the node that made a storage of this pass."""
+        value = self._recorder.value_in(storage)
+        allocation = None if value is None else trace.values[value].allocation
+        return len(trace.nodes) if allocation is None else trace.allocations[allocation].born
+
+    def _last_read(self, storage: torch.UntypedStorage, trace: Trace) -> int:
+        """Returns the last node that reads this storage, as through a local variable, or -1 if none does."""
+        value, last = self._recorder.value_in(storage), -1
+        if value is None:
+            return last
+        views = {value}
+        for index, node in enumerate(trace.nodes):
+            if not views.isdisjoint(node.operands):
+                last = index
+                if node.kind is Kind.VIEW:
+                    views.update(node.outputs)
+        return last if views.isdisjoint(trace.outputs) else len(trace.nodes)
+
+    def _places(self) -> Iterator[tuple[_Place, _Held]]:
+        """Yields each tensor that a module holds now, directly or in a plain container."""
+        for module in self._modules:
+            for place, tensor, is_registered in _tensors_of(module):
+                if not nn.parameter.is_lazy(tensor) and (storage := torch_private.storage_of(tensor)) is not None:
+                    yield place, _Held(storage, is_registered or isinstance(tensor, nn.Parameter))
+
+
+def _tensors_of(module: nn.Module) -> Iterator[tuple[_Place, torch.Tensor, bool]]:
+    """Yields the module's own tensors, each with its place and whether it is registered."""
+    for attribute, content in vars(module).items():
+        # `isinstance` would raise for a dead weak proxy.
+        if issubclass(type(content), (dict, list, tuple)):
+            if not content:  # as most tables of hooks are
+                continue
+            for key, item in content.items() if isinstance(content, dict) else enumerate(content):
+                if not issubclass(type(item), torch.Tensor):
+                    continue
+                if attribute in _REGISTRIES:
+                    yield _Place(id(module), str(key)), item, True
+                else:
+                    yield _Place(id(module), attribute, key), item, False
+        elif issubclass(type(content), torch.Tensor):
+            yield _Place(id(module), attribute), content, False
+
+
+def _leaves_tensors_behind(trace: Trace) -> bool:
+    """Returns whether any tensor that the pass made outlives it, other than its outputs."""
+    returned = {trace.values[value].allocation for value in trace.outputs}
+    return any(
+        born >= 0 and died is None and index not in returned for index, (_, born, died) in enumerate(trace.allocations)
+    )
+
+
+def _is_stored_in(value: Any, storage: torch.UntypedStorage) -> bool:
+    """Returns whether the value is a tensor on this storage, as after `self.count += 1`."""
+    with torch_private.outside_the_pass():
+        return isinstance(value, torch.Tensor) and torch_private.storage_of(value) is storage

@@ -1,0 +1,103 @@
+"""Leaves the process as it was: its streams, its random generators and torch's global switches."""
+
+import logging
+import random
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from dl_depth.engine.operators import torch_private
+from dl_depth.support.progress import ONE_AT_A_TIME
+
+
+@contextmanager
+def sandbox(device: torch.device | None = None) -> Iterator[None]:
+    """For running a user's code: one thread at a time, quietly, with global state restored afterwards."""
+    with ONE_AT_A_TIME, warnings.catch_warnings(), redirect_stdout(sys.stderr):
+        warnings.simplefilter("ignore")
+        with global_state_restored(device):
+            logging.disable(max(logging.root.manager.disable, logging.WARNING))
+            yield
+
+
+Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+
+def _attribute(owner: Any, name: str) -> Switch:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+def _anomaly_mode() -> tuple[bool, bool]:
+    return torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()
+
+
+def _switches() -> list[Switch]:
+    """How to read and write each."""
+    backends = torch.backends
+    switches: list[Switch] = [
+        (lambda: logging.root.manager.disable, logging.disable),
+        (torch.get_default_dtype, torch.set_default_dtype),
+        (torch_private.default_device, torch_private.set_default_device),
+        (torch.is_grad_enabled, torch.set_grad_enabled),
+        (torch.get_num_threads, torch.set_num_threads),
+        (torch.get_deterministic_debug_mode, torch_private.set_deterministic_mode),
+        (_anomaly_mode, lambda mode: torch.set_anomaly_enabled(*mode)),
+        (backends.mha.get_fastpath_enabled, backends.mha.set_fastpath_enabled),
+        *(_attribute(backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
+        _attribute(backends.mkldnn, "enabled"),
+        _attribute(backends.quantized, "engine"),
+    ]
+    for kind in ("flash", "mem_efficient", "math", "cudnn"):
+        switches.append((getattr(backends.cuda, f"{kind}_sdp_enabled"), getattr(backends.cuda, f"enable_{kind}_sdp")))
+    for kind in ("cpu", "cuda"):
+        switches.append((partial(torch.is_autocast_enabled, kind), partial(torch.set_autocast_enabled, kind)))
+        switches.append((partial(torch.get_autocast_dtype, kind), partial(torch.set_autocast_dtype, kind)))
+    return switches + torch_private.precision_switches()
+
+
+def _unless_contradictory(read: Callable[[], Any]) -> Any:
+    """An older switch of precision cannot be read while a newer one contradicts it."""
+    with suppress(RuntimeError):
+        return read()
+    return NotImplemented
+
+
+def _put_back(read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -> None:
+    if value is not NotImplemented and _unless_contradictory(read) != value:
+        write(value)
+
+
+@contextmanager
+def global_state_restored(device: torch.device | None = None) -> Iterator[None]:
+    """Restores the random generators, and the switches that model code is known to flip."""
+    with ExitStack() as stack:
+        if device is not None and device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            torch.cuda.init()
+        # A model's own torch.manual_seed reaches every GPU, and a module that is passed in may lie on any.
+        if torch.cuda.is_initialized():
+            stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        for read, write in _switches():
+            stack.callback(_put_back, read, write, _unless_contradictory(read))
+        # Inside the caller's autocast block, casts of weights are cached with or without their gradients.
+        torch.clear_autocast_cache()
+        stack.callback(torch.clear_autocast_cache)
+        yield
+
+
+def seed_everything(seed: int, device: torch.device | None = None) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)  # torch.manual_seed would also reseed GPUs that are not ours
+    if device is not None and device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)

@@ -1,0 +1,157 @@
+"""What each result descends from, and which operands' paths go on to it (rule 3 of docs/depth.md).
+
+A mask or a computed index carries paths only where it is used as a number. `x * (gate(x) > 0)` chooses among the
+elements of `x`, so the gate lies on no path. In `second((first(x) > 0).float())` the comparison is a spike.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from dl_depth.engine.capture.skipping import deferral
+from dl_depth.engine.capture.skipping.prediction import is_plain
+from dl_depth.engine.graph.trace import MULTIPLYING, REARRANGING, Flow, Kind, Lineage, Node, Value
+from dl_depth.engine.operators.invocation import Invocation, Role
+
+_KEEPS_EVERY_OPERAND = (Kind.CONCAT, *REARRANGING)
+_INDEX_DTYPES = (torch.int64, torch.int32, torch.bool)
+_DATA, _COMPUTES = Flow.DATA, Role.COMPUTES  # looking up a member of an enum is slow
+_FILLING = frozenset(("zeros", "zeros_like", "new_zeros", "zero", "full", "full_like", "new_full", "fill"))
+_COPYING = frozenset(("clone", "_to_copy", "copy", "contiguous", "reshape", "repeat"))
+MASKING_NUMBER = -1e4  # anything this low is added to scores to rule some out
+
+
+class Lineages:
+    def __init__(self, values: Sequence[Value]) -> None:
+        self._values = values
+        self._masking: set[int] = set()  # values that hold a number such as -inf, and no data
+        self.zeros: set[int] = set()  # values that are zero by the code, whatever the inputs and the weights
+        self.read: set[int] = set()  # data or weights that Python has seen
+
+    def gives_zeros(self, call: Invocation, inputs: tuple[int, ...]) -> bool:
+        name = call.operator.name
+        if name == "mul":
+            return not self.zeros.isdisjoint(inputs) or self._is_zero(call.args[1]) or self._is_zero(call.args[0])
+        if name in _FILLING:
+            return "zero" in name or self._is_zero(call.args[-1])
+        if name == "lift_fresh":
+            return call.args[0].numel() == 1 and is_plain(call.args[0]) and self._is_zero(call.args[0].item())
+        is_kept = not call.operator.touches_elements or name in _COPYING
+        return is_kept and bool(inputs) and self.zeros.issuperset(inputs)
+
+    def _is_zero(self, item: object) -> bool:
+        """Once Python has read data or weights, a number may have come from those."""
+        return type(item) in (int, float, bool) and not item and not self.read
+
+    def note_read(self, numbers: Sequence[int], *, exported: bool) -> None:
+        self.read.update(number for number in numbers if self._values[number].varies or self._values[number].learned)
+        if exported:  # and so may be written unseen
+            homes = {self._values[number].allocation for number in numbers}
+            self.zeros = {number for number in self.zeros if self._values[number].allocation not in homes}
+
+    def through(
+        self, kind: Kind, inputs: tuple[int, ...], selectors: tuple[int, ...] = (), extras: tuple[int, ...] = ()
+    ) -> tuple[tuple[int, ...], Lineage]:
+        """The operands that carry paths through a node, and what its results inherit."""
+        multiplies = kind in MULTIPLYING
+        if inputs and not (multiplies or selectors or extras):
+            shared = self._values[inputs[0]].lineage
+            for number in inputs[1:]:
+                if self._values[number].lineage != shared:
+                    break
+            else:
+                return inputs if shared.flow else (), shared  # by far the commonest case
+        read = [self._values[number].lineage for number in inputs]
+        every = read + [self._values[number].lineage for number in selectors + extras]
+        origins = 0
+        for lineage in every:
+            origins |= lineage.origins
+        learned = any(lineage.learned for lineage in read)
+        carriers, flow = self._carriers(kind, inputs, read, selectors)
+        return carriers, Lineage(
+            flow=Flow.DATA if flow and multiplies and learned else flow,
+            learned=learned,
+            origins=origins,
+            products_before=max([lineage.products_before for lineage in read], default=0) + bool(flow and multiplies),
+            chosen_by=max([lineage.chosen_by for lineage in every], default=-1),
+        )
+
+    def _carriers(
+        self, kind: Kind, inputs: tuple[int, ...], read: list[Lineage], selectors: tuple[int, ...]
+    ) -> tuple[tuple[int, ...], Flow]:
+        flow = max([lineage.flow for lineage in read], default=Flow.NONE)
+        if not flow:
+            flow = max([self._values[number].lineage.flow for number in selectors], default=Flow.NONE)
+            carriers = tuple(number for number in selectors if self._values[number].carries)
+            if flow is Flow.DATA and kind is not Kind.GATHER:
+                return carriers, Flow.MASK  # such as the degrees of a graph's nodes
+            if flow is Flow.CHOICE and kind is Kind.GATHER and not any(lineage.learned for lineage in read):
+                return carriers, Flow.MASK  # such as the anchors of the best boxes
+            return carriers, flow
+        strongest = [lineage for lineage in read if lineage.flow is flow]
+        carriers = tuple(
+            number
+            for number, lineage in zip(inputs, read, strict=True)
+            if lineage.flow is flow or (lineage.flow and not _only_chooses(lineage, strongest, kind))
+        )
+        return carriers, flow
+
+    def of_result(
+        self, call: Invocation, result: torch.Tensor, inherited: Lineage, inputs: tuple[int, ...], node: int
+    ) -> Lineage:
+        """The lineage of the next value, which may be a comparison, a computed index or a mask for adding."""
+        role, flow = call.operator.entry.role, inherited.flow
+        if flow is _DATA and role is _COMPUTES and result.dtype not in _INDEX_DTYPES:
+            return inherited
+        if role is Role.COMPARES or (result.dtype in _INDEX_DTYPES and _finds_indices(call, result, inherited)):
+            is_index = result.dtype != torch.bool and role is not Role.COMPARES
+            if flow is not Flow.DATA:
+                return inherited._replace(learned=False)
+            return inherited._replace(
+                flow=Flow.CHOICE if inherited.learned or is_index else Flow.MASK,
+                learned=False,
+                chosen_by=node if is_index else inherited.chosen_by,
+            )
+        if flow is not Flow.DATA and not inherited.learned and result.is_floating_point():
+            numbers = (item for item in call.args if type(item) in (int, float))
+            if not self._masking.isdisjoint(inputs) or any(number <= MASKING_NUMBER for number in numbers):
+                self._masking.add(len(self._values))
+                return inherited._replace(flow=Flow.NONE)
+        return inherited
+
+    def note_constant(self, value: int, tensor: torch.Tensor) -> None:
+        is_number = tensor.dim() == 0 and tensor.is_floating_point() and is_plain(tensor)
+        if is_number and not deferral.is_pending(tensor) and float(tensor) <= MASKING_NUMBER:
+            self._masking.add(value)
+
+
+def _finds_indices(call: Invocation, result: torch.Tensor, inherited: Lineage) -> bool:
+    if call.name == "_to_copy" and call.args[0].is_floating_point():
+        return inherited.learned or result.dtype == torch.bool
+    return call.operator.entry.role is Role.FINDS_INDICES
+
+
+def _only_chooses(weaker: Lineage, others: list[Lineage], kind: Kind) -> bool:
+    """Whether this operand only chooses among the data in the others."""
+    if kind in _KEEPS_EVERY_OPERAND:
+        return False
+    if weaker.flow is Flow.MASK:
+        return True
+    if kind is Kind.SUM:  # an expert's bias is looked up by the indices that routed the data
+        return weaker.learned and any(other.chosen_by == weaker.chosen_by for other in others)
+    return any(other.learned or other.origins & weaker.origins for other in others)
+
+
+def without_idle_choices(values: list[Value], nodes: Sequence[Node], outputs: Sequence[int]) -> list[Value]:
+    """The values, where each mask or index that never ends up used as a number carries nothing."""
+    idle = {number for number, value in enumerate(values) if Flow.NONE < value.lineage.flow < Flow.DATA}
+    if not idle:
+        return values
+    idle -= {number for number in outputs if "float" in values[number].dtype}
+    for node in reversed(nodes):
+        if any(values[number].carries and number not in idle for number in node.outputs):
+            idle.difference_update(node.carriers)
+    values = values.copy()
+    for number in idle:
+        values[number] = values[number]._replace(lineage=values[number].lineage._replace(flow=Flow.NONE))
+    return values

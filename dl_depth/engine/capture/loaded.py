@@ -1,0 +1,25 @@
+"""What a loader gives for a MODEL. `--help` reads this file, so it imports no torch."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dl_depth.engine.graph.shapes import Input
+
+if TYPE_CHECKING:
+    from dl_depth.engine.capture.containers import Arguments
+
+
+class Loaded(NamedTuple):
+    name: str
+    build: Callable[[], Any]
+    default_inputs: Callable[[Any], list[Input]] | None = None  # given the module
+    borrowed: bool = False  # `build` gives a module that belongs to someone else
+    file: Path | None = None
+    method: str | None = None  # what to call in place of the module itself
+    factory: Callable[[], Any] = lambda: None  # gives the user's class or function
+    # Adds the inputs that follow from the others. It is given the module, the inputs so far, and the user's own.
+    complete_inputs: "Callable[[Any, Arguments, Arguments], Arguments] | None" = None
+    notes: Sequence[str] = ()  # for the report; building the model and its inputs may add to them
+    positions: int | None = None  # the most tokens in a sequence
+    cache_share: float = 1  # of its size in the pass, that a quantized key-value cache takes

@@ -1,0 +1,100 @@
+"""Which module is running."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from dl_depth.engine.capture.patches import patched
+from dl_depth.engine.graph.module_paths import show_module
+from dl_depth.engine.graph.trace import Call
+from dl_depth.engine.operators import torch_private
+from dl_depth.engine.operators.invocation import tensors_in
+from dl_depth.support.errors import DlDepthError
+
+_RAISED_IN = "_dldepth_module"  # on the error, since holding that would keep the tensors in its frames
+
+
+class ModuleCalls:
+    """Follows calls through torch's global hooks, so nothing is attached to the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        named = [(torch_private.public_path(path), module) for path, module in model.named_modules()]
+        self._paths = {id(module): path for path, module in named}
+        self.types = {path: _type_name(module) for path, module in named}
+        self.calls = [Call("", _is_leaf(model), None)]
+        self.stack = [0]
+        self.no_grad_depth = 0  # how many of the model's own `no_grad` blocks are open
+        self._thread = threading.get_ident()
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        with (
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+            patched({"torch.no_grad.__enter__": self._counting(1), "torch.no_grad.__exit__": self._counting(-1)}),
+        ):
+            yield
+
+    def _counting(self, change: int) -> Callable[[Any], Any]:
+        def counted(method: Any, *args: Any) -> Any:
+            self.no_grad_depth += change
+            return method(*args)
+
+        return lambda method: lambda *args: counted(method, *args)
+
+    @property
+    def running(self) -> str:
+        return self.calls[self.stack[-1]].module
+
+    def raiser_of(self, error: BaseException) -> str:
+        path = getattr(error, _RAISED_IN, "")
+        return show_module(path, self.types.get(path, ""))
+
+    def _enter(self, module: nn.Module, _: Any) -> None:
+        path = self._paths.get(id(module))
+        if path is None:
+            return
+        if threading.get_ident() != self._thread:
+            raise DlDepthError(
+                f"The module {path!r} runs in another thread, where its operators cannot be seen. "
+                "Call it from the thread that runs forward()."
+            )
+        self.calls.append(Call(path, _is_leaf(module), None, self.stack[-1]))
+        self.stack.append(len(self.calls) - 1)
+
+    def _leave(self, module: nn.Module, _: Any, output: Any) -> None:
+        index = self.stack[-1]
+        if not index or self.calls[index].module != self._paths.get(id(module)):
+            return
+        self.stack.pop()
+        if (error := sys.exc_info()[1]) is not None:
+            vars(error).setdefault(_RAISED_IN, self.calls[index].module)
+        results = tensors_in(output.values() if isinstance(output, dict) else [output])
+        if results:
+            with torch_private.unobserved():
+                self.calls[index] = self.calls[index]._replace(output_shape=shape_of(results[0]))
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """For a nested tensor, the shape that would hold its largest parts."""
+    if tensor.is_nested and not tensor.is_meta:
+        with torch_private.outside_the_pass():
+            parts = [part.shape for part in tensor.unbind()]
+        return (len(parts), *map(max, zip(*parts, strict=True)))
+    return tuple(tensor.shape)
+
+
+def _type_name(module: nn.Module) -> str:
+    if isinstance(module, torch.jit.ScriptModule):
+        return str(module.original_name)
+    return type(module).__name__.removeprefix("Parametrized")
+
+
+def _is_leaf(module: nn.Module) -> bool:
+    return all(name == "parametrizations" or name.startswith("_") for name, _ in module.named_children())

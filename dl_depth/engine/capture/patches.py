@@ -1,0 +1,99 @@
+"""Everything that dldepth replaces in torch and the standard library while a model runs, and why.
+
+A target that this release of torch lacks is skipped: no model can reach it either.
+"""
+
+import concurrent.futures  # noqa: F401 (a target)
+import functools
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+from torch.library import fallthrough_kernel
+
+from dl_depth.engine.operators import torch_private
+from dl_depth.support.interpreter import replaced
+
+PATCHES = {
+    # While the model is built
+    "torch.nn.init._no_grad_trunc_normal_": "It reads its own samples, so it is put off whole, however it is imported.",
+    "torch.jit.ScriptModule.__init__": "TorchScript may save or fold weights, which must be computed first.",
+    "torch._C._freeze_module": "Freezing folds constants, and fails if a function mode sees that.",
+    "torch.jit._freeze.run_frozen_optimizations": "The second half of freezing.",
+    "torch.nn.MultiheadAttention.__init__": "After a failure, it takes heads that do not divide, to explain them.",
+    "torch.nn.GroupNorm.__init__": "After a failure, it takes groups that do not divide, to explain them.",
+    # Reads of memory that no mode sees, before which all that was skipped is computed
+    "torch.jit.ScriptFunction.__call__": "TorchScript's `tolist` calls no operator.",
+    "torch._C._from_dlpack": "Every `from_dlpack` calls it, and a capsule may hold any tensor.",
+    "torch.utils.dlpack._from_dlpack": "Older releases import it by name.",
+    "threading.Thread.start": "Modes belong to one thread.",
+    "concurrent.futures.ThreadPoolExecutor.submit": "Its threads may have been started before the pass.",
+    # Code that names a GPU
+    "torch.utils._device.DeviceContext.__init__": "`set_default_device` and `with torch.device()` name one here.",
+    "torch.set_default_tensor_type": "It may be given `torch.cuda.FloatTensor`.",
+    "torch.cuda.__class__": "Its streams, events and tensor types need a driver.",
+    "torch.mps.__class__": "Its `synchronize` needs a Mac.",
+    "torch.accelerator.__class__": "Its `synchronize` needs a GPU.",
+    "torch.autocast.__init__": "Without a GPU, a block for CUDA forgets that it was enabled.",
+    "torch.autocast.__enter__": "The model's `autocast('cuda')` must apply to the CPU, and ours must answer for CUDA.",
+    "torch.autocast.__exit__": "The end of such a block.",
+    "torch.clear_autocast_cache": "The casts of weights that are made in place of CUDA's are dropped with torch's.",
+    "torch.amp.autocast_mode._cast": "`custom_fwd` casts only the tensors that are on its device.",
+    "torch._C._set_sdp_use_flash": "The CPU's flash attention stands for each of a GPU's fused kernels.",
+    "torch._C._set_sdp_use_mem_efficient": "The CPU lacks this kernel.",
+    "torch._C._set_sdp_use_cudnn": "The CPU lacks this one too.",
+    "torch._C._set_sdp_use_math": "The CPU needs it for calls that a GPU would fuse.",
+    "torch._C._get_flash_sdp_enabled": "It must give the model's choice, and not what the CPU runs with.",
+    "torch._C._get_mem_efficient_sdp_enabled": "The same.",
+    "torch._C._get_cudnn_sdp_enabled": "The same.",
+    "torch._C._get_math_sdp_enabled": "The same.",
+    "transformers.PreTrainedModel._check_and_adjust_attn_implementation": "Flash attention needs a package and a GPU.",
+    # A forward pass
+    "torch.nn.Module.__setattr__": "Assigning a tensor frees the old one, which a snapshot of ours may keep alive.",
+    "torch.no_grad.__enter__": "The pass has no gradients, so torch's switch cannot show the model's own blocks.",
+    "torch.no_grad.__exit__": "The end of such a block.",
+    # A training step; the last two are dispatch keys, whose kernels are replaced
+    "torch.autograd.function.BackwardCFunction.apply": "A `backward` that only hands its gradient on runs no operator.",
+    "torch.nn.attention.flex_attention._validate_device": "It refuses gradients on a CPU.",
+    "torch.nn.attention.flex_attention.flex_attention_hop": "Compiled for a GPU, it is one fused kernel.",
+    "torch.backends.mkldnn.enabled": "oneDNN would hide an LSTM's products and what it saves.",
+    "AutogradCPU": "Dropout, attention and RMS norm save what they do on a GPU, and `einsum` is priced whole.",
+    "AutocastCPU": "CUDA's autocast casts other operators than the CPU's, and some in other ways.",
+}
+_GONE: Any = object()
+_Kernel = Callable[..., Any]
+
+
+def patched(wrappers: Mapping[str, Callable[[Any], Any]]) -> ExitStack:
+    """Each function is given its target's original, and returns what stands for that until the stack is closed."""
+    with ExitStack() as stack:
+        for target, wrap in wrappers.items():
+            assert target in PATCHES, target
+            root, *path, name = target.split(".")
+            owner = functools.reduce(lambda owner, part: getattr(owner, part, _GONE), path, __import__(root))
+            if owner is not _GONE and hasattr(owner, name):
+                stack.enter_context(replaced(owner, name, wrap(getattr(owner, name))))
+        return stack.pop_all()
+
+
+def kernels_replaced(
+    key: str, kernels: Mapping[str, _Kernel | None], otherwise: _Kernel
+) -> AbstractContextManager[None]:
+    """Replaces a dispatch key's kernels, by the name of an overload. Each takes that overload, then its arguments.
+
+    None makes the key pass that overload on. Calls from C++ and TorchScript reach the kernels too. `otherwise` runs
+    in other threads, and in place of NotImplemented.
+    """
+    assert key in PATCHES, key
+    thread = threading.get_ident()
+
+    def run(kernel: _Kernel, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = kernel(func, *args, **kwargs) if threading.get_ident() == thread else NotImplemented
+        return otherwise(func, *args, **kwargs) if result is NotImplemented else result
+
+    by_overload = {}
+    for name, kernel in kernels.items():
+        if func := torch_private.operator_named(name):
+            by_overload[func] = functools.partial(run, kernel, func) if kernel else fallthrough_kernel
+    return torch_private.kernels_registered(key, by_overload)

@@ -1,0 +1,408 @@
+"""Turns operator calls into nodes and values, following views and writes in place through their storages."""
+
+import ctypes
+import functools
+import math
+import weakref
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from dl_depth.engine.capture import parameters
+from dl_depth.engine.capture.lineage import Lineages, without_idle_choices
+from dl_depth.engine.capture.masks import FLEX
+from dl_depth.engine.capture.module_calls import ModuleCalls, shape_of
+from dl_depth.engine.capture.skipping import deferral
+from dl_depth.engine.capture.skipping.prediction import is_plain
+from dl_depth.engine.capture.sources import SourceFinder
+from dl_depth.engine.graph import trace
+from dl_depth.engine.graph.shapes import Input, Shape, dtype_name
+from dl_depth.engine.graph.trace import REARRANGING, Flow, Kind, Lineage, Node, Trace, Value
+from dl_depth.engine.operators import torch_private
+from dl_depth.engine.operators.invocation import Invocation, Role, Work, literal_options, options_of
+from dl_depth.engine.operators.registry import works_of
+from dl_depth.support.errors import DlDepthError
+
+OUTSIDE_TORCH = "code outside torch's operators"
+_dtype_name = functools.cache(dtype_name)
+_UNWRITTEN = -1  # in place of a checksum
+_FORWARD = trace.Phase.FORWARD
+_CONSTANT, _LEARNED = Lineage(), Lineage(learned=True)
+_Tensor, _STRIDED, _has_storage = torch.Tensor, torch.strided, torch_private.has_storage
+_VIEW, _UNKNOWN, _ALLOCATES = Kind.VIEW, Kind.UNKNOWN, Role.ALLOCATES  # looking up a member of an enum is slow
+
+
+class _Contents(weakref.ref[Any]):
+    """A weak reference to a storage, with what that holds now."""
+
+    __slots__ = ("allocation", "checksum", "latest", "version")
+    allocation: int | None
+    checksum: int | None  # while code outside torch may write it
+    latest: int | None  # None until the pass meets a tensor on it
+    version: int
+
+
+class Recorder:
+    """Holds tensors only weakly, so each is freed when it would be in a plain run, and notes when that is."""
+
+    most_operators = 1_000_000
+
+    def __init__(self, model: nn.Module, sources: SourceFinder) -> None:
+        self.modules = ModuleCalls(model)
+        self.dropouts: list[trace.Dropout] = []
+        self.masks: dict[int, trace.Mask] = {}
+        self.sources = sources
+        sources.follow(model)
+        self.values: list[Value] = []
+        self.nodes: list[Node] = []
+        self.called_as = ""
+        self.earlier_paths = False
+        self.has_read_numbers = False  # Python has seen more of the data than a truth value
+        self._allocations: list[list[Any]] = []  # the fields of each, while they may still change
+        self._parameters: list[trace.Parameter] = []
+        self._inputs: dict[int, Input] = {}
+        self._reads: dict[str, None] = {}
+        self._inputs_read = 0
+        self._exported: list[int] = []
+        self._lineages = Lineages(self.values)
+        self._is_watching = False  # some storage has a checksum
+        self._shapes: dict[Shape, Shape] = {}  # a long pass has few, and its values share them
+        # These go by id, which is quicker than a weak key. An entry counts only while its reference holds.
+        self._storages: dict[int, _Contents] = {}
+        self._tensors: dict[int, tuple[weakref.ref[torch.Tensor], int, _Contents, int]] = {}
+        self._freed: list[_Contents] = []  # since the latest node
+        self._packed: dict[Any, int] = {}
+        self._buffer_bytes = parameters.buffer_bytes(model)
+        self._is_frozen = any(map(torch_private.is_frozen, model.modules()))
+        for holder, parameter in parameters.find_parameters(model):
+            self._add_parameter(holder, parameter)
+
+    def add_input(self, tensor: torch.Tensor, name: str | None) -> None:
+        allocation = self._allocate(parameters.stored_bytes(tensor), born=-1)
+        start = Flow.MASK if torch_private.is_sparse(tensor) else Flow.DATA
+        value = self._add_value(tensor, Lineage(start, origins=1 << len(self._inputs)), None, allocation)
+        self._bind(tensor, value, allocation, self._contents(tensor))
+        self._inputs[value] = Input(self.values[value].shape, self.values[value].dtype, name)
+
+    def finish(self, outputs: list[torch.Tensor], failure: str | None = None, keys: Sequence[str] = ()) -> Trace:
+        self._note_foreign_writes(outputs)
+        returned = tuple(map(self.number_of, outputs))
+        self._note_freed()
+        return Trace(
+            values=tuple(without_idle_choices(self.values, self.nodes, returned)),
+            nodes=tuple(self.nodes),
+            inputs=tuple(self._inputs),
+            input_specs=tuple(self._inputs.values()),
+            outputs=returned,
+            allocations=tuple(map(trace.Allocation._make, self._allocations)),
+            parameters=tuple(self._parameters),
+            buffer_bytes=self._buffer_bytes,
+            calls=tuple(self.modules.calls),
+            module_types=self.modules.types,
+            value_reads=tuple(self._reads),
+            inputs_read=self._inputs_read,
+            is_frozen=self._is_frozen,
+            failure=failure,
+            output_keys=tuple(keys),
+            dropouts=tuple(self.dropouts),
+            masks=self.masks,
+            zeros=frozenset(self._lineages.zeros),
+            read=frozenset(self._lineages.read),
+            earlier_paths=self.earlier_paths,
+        )
+
+    def value_of(self, tensor: torch.Tensor) -> Value:
+        return self.values[self.number_of(tensor)]
+
+    def number_of(self, tensor: Any) -> int:
+        """The value that this tensor holds now."""
+        if not isinstance(tensor, torch.Tensor):
+            return self._number_of_packed(tensor)
+        contents = self._contents(tensor)
+        known = self._tensors.get(id(tensor))
+        if known and known[0]() is tensor and known[2] is contents and known[3] == contents.version:
+            return known[1]
+        if contents is not None and contents.latest is not None:
+            # It was written through another view since, or made behind the dispatcher's back.
+            return self._derive("alias", Kind.VIEW, (contents.latest,), tensor, contents)
+        if isinstance(tensor, nn.Parameter):
+            name = f"{trace.UNREGISTERED}.{len(self._parameters)}"
+            return self._add_parameter(tensor, parameters.describe(name, tensor, tensor.numel()))
+        value = self._add_value(tensor, _CONSTANT)
+        self._lineages.note_constant(value, tensor)
+        return self._bind(tensor, value, None, contents)
+
+    def stand_for(self, copy: torch.Tensor, original: torch.Tensor) -> None:
+        """The model gets `copy` in place of an operator's result, and the graph shows no difference."""
+        number = self.number_of(original)
+        self._bind(copy, number, self.values[number].allocation, self._contents(copy))
+
+    def has_made(self, storage: torch.UntypedStorage) -> bool:
+        contents = self._storages.get(id(storage))
+        allocation = contents.allocation if contents is not None and contents() is storage else None
+        return allocation is not None and allocation >= len(self._inputs)
+
+    def value_in(self, storage: object) -> int | None:
+        """Returns the value that a storage holds now, or None if the pass has not met it."""
+        contents = self._storages.get(id(storage))
+        return contents.latest if contents is not None and contents() is storage else None
+
+    def watch(self, tensor: torch.Tensor) -> None:
+        """Code outside torch is about to get this tensor's memory, and may write its own results there."""
+        if tensor.is_floating_point() and is_plain(tensor):
+            self._note_foreign_writes([tensor])
+            self._set_checksum(tensor, _checksum(tensor))
+
+    def _set_checksum(self, tensor: torch.Tensor, checksum: int) -> None:
+        self.number_of(tensor)
+        self._is_watching, self._tensors[id(tensor)][2].checksum = True, checksum
+
+    def before_write(self, call: Invocation) -> None:
+        """Looks at the operands while they still have their shapes and contents."""
+        for tensor in call.tensors:
+            self.number_of(tensor)
+        if self._is_watching:
+            self._note_foreign_writes([it for it in call.tensors if self._tensors[id(it)][2].checksum != _UNWRITTEN])
+
+    def note_dropout(self, call: Invocation) -> None:
+        """In eval mode it leaves no node."""
+        kind = call.name.removesuffix("dropout").replace("_", " ").strip()
+        if call["p"]:
+            rate = f"{call['p']:.5g}" + (f" ({kind})" if kind else "")
+            self.dropouts.append(trace.Dropout(self.number_of(call.args[0]), self.modules.running, rate))
+
+    def note_mask(self, mask: trace.Mask) -> None:
+        """Of the latest node. Only `flex_attention` skips what its mask rules out."""
+        if self.nodes[-1].op == FLEX and not math.isnan(mask.share):
+            self.nodes[-1] = self.nodes[-1]._replace(skipped=mask.share)
+        if mask.share:
+            self.masks[len(self.nodes) - 1] = mask
+
+    def note_read(self, tensors: list[torch.Tensor], *, exported: bool = False) -> None:
+        """Python is about to see these elements, or a shape that depends on them."""
+        self._lineages.note_read(numbers := self._numbers_of(tensors), exported=exported)
+        varying = [number for number in numbers if self.values[number].varies]
+        if varying:
+            self._reads[self.sources.current() or "a torch module"] = None
+            self.has_read_numbers |= any(self.values[number].dtype != "bool" for number in varying)
+        for lineage in (self.values[number].lineage for number in varying):
+            if not lineage.learned and not lineage.products_before:
+                self._inputs_read |= lineage.origins
+        if exported:
+            self._exported += varying
+
+    def record(self, call: Invocation) -> None:
+        if len(self.nodes) > self.most_operators:
+            raise DlDepthError(f"The pass runs more than {self.most_operators:,} operators. Try a smaller input.")
+        operator, outputs = call.operator, call.outputs
+        written = call.written if operator.signature.written and operator.touches_elements else []
+        if not outputs and not written and operator.entry.kind is not None:
+            return
+        if operator.name == "set" and self._contents(outputs[0]):
+            return  # it is now a view of what that storage holds
+        if operator.name == "lift_fresh" and self._is_new_array(outputs[0]):
+            if self._exported:
+                self._derive("numpy", Kind.UNKNOWN, tuple(self._exported), outputs[0], None)
+                self._exported.clear()
+                return
+            if deferral.is_shared(outputs[0].untyped_storage()):
+                self.watch(outputs[0])
+        *earlier, last = works_of(call)
+        if (earlier or last.macs or last.kind is _UNKNOWN) and self._is_part_of_an_import(call):
+            return
+        if self._is_watching and operator.touches_elements and not written:
+            self._note_foreign_writes((earlier[0] if earlier else last).inputs)
+        carried: tuple[int, ...] = ()
+        for work in earlier:
+            self.add_node(call, work, carried, None)
+            carried = self.nodes[-1].outputs
+        for tensor in written:
+            if not any(tensor is output for output in outputs):
+                outputs = [*outputs, tensor]
+        self.add_node(call, last, carried, outputs)
+        if operator.entry.role is _ALLOCATES and outputs[0].numel():
+            self._set_checksum(outputs[0], _UNWRITTEN)
+        for tensor in written:
+            self._write(tensor)
+
+    def add_node(self, call: Invocation, work: Work, carried: tuple[int, ...], results: Any) -> None:
+        """Without `results`, this is an inner part of a fused operator, whose result the model never sees."""
+        kind = work.kind
+        inputs = carried + self._numbers_of(work.inputs)
+        selectors = self._numbers_of(work.selectors) if work.selectors else ()
+        extras = self._numbers_of(work.extras) if work.extras else ()
+        carriers, lineage = self._lineages.through(kind, inputs, selectors, extras)
+        if is_zero := not self.earlier_paths and self._lineages.gives_zeros(call, inputs):
+            carriers, lineage = (), Lineage(origins=lineage.origins)
+        if self._freed:
+            self._note_freed()
+        index, outputs = len(self.nodes), []
+        allocation: int | None
+        if results is None:
+            allocation = self._allocate(parameters.stored_bytes(call.outputs[0]), index, index + 1)
+            outputs.append(self._add_value(call.outputs[0], lineage, index, allocation))
+        for tensor in results or ():
+            contents = self._contents(tensor)
+            allocation = contents.allocation if contents else self._allocate(parameters.stored_bytes(tensor), index)
+            if kind is _VIEW and call.operator.touches_elements and (contents is None or call.written):
+                kind = Kind.COPY
+            own = self._lineages.of_result(call, tensor, lineage, inputs, index)
+            outputs.append(self._add_value(tensor, own, index, allocation))
+            self._bind(tensor, outputs[-1], allocation, contents)
+        if is_zero:
+            self._lineages.zeros.update(outputs)
+        source, options = self.sources.current(skipping=5), self._options(call, kind, lineage)
+        self.nodes.append(
+            Node(call.operator.name, kind, inputs, selectors, extras, carriers, tuple(outputs), work.macs,
+                 work.settings, self.modules.stack[-1], source, self.called_as, options,
+                 _FORWARD, work.skipped)
+        )  # fmt: skip
+
+    def _numbers_of(self, tensors: Sequence[Any]) -> tuple[int, ...]:
+        numbers = []
+        for tensor in tensors:  # a call from `map` or a comprehension would cost more than the look-up
+            numbers.append(self.number_of(tensor))
+        return tuple(numbers)
+
+    def _options(self, call: Invocation, kind: Kind, lineage: Lineage) -> trace.Options:
+        if kind in REARRANGING:
+            is_literal = call.operator.name == "lift_fresh" and not self._reads
+            return literal_options(call.outputs[0]) if is_literal else ()
+        options = options_of(call) if call.kwargs or len(call.args) != len(call.tensors) else ()
+        return (*options, ("no_grad", True)) if self.modules.no_grad_depth and lineage.learned else options
+
+    def _write(self, tensor: torch.Tensor) -> None:
+        reference, value, contents, _ = self._tensors[id(tensor)]
+        storage = torch_private.storage_of(tensor)
+        assert contents.latest is not None
+        if storage is not None and tensor.numel() * tensor.itemsize < storage.nbytes() and contents.latest != value:
+            whole = self.values[contents.latest]
+            steps = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+            place = f"write.{tensor.storage_offset()}{steps}"
+            lineage = self._add_plain_node("write", Kind.VIEW, (contents.latest, value), place)
+            self.values.append(Value(whole.shape, whole.dtype, lineage, len(self.nodes) - 1, whole.allocation))
+            contents.latest = len(self.values) - 1
+        else:
+            contents.latest = value
+        contents.version += 1
+        contents.checksum = None if contents.checksum in (None, _UNWRITTEN) else _checksum(tensor)
+        if contents.allocation is not None:  # `out=` may have resized it
+            sizes = self._allocations[contents.allocation]
+            sizes[0] = sizes[0] or parameters.stored_bytes(tensor)
+        self._tensors[id(tensor)] = (reference, value, contents, contents.version)
+
+    def _note_foreign_writes(self, tensors: Sequence[Any]) -> None:
+        """Memory that no operator has written, or that has changed without one, was filled by code outside torch."""
+        for tensor in tensors:
+            contents = self._contents(tensor) if isinstance(tensor, torch.Tensor) else None
+            if contents is None or contents.latest is None or contents.checksum is None:
+                continue
+            if contents.checksum == _UNWRITTEN:
+                contents.checksum = None
+                self._derive(OUTSIDE_TORCH, Kind.UNKNOWN, (contents.latest,), tensor, contents)
+            elif contents.checksum != (now := _checksum(tensor)):
+                contents.checksum = now
+                if self._exported:
+                    self._derive("numpy", Kind.UNKNOWN, (contents.latest, *self._exported), tensor, contents)
+
+    def _is_part_of_an_import(self, call: Invocation) -> bool:
+        """What a lazily imported module computes for itself is no work of the model's."""
+        return not any(self.value_of(tensor).varies for tensor in call.tensors) and self.sources.is_importing()
+
+    def _is_new_array(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_floating_point() and tensor.dim() > 0 and self._contents(tensor) is None
+
+    def _add_plain_node(self, op: str, kind: Kind, inputs: tuple[int, ...], called_as: str = "") -> Lineage:
+        """Adds a node that no operator stands for. Its result is the next value."""
+        carriers, lineage = self._lineages.through(kind, inputs)
+        call, source = self.modules.stack[-1], self.sources.current()
+        self._note_freed()
+        self.nodes.append(
+            Node(op, kind, inputs, (), (), carriers, (len(self.values),), 0, None, call, source, called_as)
+        )
+        return lineage
+
+    def _derive(
+        self, op: str, kind: Kind, inputs: tuple[int, ...], tensor: torch.Tensor, contents: _Contents | None
+    ) -> int:
+        lineage = self._add_plain_node(op, kind, inputs)
+        born = len(self.nodes) - 1
+        allocation = contents.allocation if contents else self._allocate(parameters.stored_bytes(tensor), born)
+        return self._bind(tensor, self._add_value(tensor, lineage, born, allocation), allocation, contents)
+
+    def _add_parameter(self, holder: Any, parameter: trace.Parameter) -> int:
+        index = len(self._parameters)
+        self._parameters.append(parameter)
+        if isinstance(holder, torch.Tensor) and not nn.parameter.is_lazy(holder):
+            # A quantized tensor's own code reads the tensors that it wraps.
+            for part in [*(torch_private.stored_tensors(holder) if torch_private.is_wrapper(holder) else ()), holder]:
+                self._bind(part, self._add_value(part, _LEARNED, None, None, index), None, self._contents(part))
+        else:
+            self.values.append(Value((), "", _LEARNED, parameter=index))
+        if not isinstance(holder, torch.Tensor):
+            self._packed[torch_private.packed_identity(holder)] = len(self.values) - 1
+        return len(self.values) - 1
+
+    def _number_of_packed(self, packed: Any) -> int:
+        if (number := self._packed.get(torch_private.packed_identity(packed))) is not None:
+            return number
+        name = f"{trace.UNREGISTERED}.{len(self._parameters)}"
+        return self._add_parameter(packed, parameters.describe_packed(name, packed))
+
+    def _add_value(
+        self,
+        tensor: torch.Tensor,
+        lineage: Lineage,
+        producer: int | None = None,
+        allocation: int | None = None,
+        parameter: int | None = None,
+    ) -> int:
+        shape = None if tensor.is_nested else self._shapes.get(tensor.shape)
+        if shape is None:
+            shape = shape_of(tensor)
+            self._shapes[shape] = shape
+        is_dense = tensor.layout is not _STRIDED or tensor.is_nested or tensor.is_contiguous()
+        strides = None if is_dense else tensor.stride()
+        self.values.append(Value(shape, _dtype_name(tensor.dtype), lineage, producer, allocation, parameter, strides))
+        return len(self.values) - 1
+
+    def _allocate(self, nbytes: int, born: int, died: int | None = None) -> int:
+        self._allocations.append([nbytes, born, died])
+        return len(self._allocations) - 1
+
+    def _contents(self, tensor: torch.Tensor) -> _Contents | None:
+        holder = tensor.untyped_storage() if type(tensor) is _Tensor and _has_storage(tensor) else _holder(tensor)
+        contents = self._storages.get(id(holder))
+        return contents if contents is not None and contents() is holder else None
+
+    def _note_freed(self) -> None:
+        while self._freed:
+            if (allocation := self._freed.pop().allocation) is not None:
+                self._allocations[allocation][2] = len(self.nodes) - 1
+
+    def _follow(self, holder: object, allocation: int | None) -> _Contents:
+        contents = self._storages[id(holder)] = _Contents(holder, self._freed.append)
+        contents.allocation, contents.checksum, contents.latest, contents.version = allocation, None, None, 0
+        return contents
+
+    def _bind(self, tensor: torch.Tensor, value: int, allocation: int | None, contents: _Contents | None = None) -> int:
+        """Without `contents`, the tensor's storage is a new one."""
+        contents = contents or self._follow(_holder(tensor), allocation)
+        if contents.latest is None:
+            contents.latest = value
+        self._tensors[id(tensor)] = (weakref.ref(tensor), value, contents, contents.version)
+        return value
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())) if storage.nbytes() else 0
+
+
+def _holder(tensor: torch.Tensor) -> object:
+    """What stands for this tensor's memory: its storage, or else the tensor itself."""
+    storage = torch_private.storage_of(tensor)
+    return tensor if storage is None else storage

@@ -1,0 +1,396 @@
+"""A skipped operator is only put off. It runs after all if the model reads its result, or keeps it past the pass.
+
+Each skipped operator leaves a `Deferred`, which refers to what its operands held at that moment and not to the tensors
+themselves. So the model's tensors die as usual, and deferred calls that nothing depends on die with them.
+"""
+
+import gc
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import torch
+
+from dl_depth.engine.capture.skipping import storages
+from dl_depth.engine.capture.skipping.storages import TooLarge
+from dl_depth.engine.operators import torch_private
+from dl_depth.engine.operators.invocation import substitute, tensors_in
+from dl_depth.engine.operators.layouts import Layout, layout_of
+from dl_depth.engine.operators.torch_private import Autocast
+
+Storage = torch.UntypedStorage
+# Kernels need scratch space, and Python holds tensors past their last use.
+ACTIVATION_HEADROOM = 2
+_WORTH_COLLECTING = 2**22  # bytes
+
+
+class NoWeights(BaseException):
+    """A value that the model reads comes from a tensor on the meta device."""
+
+
+class Contents:
+    """What a storage held at one moment: the data itself, or the call that will compute it, or else nothing."""
+
+    __slots__ = ("__weakref__", "deferred", "home", "is_meta", "nbytes", "readers", "storage")
+
+    def __init__(self, nbytes: int, storage: Storage | None = None, *, is_meta: bool = False) -> None:
+        self.nbytes = nbytes
+        self.storage = storage
+        self.is_meta = is_meta
+        self.deferred: Deferred | None = None
+        self.home: weakref.ref[Storage] | None = None  # the model's storage that waits for it
+        self.readers = 0
+
+
+class Operand(NamedTuple):
+    position: int  # among the call's tensors
+    layout: Layout
+
+
+class Recipe(NamedTuple):
+    """How to make a call again. Calls that differ only in their operands' elements share one."""
+
+    func: Callable[..., Any]
+    args: tuple[Any, ...]  # with an `Operand` for each tensor
+    kwargs: dict[str, Any]
+    results: Sequence[Layout | None]  # None for an operand that it returns
+    default_dtype: torch.dtype
+    autocast: Autocast | None = None
+    multiplies: bool = False
+
+
+def recipe_for(func: Callable[..., Any], args: Any, kwargs: Any, results: Sequence[Layout | None]) -> Recipe:
+    positions = itertools.count()
+    args, kwargs = substitute((args, kwargs), lambda tensor: Operand(next(positions), layout_of(tensor)))
+    return Recipe(func, args, kwargs, results, torch.get_default_dtype())
+
+
+class Deferred:
+    """One call that was put off. It holds its results weakly, because they hold it."""
+
+    __slots__ = ("draw", "is_building", "is_costly", "offsets", "order", "reads", "recipe", "results", "writes")
+    _orders = itertools.count()
+
+    def __init__(self, recipe: Recipe, reads: list[Contents], offsets: list[Any], is_building: bool) -> None:
+        self.recipe = recipe
+        self.reads = reads
+        self.offsets = offsets
+        self.is_building = is_building
+        self.is_costly = recipe.multiplies  # it draws weights or multiplies, or it depends on a call that does
+        self.order = next(self._orders)
+        self.results: list[weakref.ref[Contents]] = []
+        self.writes: Sequence[tuple[Contents, weakref.ref[Contents]]] = ()  # before and after
+        self.draw: tuple[torch.Generator, Contents, weakref.ref[Contents]] | None = None  # with its two states
+
+    def outputs(self) -> list[Contents]:
+        references = [*self.results, *(after for _, after in self.writes)]
+        return [contents for reference in references if (contents := reference())]
+
+
+# These outlive a pass, since what was too large to compute stays unknown.
+_PENDING: "weakref.WeakKeyDictionary[Storage, Contents]" = weakref.WeakKeyDictionary()
+_IN_USE: "weakref.WeakValueDictionary[int, Contents]" = weakref.WeakValueDictionary()  # by id of a computed storage
+_COPIES: "weakref.WeakKeyDictionary[Storage, Contents]" = weakref.WeakKeyDictionary()
+_GIVEN_UP: "weakref.WeakSet[Storage]" = weakref.WeakSet()
+_EXPORTED: "weakref.WeakSet[Storage]" = weakref.WeakSet()
+
+
+def is_pending(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta or tensor.untyped_storage() in _PENDING
+
+
+def is_shared(storage: Storage) -> bool:
+    """Whether code outside torch, such as NumPy, can read and write this memory unseen."""
+    return storage in _EXPORTED or (not storage.resizable() and storage not in storages.MAPPED)
+
+
+def export(storage: Storage) -> None:
+    before_write(storage)
+    _EXPORTED.add(storage)
+
+
+def before_write(storage: Storage | None) -> None:
+    """Gives the deferred calls that have yet to read this storage a copy of it."""
+    if storage is None:
+        return
+    _COPIES.pop(storage, None)
+    if contents := _IN_USE.pop(id(storage), None):
+        with torch_private.outside_the_pass():
+            contents.storage = storage.clone()
+
+
+def forget(storage: Storage) -> None:
+    """This storage is about to be overwritten whole."""
+    before_write(storage)
+    _PENDING.pop(storage, None)
+
+
+class Deferrals:
+    """Puts off the operators of one pass, and computes what it turns out to need."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.allowance: int | None = None  # the bytes of activations that reads may still have computed
+        self.is_building = False
+        self.parameters: set[int] = set()  # ids of storages that nothing outside torch writes, wherever they lie
+        # A call gets a copy of what the pass itself has made, or it would prolong the lifetimes that are measured.
+        self.is_transient: Callable[[Storage], bool] = lambda _: False
+        self._states: dict[bytes, Contents] = {}
+
+    def defer(
+        self,
+        recipe: Recipe,
+        operands: Sequence[torch.Tensor],
+        written: Sequence[torch.Tensor] = (),
+        unread: Sequence[torch.Tensor] = (),
+        generator: torch.Generator | None = None,
+    ) -> list[torch.Tensor]:
+        """Returns a blank tensor for each new result. `unread` are the operands whose elements it has no use for."""
+        seen, reads, offsets = {}, [], []
+        for tensor in unread:
+            storage = tensor.untyped_storage()
+            seen[id(storage)] = Contents(storage.nbytes())
+        for tensor in operands:
+            storage = tensor.untyped_storage()
+            reads.append(seen.get(id(storage)) or seen.setdefault(id(storage), self._contents(storage, tensor.is_meta)))
+            offsets.append(tensor.storage_offset())
+        deferred = Deferred(recipe, reads, offsets, self.is_building)
+        if generator:
+            deferred.is_costly |= self.is_building
+            self._defer_draw(deferred, generator)
+        for contents in deferred.reads:
+            contents.readers += 1
+            if contents.deferred and contents.deferred.is_costly:
+                deferred.is_costly = True
+        if written:
+            targets = {tensor.untyped_storage() for tensor in written if not tensor.is_meta}
+            for storage in targets:
+                before_write(storage)
+            deferred.writes = [(seen[id(storage)], _await(storage, deferred)) for storage in targets]
+        blanks = []
+        for layout in recipe.results:
+            if layout:
+                blanks.append(storages.blank(layout))
+                deferred.results.append(_await(blanks[-1].untyped_storage(), deferred))
+        return blanks
+
+    def _contents(self, storage: Storage, is_meta: bool) -> Contents:
+        contents = _PENDING.get(storage) or _IN_USE.get(id(storage))
+        if contents is not None:
+            return contents
+        if is_meta:
+            return Contents(storage.nbytes(), is_meta=True)
+        if id(storage) not in self.parameters and is_shared(storage):
+            return Contents(storage.nbytes(), storage.clone())
+        if self.is_transient(storage):
+            return _COPIES.get(storage) or _COPIES.setdefault(storage, Contents(storage.nbytes(), storage.clone()))
+        contents = _IN_USE[id(storage)] = Contents(storage.nbytes(), storage)
+        return contents
+
+    def _defer_draw(self, deferred: Deferred, generator: torch.Generator) -> None:
+        """Tags the generator's state, so that this draw can be replayed."""
+        state = generator.get_state()
+        before = self._states.get(_key(state)) or Contents(state.nbytes, state.clone().untyped_storage())
+        after = Contents(state.nbytes)
+        after.deferred = deferred
+        deferred.reads.append(before)
+        deferred.draw = (generator, before, weakref.ref(after))
+        torch_private.tag_generator(generator, len(self._states))
+        self._states[_key(generator.get_state())] = after
+
+    def is_ahead(self, generator: torch.Generator) -> bool:
+        """Whether this generator has draws put off, which any further draw must wait for."""
+        state = self._states.get(_key(generator.get_state())) if self._states else None
+        return state is not None and state.deferred is not None
+
+    def catch_up(self, generator: torch.Generator) -> None:
+        """Before a real draw, puts the generator in its true state."""
+        if self._states and (state := self._states.get(_key(generator.get_state()))):
+            _compute([state], self.budget)
+            with torch_private.outside_the_pass():
+                generator.set_state(_bytes_of(state))
+
+    def compute(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Gives these tensors their true elements. Raises TooLarge or NoWeights if that cannot be done."""
+        if wanted := _awaited(part for tensor in tensors for part in torch_private.stored_tensors(tensor)):
+            self._spend(wanted)
+            _compute(wanted, self.budget)
+
+    def _spend(self, wanted: list[Contents]) -> None:
+        if self.allowance is not None:
+            pending = _calls_behind(wanted.copy())
+            if (needed := _activation_bytes(pending)) > self.allowance:
+                raise TooLarge(needed, for_values=True)
+            self.allowance -= _held_bytes(pending)
+
+    def compute_all(self) -> None:
+        _compute(_kept(), self.budget)
+
+
+def is_cheap(tensor: torch.Tensor) -> bool:
+    """Whether this tensor can be had without weights or products."""
+    contents = None if tensor.is_meta else _PENDING.get(tensor.untyped_storage())
+    return bool(contents and contents.deferred and not contents.deferred.is_costly)
+
+
+def bytes_behind(tensors: list[torch.Tensor]) -> int:
+    """What it takes to compute these."""
+    try:
+        return _activation_bytes(_calls_behind(_awaited(tensors)))
+    except NoWeights:
+        return 0
+
+
+def _key(state: torch.Tensor) -> bytes:
+    return state.numpy().tobytes()
+
+
+def _bytes_of(contents: Contents) -> torch.Tensor:
+    assert contents.storage is not None
+    return storages.tensor_on(contents.storage, Layout((contents.storage.nbytes(),), (1,), torch.uint8))
+
+
+def _await(storage: Storage, deferred: Deferred) -> "weakref.ref[Contents]":
+    contents = _PENDING[storage] = Contents(storage.nbytes())
+    contents.deferred, contents.home = deferred, weakref.ref(storage)
+    return weakref.ref(contents)
+
+
+def _awaited(tensors: Iterable[torch.Tensor]) -> list[Contents]:
+    found = []
+    for tensor in tensors:
+        if tensor.is_meta:
+            raise NoWeights
+        if torch_private.has_storage(tensor) and (contents := _PENDING.get(tensor.untyped_storage())):
+            found.append(contents)
+    return found
+
+
+def _calls_behind(wanted: list[Contents]) -> list[Deferred]:
+    pending: set[Deferred] = set()
+    while wanted:
+        contents = wanted.pop()
+        if contents.is_meta:
+            raise NoWeights
+        if contents.deferred and contents.deferred not in pending:
+            pending.add(contents.deferred)
+            wanted += contents.deferred.reads
+    return sorted(pending, key=lambda deferred: deferred.order)
+
+
+def _held_bytes(pending: list[Deferred]) -> int:
+    """Of the results that the model still holds, as it does all that autograd has saved."""
+    results = (contents for deferred in pending if not deferred.is_building for contents in deferred.outputs())
+    return sum(contents.nbytes for contents in results if contents.home and contents.home() is not None)
+
+
+def _activation_bytes(pending: list[Deferred]) -> int:
+    needs_weights = any(deferred.is_costly for deferred in pending)
+    last_use = {contents: deferred for deferred in pending for contents in deferred.reads}
+    live = peak = 0
+    held: set[Contents] = set()
+    for deferred in pending:
+        if not (needs_weights and deferred.is_building):
+            held.update(deferred.outputs())
+            live += sum(contents.nbytes for contents in deferred.outputs())
+            peak = max(peak, live)
+        live -= sum(contents.nbytes for contents in held.intersection(deferred.reads) if last_use[contents] is deferred)
+    return max(ACTIVATION_HEADROOM * peak, peak + _held_bytes(pending))
+
+
+def pending_weight_bytes() -> int:
+    return sum(contents.nbytes for contents in _kept() if contents.deferred and contents.deferred.is_building)
+
+
+def _compute(wanted: list[Contents], budget: int) -> None:
+    pending = _calls_behind(wanted.copy())
+    # A pass that needs some weights is taken to need them all, so that one that cannot finish fails at once.
+    weights = pending_weight_bytes() if any(deferred.is_costly for deferred in pending) else 0
+    if (needed := _activation_bytes(pending) + weights) > budget:
+        raise TooLarge(needed, for_values=True)
+    pending.reverse()
+    with torch_private.outside_the_pass():
+        while pending:
+            _run(pending.pop())  # each is dropped once it has run, and frees its operands
+
+
+def _writable(contents: Contents, deferred: Deferred) -> Storage:
+    if contents.storage is None:
+        return Storage(contents.nbytes, device="cpu")
+    return contents.storage if contents.readers == deferred.reads.count(contents) else contents.storage.clone()
+
+
+def _run(deferred: Deferred) -> None:
+    recipe = deferred.recipe
+    own = {before: _writable(before, deferred) for before, _ in deferred.writes}
+
+    def tensor(operand: Operand) -> torch.Tensor:
+        contents = deferred.reads[operand.position]
+        storage = own.get(contents, contents.storage)
+        storage = _writable(contents, deferred) if storage is None else storage
+        return storages.tensor_on(storage, operand.layout, deferred.offsets[operand.position])
+
+    with ExitStack() as stack:
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(recipe.default_dtype)
+        if recipe.autocast:
+            stack.enter_context(torch.autocast(*recipe.autocast))
+        if deferred.draw:
+            generator, before, after = deferred.draw
+            stack.callback(generator.set_state, generator.get_state())
+            generator.set_state(_bytes_of(before))
+        result = recipe.func(*substitute(recipe.args, tensor, Operand), **substitute(recipe.kwargs, tensor, Operand))
+        if deferred.draw:
+            _fulfil(after(), generator.get_state().untyped_storage())
+    for before, after in deferred.writes:
+        _fulfil(after(), own[before])
+    new = [(layout, tensor) for layout, tensor in zip(recipe.results, tensors_in([result]), strict=True) if layout]
+    for (layout, computed), reference in zip(new, deferred.results, strict=True):
+        if computed.stride() != layout.strides or computed.storage_offset():
+            computed = storages.blank(layout).copy_(computed)
+        _fulfil(reference(), computed.untyped_storage())
+    for contents in deferred.reads:
+        contents.readers -= 1
+
+
+def _fulfil(contents: Contents | None, storage: Storage) -> None:
+    if contents is None:
+        return
+    is_weight = contents.deferred and contents.deferred.is_building
+    contents.deferred, contents.storage = None, storage
+    home = contents.home() if contents.home else None
+    if home is not None and _PENDING.get(home) is contents:
+        computed = _bytes_of(contents)[: home.nbytes()]
+        _bytes_of(Contents(home.nbytes(), home))[: len(computed)] = computed
+        del _PENDING[home]
+        if is_weight:  # too large to keep twice
+            contents.storage, _IN_USE[id(home)] = home, contents
+
+
+def settle(budget: int) -> None:
+    """After a pass, computes each skipped tensor that something still holds, such as a cache."""
+    try:
+        # Collecting garbage takes as long as a small pass, so it is done only to save a larger computation.
+        for generation in (1, 2):
+            if _bytes_to_settle() > _WORTH_COLLECTING:
+                gc.collect(generation)
+        for is_costly in (False, True):
+            # What is too large for this machine, or cannot be computed at all, could not have been used either.
+            with suppress(TooLarge, NoWeights, RuntimeError, IndexError):
+                _compute([kept for kept in _kept() if kept.deferred and kept.deferred.is_costly == is_costly], budget)
+    finally:
+        _COPIES.clear()
+        _GIVEN_UP.update(_PENDING)  # after Ctrl-C too, or the next pass would write into tensors that are in use
+
+
+def _kept() -> list[Contents]:
+    return [contents for storage, contents in _PENDING.items() if storage not in _GIVEN_UP]
+
+
+def _bytes_to_settle() -> int:
+    try:
+        return sum(contents.nbytes for deferred in _calls_behind(_kept()) for contents in deferred.outputs())
+    except NoWeights:
+        return 0

@@ -1,0 +1,351 @@
+"""Two ways to carry out an operator: at once, or put off if it is costly."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from dl_depth.engine.capture import devices
+from dl_depth.engine.capture.patches import patched
+from dl_depth.engine.capture.skipping import deferral, prediction
+from dl_depth.engine.capture.skipping.deferral import Deferrals, NoWeights, Recipe, recipe_for
+from dl_depth.engine.capture.skipping.prediction import IS_VIEW, Predictor, Unpredictable, Written, is_plain
+from dl_depth.engine.capture.skipping.storages import TooLarge
+from dl_depth.engine.graph.trace import MULTIPLYING
+from dl_depth.engine.operators import torch_private
+from dl_depth.engine.operators.invocation import MAKERS, Invocation, Role
+from dl_depth.engine.operators.layouts import Layout
+from dl_depth.support.interpreter import replaced
+
+_ASSERTS = Role.ASSERTS  # looking up a member of an enum is slow
+_MOST_INDICES = 2**22  # more are not worth computing only to check their range
+_MOST_BEHIND_INDICES = 2**28  # bytes, of the tensors that they are computed from
+
+
+class NeedsRealRun(BaseException):
+    """The model does something that only a plain run can. Not an Exception, so that the model cannot swallow it."""
+
+
+class RealRunner:
+    """Runs every operator, and can undo writes to the tensors that it was told to protect."""
+
+    skips = False
+    is_skipping = False  # one that skips stops before code that may read any memory
+
+    def __init__(self, device: torch.device, *, keeps_gpus: bool = False) -> None:
+        self.device, self.keeps_gpus = device, keeps_gpus
+        self.budget = devices.memory_budget(device)
+        self.calls_autograd = False
+        self.tracks_gradients = True  # unless the operator has been through autograd already
+        self._protected: set[torch.UntypedStorage] = set()
+        self._originals: list[tuple[torch.UntypedStorage, torch.UntypedStorage]] = []
+        self._stopped_by: BaseException | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """A reason to stop stands even if the model swallowed it, or TorchScript made a RuntimeError of it."""
+        try:
+            yield
+        except Exception:
+            if not self._stopped_by:
+                raise
+        if self._stopped_by:
+            raise self._stopped_by
+
+    @contextmanager
+    def computing_at_most(self, nbytes: int) -> Iterator[None]:
+        """Past this many bytes of skipped activations, a read raises TooLarge, after which another pass may run."""
+        yield
+
+    def stop(self, reason: BaseException) -> BaseException:
+        self._stopped_by = reason
+        return reason
+
+    def protect(self, tensors: Iterable[torch.Tensor]) -> None:
+        stored = (part for tensor in tensors for part in torch_private.stored_tensors(tensor))
+        self._protected.update(
+            part.untyped_storage() for part in stored if torch_private.has_storage(part) and not part.is_meta
+        )
+
+    def undo_writes(self) -> None:
+        self._protected.clear()
+        while self._originals:
+            storage, original = self._originals.pop()
+            deferral.forget(storage)
+            storage.copy_(original)
+
+    def require(self, tensors: list[torch.Tensor]) -> None:
+        """Called before Python reads these tensors' elements."""
+
+    def try_to_compute(self, tensors: list[torch.Tensor]) -> bool:
+        """The same, for a read that seldom steers a model and is no reason to refuse one."""
+        return True
+
+    def export(self, tensor: torch.Tensor) -> None:
+        """Called before code outside torch gets this tensor's memory, which it may then read and write."""
+        self._save([tensor])
+
+    def stop_skipping(self) -> None:
+        """Called before code that may read any memory unseen."""
+
+    def note_autograd(self) -> None:
+        self.calls_autograd = True
+
+    def follow(self, is_transient: Callable[[torch.UntypedStorage], bool]) -> None:
+        """Called before a pass is recorded, with a test for the storages that the pass itself makes."""
+
+    def lacks_values(self, tensor: torch.Tensor) -> bool:
+        return False
+
+    def check_indices(self, call: Invocation, by_axis: list[tuple[int, torch.Tensor]]) -> None:
+        """On a GPU, an index past its table would end the process, and a meta kernel would never notice."""
+        table = call.args[0]
+        for axis, indices in by_axis:
+            if indices.is_floating_point() or indices.is_complex() or indices.is_nested or self.lacks_values(indices):
+                continue
+            if indices.numel() and -table.dim() <= axis < table.dim():
+                largest, rows = int(indices.max()), table.size(axis)
+                if largest >= rows:
+                    raise IndexOutOfTable(f"index {largest} is out of range for a table of {rows} rows")
+
+    def run(self, call: Invocation) -> Any:
+        if call.operator.touches_elements:
+            self._check_size(call)
+            self._save(call.written)
+        with torch_private.as_if_eager(call.autocast, autograd=self.tracks_gradients):
+            return call.run_whole()
+
+    def _check_size(self, call: Invocation) -> None:
+        if call.operator.entry.size and not any(tensor.is_nested for tensor in call.tensors):
+            size = call.size * (call.tensors[0].itemsize if call.tensors else 1)
+            if size > self.budget and call.operator.entry.kind not in MULTIPLYING:
+                raise self.stop(TooLarge(size))
+
+    def _save(self, written: list[torch.Tensor]) -> None:
+        for tensor in written if self._protected else ():
+            if (storage := torch_private.storage_of(tensor)) in self._protected and storage is not None:
+                self._protected.remove(storage)
+                with torch_private.outside_the_pass():
+                    self._originals.append((storage, storage.clone()))
+
+
+class IndexOutOfTable(IndexError):
+    pass
+
+
+class SkippingRunner(RealRunner):
+    """Puts off what is costly, and whatever depends on that. The rest runs at once."""
+
+    skips = is_skipping = True
+
+    def __init__(self) -> None:
+        super().__init__(devices.CPU)
+        self._deferrals = Deferrals(self.budget)
+        self._predictor = Predictor(self.budget)
+        self._plans: dict[Any, tuple[Any, Recipe]] = {}  # by fingerprint, a prediction and its recipe
+
+    @contextmanager
+    def computing_at_most(self, nbytes: int) -> Iterator[None]:
+        with replaced(self._deferrals, "allowance", nbytes), replaced(self, "_stopped_by", None):
+            yield
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """While the model is built, the weights that it draws are put off."""
+
+        def after_computing(start: Callable[..., None]) -> Callable[..., None]:
+            @functools.wraps(start)
+            def before_script(*args: Any, **kwargs: Any) -> None:
+                self.stop_skipping()
+                start(*args, **kwargs)
+
+            return before_script
+
+        wrappers: dict[str, Callable[[Any], Any]] = {
+            "torch.nn.init._no_grad_trunc_normal_": self._put_off_whole,
+            "torch.jit.ScriptModule.__init__": after_computing,
+        }
+        with patched(wrappers), replaced(self._deferrals, "is_building", True):
+            yield
+
+    def _put_off_whole(self, initialise: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        """For `trunc_normal_`, which reads its own samples to reject some."""
+
+        def put_off(tensor: torch.Tensor, *settings: Any, generator: torch.Generator | None = None) -> torch.Tensor:
+            with torch_private.outside_the_pass():
+                if self.is_skipping and is_plain(tensor) and not deferral.is_shared(tensor.untyped_storage()):
+                    recipe = recipe_for(initialise, (tensor, *settings), {"generator": generator}, [None])
+                    unread = [tensor] if _fills_storage(tensor) else []
+                    self._deferrals.defer(recipe, [tensor], [tensor], unread, generator or torch.default_generator)
+                    return tensor
+            return initialise(tensor, *settings, generator=generator)
+
+        return put_off
+
+    def stop_skipping(self) -> None:
+        if self.is_skipping:
+            with suppress(TooLarge, NoWeights):
+                self._deferrals.compute_all()
+                self.is_skipping = False
+
+    def take_over(self, model: nn.Module) -> None:
+        """Called with the model once it is built."""
+        # Weights that were loaded from a file often stay mapped to it, but nothing outside torch writes them.
+        weights = (tensor for tensor in model.parameters() if not nn.parameter.is_lazy(tensor))
+        self._deferrals.parameters = {id(torch_private.storage_of(tensor)) for tensor in weights}
+        self.is_skipping = True
+        if any(map(torch_private.may_read_unseen, model.modules())):
+            self.stop_skipping()
+
+    def follow(self, is_transient: Callable[[torch.UntypedStorage], bool]) -> None:
+        self._deferrals.is_transient = is_transient
+
+    def lacks_values(self, tensor: torch.Tensor) -> bool:
+        stored = torch_private.stored_tensors(tensor)
+        return any(torch_private.has_storage(part) and deferral.is_pending(part) for part in stored)
+
+    def require(self, tensors: list[torch.Tensor]) -> None:
+        self._surely(self._deferrals.compute, tensors)
+
+    def _surely(self, compute: Callable[..., None], *wanted: Any) -> None:
+        try:
+            compute(*wanted)
+        except (TooLarge, NoWeights) as reason:
+            raise self.stop(reason) from None
+
+    def try_to_compute(self, tensors: list[torch.Tensor]) -> bool:
+        try:
+            self._deferrals.compute(tensors)
+        except (TooLarge, NoWeights):
+            return False
+        return True
+
+    def export(self, tensor: torch.Tensor) -> None:
+        super().export(tensor)
+        if (storage := torch_private.storage_of(tensor)) is not None:
+            deferral.export(storage)
+
+    def note_autograd(self) -> None:
+        super().note_autograd()
+        raise self.stop(NeedsRealRun())
+
+    def check_indices(self, call: Invocation, by_axis: list[tuple[int, torch.Tensor]]) -> None:
+        self._compute_if_cheap([indices for _, indices in by_axis if is_plain(indices)])
+        super().check_indices(call, by_axis)
+
+    def _compute_if_cheap(self, tensors: list[torch.Tensor]) -> None:
+        cheap = [tensor for tensor in tensors if deferral.is_cheap(tensor) and tensor.numel() <= _MOST_INDICES]
+        if cheap and deferral.bytes_behind(cheap) <= _MOST_BEHIND_INDICES:
+            self.try_to_compute(cheap)
+
+    def run(self, call: Invocation) -> Any:
+        operator = call.operator
+        if not operator.touches_elements:
+            return operator.kernel(*call.args, **call.kwargs)
+        if self._deferrals.is_building and torch_private.is_faking():
+            raise self.stop(NeedsRealRun())
+        generator = call.generator if operator.signature.is_random else None
+        if not self._can_skip(call):
+            return self._compute(call, generator)
+        role = operator.entry.role
+        is_pending = role not in MAKERS and any(map(deferral.is_pending, call.tensors))
+        if not is_pending and self._is_cheap(call, generator):
+            return self._run_known(call, generator)
+        if role is _ASSERTS:
+            return None if is_pending else self._compute(call, generator)
+        try:
+            answer, recipe = self._plan(call)
+        except Unpredictable:
+            if "::" in operator.name:  # a kernel from outside torch may use tensors that it is not given
+                self.stop_skipping()
+            return self._compute(call, generator)
+        return call.run() if answer is IS_VIEW else self._put_off(call, answer, recipe, generator)
+
+    def _plan(self, call: Invocation) -> tuple[Any, Recipe]:
+        entry = call.operator.entry
+        if not entry.layout:
+            self._compute_if_cheap(prediction.deciding_operands(call))
+        key = self._predictor.fingerprint(call)
+        if plan := self._plans.get(key):
+            return plan
+        answer = self._predictor.predict(call)
+        leaves = [] if answer is IS_VIEW else prediction.leaves(answer)
+        for leaf in leaves:
+            if isinstance(leaf, Written) and call.tensors[leaf.position].shape != leaf.shape:
+                call.tensors[leaf.position].resize_(leaf.shape)  # as `out=` is
+                key = None
+        results = [leaf if isinstance(leaf, Layout) else None for leaf in leaves]
+        recipe = recipe_for(call.operator.kernel, call.args, call.kwargs, results)
+        plan = answer, recipe._replace(autocast=call.autocast, multiplies=entry.kind in MULTIPLYING)
+        if key:
+            self._plans[key] = plan
+        return plan
+
+    def _can_skip(self, call: Invocation) -> bool:
+        operator = call.operator
+        if not self.is_skipping or not all(map(is_plain, call.tensors)):
+            return False
+        if "::" in operator.name:  # from outside torch: it may take functions or packed weights
+            is_opaque = not operator.signature.arguments and not operator.entry.layout
+            if is_opaque or any(isinstance(item, torch.ScriptObject) for item in call.args):
+                return False
+        elif call.kwargs and call.kwargs.get("layout") not in (None, torch.strided):
+            return False
+        if not operator.signature.written:
+            return True
+        return not any(deferral.is_shared(tensor.untyped_storage()) for tensor in call.written if not tensor.is_meta)
+
+    def _is_cheap(self, call: Invocation, generator: torch.Generator | None) -> bool:
+        limits = prediction.LIMITS
+        if (generator and self._deferrals.is_ahead(generator)) or _is_for_meta(call):
+            return False
+        if call.operator.entry.kind in MULTIPLYING:
+            return prediction.is_small_product(call)
+        return call.size <= (limits.drawn if generator and self._deferrals.is_building else limits.computed)
+
+    def _compute(self, call: Invocation, generator: torch.Generator | None) -> Any:
+        if call.operator.entry.role not in MAKERS:
+            self.require(call.tensors)
+        self._check_size(call)
+        return self._run_known(call, generator)
+
+    def _run_known(self, call: Invocation, generator: torch.Generator | None) -> Any:
+        if generator:
+            self._surely(self._deferrals.catch_up, generator)
+        if written := call.written:
+            self._save(written)
+            for storage in map(torch_private.storage_of, written):
+                deferral.before_write(storage)
+        return call.run()
+
+    def _put_off(self, call: Invocation, answer: Any, recipe: Recipe, generator: torch.Generator | None) -> Any:
+        role, written, unread = call.operator.entry.role, call.written, []
+        if written:
+            self._save(written)
+            if role is Role.OVERWRITES and _fills_storage(written[0]) and _is_alone(written[0], call.tensors):
+                unread = written[:1]
+        elif _is_for_meta(call):
+            return prediction.fill_in(
+                answer, call, lambda it: torch.empty_strided(*it[:2], dtype=it.dtype, device="meta")
+            )
+        elif role in MAKERS:
+            unread = call.tensors
+        blanks = self._deferrals.defer(recipe, call.tensors, written, unread, generator)
+        return blanks[0] if isinstance(answer, Layout) else prediction.fill_in(answer, call, lambda _: blanks.pop(0))
+
+
+def _is_for_meta(call: Invocation) -> bool:
+    if call.kwargs and (device := call.kwargs.get("device")):
+        return device.type == "meta"
+    return bool(call.tensors) and call.tensors[0].is_meta and all(tensor.is_meta for tensor in call.tensors)
+
+
+def _fills_storage(tensor: torch.Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes() and 0 not in tensor.stride()
+
+
+def _is_alone(tensor: torch.Tensor, operands: list[torch.Tensor]) -> bool:
+    return sum(operand.untyped_storage() is tensor.untyped_storage() for operand in operands) == 1

@@ -1,0 +1,1 @@
+"""Depth, receptive field, memory, layers and blocks, each a pure function of a trace."""

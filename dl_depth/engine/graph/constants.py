@@ -1,0 +1,22 @@
+"""A constant tensor as a few numbers, which rounding on another machine moves too little to matter."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dl_depth.engine.graph.shapes import Shape
+
+_TOLERANCE = 1e-5  # of the norm
+
+
+class Constant(NamedTuple):
+    shape: Shape  # with 1 along each axis where it only repeats
+    sketch: list[float]  # its norm, and its projections on fixed random directions
+    name: str = ""  # if the model holds it
+
+
+def are_equal(first: Sequence[float], second: Sequence[float]) -> bool:
+    """
+    >>> are_equal([100, 3.0, -2.0], [100, 3.0001, -2.0]), are_equal([100, 3.0, -2.0], [100, 3.01, -2.0])
+    (True, False)
+    """
+    return all(abs(one - other) <= _TOLERANCE * first[0] for one, other in zip(first, second, strict=True))

@@ -1,0 +1,246 @@
+"""One recorded pass or training step, as plain immutable values. Every figure is a function of this."""
+
+from collections.abc import Mapping
+from enum import Enum, IntEnum
+from typing import Any, NamedTuple
+
+from dl_depth.engine.graph.attention import AttentionCall
+from dl_depth.engine.graph.constants import Constant
+from dl_depth.engine.graph.faults import Failure
+from dl_depth.engine.graph.module_paths import is_within
+from dl_depth.engine.graph.settings import Settings
+from dl_depth.engine.graph.shapes import Input, Shape
+from dl_depth.support.records import Record
+
+Options = tuple[tuple[str, Any], ...]  # names, with numbers, text or tuples of numbers
+UNREGISTERED = "(unregistered)"  # the owner of parameters that no module has registered
+
+
+class Kind(Enum):
+    """What an operator does, as far as any figure cares."""
+
+    CONVOLUTION = "convolution"
+    PRODUCT = "matmul"
+    ATTENTION = "attention"
+    RECURRENT = "recurrent"
+    GATHER = "gather"
+    SUM = "sum"
+    MULTIPLY = "multiply"
+    CONCAT = "concatenation"
+    ACTIVATION = "activation"
+    NORM = "norm"
+    POOL = "pool"
+    RESIZE = "resize"
+    REDUCE = "reduce"
+    VIEW = "view"  # the same numbers in the same memory, rearranged or cut
+    COPY = "copy"  # the same numbers in other memory, perhaps rearranged or cast
+    OTHER = "other"
+    UNKNOWN = "unknown"  # may hold MACs that nobody counted
+
+    __hash__ = object.__hash__  # Enum's own is written in Python, and kinds are part of many keys
+
+
+MULTIPLYING = (Kind.CONVOLUTION, Kind.PRODUCT, Kind.ATTENTION, Kind.RECURRENT)
+REARRANGING = (Kind.VIEW, Kind.COPY)
+_WITH_WEIGHTS = (Kind.CONVOLUTION, Kind.PRODUCT, Kind.NORM)
+
+
+class Flow(IntEnum):
+    """How a value descends from the inputs. The two middle ones carry paths only where they are used as numbers."""
+
+    NONE = 0
+    MASK = 1  # a comparison of inputs, a sparse adjacency, or constants that indices pick
+    CHOICE = 2  # a comparison of a layer's output, a computed index, or the learned rows that such an index picks
+    DATA = 3
+
+
+class Phase(Enum):
+    """Where in a training step an operator runs. Inference and decoding have only the first."""
+
+    FORWARD = "forward"
+    LOSS = "loss"
+    RECOMPUTED = "recomputed"  # by checkpointing, during the backward pass
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+
+
+class Allocation(NamedTuple):
+    """One storage. It exists while the nodes from `born` to `died` run, both included."""
+
+    nbytes: int  # negative for memory from before the pass, which is given back from `born` on
+    born: int  # -1 if it was there before the pass
+    died: int | None = None  # None if it outlives the pass
+
+
+class Lineage(NamedTuple):
+    """What a value descends from."""
+
+    flow: Flow = Flow.NONE
+    learned: bool = False  # data flows here from a parameter
+    origins: int = 0  # a bit for each input that it depends on in any way
+    products_before: int = 0  # the most convolutions and products that data crosses on its way here
+    chosen_by: int = -1  # the latest node that computed indices on which it depends
+
+
+class Value(Record, frozen=True, gc=False):
+    """One tensor at one moment: a write in place makes a new value in the same allocation."""
+
+    shape: Shape
+    dtype: str
+    lineage: Lineage = Lineage()
+    producer: int | None = None  # the node that made it
+    allocation: int | None = None  # None for weights and constants that outlive the pass
+    parameter: int | None = None
+    strides: Shape | None = None  # None if it is contiguous
+
+    @property
+    def carries(self) -> bool:
+        """Whether paths from an input reach it."""
+        return self.lineage.flow > 0
+
+    @property
+    def varies(self) -> bool:
+        return self.lineage.origins > 0
+
+    @property
+    def learned(self) -> bool:
+        return self.lineage.learned
+
+    @property
+    def products_before(self) -> int:
+        return self.lineage.products_before
+
+    @property
+    def is_weight(self) -> bool:
+        return self.lineage.learned and self.lineage.flow is not Flow.DATA
+
+
+class Node(Record, frozen=True, gc=False):
+    """One operator call. For convolutions and products, `inputs` are the factors."""
+
+    op: str
+    kind: Kind
+    inputs: tuple[int, ...]
+    selectors: tuple[int, ...]  # indices and conditions
+    extras: tuple[int, ...]  # biases and attention masks: read, but never carrying a path
+    carriers: tuple[int, ...]  # the inputs, or else the selectors, whose paths go on through it
+    outputs: tuple[int, ...]
+    macs: int
+    settings: Settings
+    call: int  # the module call that was running
+    source: str | None  # the user's file and line
+    called_as: str = ""  # the operator and overload that the model called, which may have been split into several
+    options: Options = ()
+    phase: Phase = Phase.FORWARD
+    skipped: float = 0  # the share of its MACs that are masked, and that its kernel leaves out
+    attention: AttentionCall | None = None  # where it is still open whether CUDA would fuse it
+
+    @property
+    def operands(self) -> tuple[int, ...]:
+        return self.inputs + self.selectors + self.extras
+
+    @property
+    def called(self) -> str:
+        """The operator that the model called, without its overload."""
+        return self.called_as.partition(".")[0]
+
+
+class Parameter(NamedTuple):
+    name: str
+    elements: int  # those not shared with an earlier parameter
+    element_bytes: float
+    trainable: bool
+    unpacking_bytes: float = 0  # what each element takes beyond that in a real run, if only its checkpoint is quantized
+    is_size_known: bool = True
+    packed_from: float = 0  # a card below this compute capability holds it unpacked
+
+    @property
+    def owner(self) -> str:
+        return self.name.rpartition(".")[0]
+
+
+class Call(NamedTuple):
+    """One call of a module. The root's path is empty."""
+
+    module: str
+    is_leaf: bool
+    output_shape: Shape | None
+    parent: int = 0  # the call that made it
+
+
+class Mask(NamedTuple):
+    """What a mask of constants leaves of attention."""
+
+    share: float = 0  # of the pairs that it rules out; NaN if that is unknown
+    # For a square one that may keep attention local: the number of queries, and a bit for each pair that it allows.
+    size: int = 0
+    allowed: bytes = b""
+
+
+class Dropout(NamedTuple):
+    """A value that training would drop."""
+
+    value: int
+    module: str
+    rate: str
+
+
+class Trace(NamedTuple):
+    """Nodes stand in the order they ran. Integers in nodes, `inputs` and `outputs` index `values`."""
+
+    values: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    inputs: tuple[int, ...]
+    input_specs: tuple[Input, ...]
+    outputs: tuple[int, ...]
+    allocations: tuple[Allocation, ...]
+    parameters: tuple[Parameter, ...]
+    buffer_bytes: int  # with the tensors that modules hold as plain attributes
+    calls: tuple[Call, ...]
+    module_types: Mapping[str, str]
+    value_reads: tuple[str, ...]  # places where a value computed from the input steered the pass
+    inputs_read: int = 0  # a bit for each input that steered it without crossing a layer, as lengths do
+    is_frozen: bool = False  # TorchScript has made constants of its parameters and buffers alike
+    failure: str | None = None  # why the pass stopped early, after a mismatch
+    output_keys: tuple[str, ...] = ()  # where each output stands in what the model returns
+    dropouts: tuple[Dropout, ...] = ()
+    failures: tuple[Failure, ...] = ()  # of shapes, each with its readings
+    gradients: tuple[tuple[int, int], ...] = ()  # after a backward pass, each parameter's value and its gradient's
+    masks: Mapping[int, Mask] = {}  # by node
+    zeros: frozenset[int] = frozenset()  # values that are zero whatever the inputs and the weights
+    read: frozenset[int] = frozenset()  # values of data or weights that Python saw
+    attribute_bytes: int = 0  # the part of a forward pass's `buffer_bytes` that is not registered
+    # As in files without live totals: zeros carry paths, and an activation before a projection does not undo it.
+    earlier_paths: bool = False
+    # These are noted only for a pass that is to be compared with another.
+    constants: Mapping[int, Constant] = {}  # by value
+    unsteady: frozenset[int] = frozenset()  # values that are drawn at random, left unwritten, or running statistics
+    custom_backward: tuple[tuple[int, str], ...] = ()  # each gradient that the model's own code changes, and how
+
+    @property
+    def macs(self) -> int:
+        return sum(node.macs for node in self.nodes)
+
+    @property
+    def uncounted(self) -> list[str]:
+        return sorted({node.op for node in self.nodes if node.kind is Kind.UNKNOWN})
+
+    def reaching(self, *, as_data: bool = False) -> set[int]:
+        """The values that an output depends on. `as_data` leaves out biases, masks and indices."""
+        found = set(self.outputs)
+        for node in reversed(self.nodes):
+            if not found.isdisjoint(node.outputs):
+                found.update(node.inputs if as_data else node.operands)
+        return found
+
+    def module_of(self, node: Node) -> str:
+        """The running module, or the descendant that owns the weight when that one was never called itself."""
+        module = self.calls[node.call].module
+        if node.kind in _WITH_WEIGHTS:
+            for operand in node.inputs:
+                index = self.values[operand].parameter
+                if index is not None:
+                    owner = self.parameters[index].owner
+                    is_container = self.module_types.get(owner, "Parameter").startswith("Parameter")
+                    return owner if is_within(owner, module) and not is_container else module
+        return module

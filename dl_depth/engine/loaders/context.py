@@ -1,0 +1,20 @@
+"""What a loader is given."""
+
+from collections.abc import Collection
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from dl_depth.engine.loaders.inputs import Fit
+    from dl_depth.engine.loaders.user_code import Imports
+
+
+class Context(NamedTuple):
+    """A loader adds to `args` what `fit` asks for, where the model takes it."""
+
+    args: dict[str, Any]
+    fit: "Fit"
+    stack: ExitStack  # lasts as long as the model is in use
+    imports: "Imports"
+    positional: list[Any]  # a loader that can name these moves them into `args`
+    swept: Collection[str] = ()  # the arguments that a positional one does not replace

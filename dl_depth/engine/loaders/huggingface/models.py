@@ -1,0 +1,123 @@
+"""Models from transformers, peft and diffusers, built from configs. No weights are fetched and no hub code runs."""
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from dl_depth.engine.capture.loaded import Loaded
+from dl_depth.engine.loaders.context import Context
+from dl_depth.engine.loaders.huggingface import quantization
+from dl_depth.engine.loaders.huggingface.hub import ConfigFile, offline, read_config
+from dl_depth.engine.loaders.huggingface.inputs import positions_of, text_config
+from dl_depth.engine.loaders.huggingface.media import MediaInputs
+from dl_depth.support.errors import DlDepthError, import_extra, listed
+
+_FILES = ("config.json", "adapter_config.json", "model_index.json")
+
+
+def from_huggingface(reference: str, context: Context) -> Loaded:
+    file, load = read_config(reference, *_FILES), functools.partial(_from_config, reference, context)
+    if "peft_type" not in file.settings:
+        return load(file, context.args, None)
+    from dl_depth.engine.loaders.huggingface.adapters import from_adapter
+
+    return from_adapter(reference, file, context.args, load)
+
+
+def _from_config(reference: str, context: Context, file: ConfigFile, args: dict[str, Any], head: str | None) -> Loaded:
+    settings = file.settings
+    if file.path.name == "model_index.json":
+        parts = [name for name, part in settings.items() if isinstance(part, list) and part and part[0]]
+        parts = [name for name in parts if not any(word in name for word in ("scheduler", "tokenizer", "extractor"))]
+        place, at, revision = reference.partition("@")
+        choices = listed([f"hf:{place.rstrip('/')}/{name}{at}{revision}" for name in parts], "or")
+        raise DlDepthError(f"{reference} is a pipeline of several models. Pass one of them: {choices}.")
+    context.stack.enter_context(offline())
+    if "_class_name" in settings and "model_type" not in settings:
+        from dl_depth.engine.loaders.huggingface.diffusion import from_diffusers
+
+        return from_diffusers(reference, settings, args)
+    if not isinstance(settings.get("model_type"), str):
+        remedy = f"Pass timm:hf-hub:{reference}." if "architecture" in settings else "Pass the model's config.json."
+        raise DlDepthError(f"{file.path} is not a transformers config: it has no model_type. {remedy}")
+    return _from_transformers(reference, settings, context, args, head)
+
+
+def _from_transformers(
+    reference: str, settings: dict[str, Any], context: Context, args: dict[str, Any], head: str | None
+) -> Loaded:
+    transformers = import_extra("transformers", "transformers")
+    from dl_depth.engine.loaders.huggingface.config import Configuration
+
+    if settings["model_type"] not in transformers.CONFIG_MAPPING:
+        raise DlDepthError(
+            f"transformers {transformers.__version__} has no model type {settings['model_type']!r}, and dldepth "
+            "never runs code from a hub. Upgrade transformers, or save the model's code and pass it as file.py:build."
+        )
+    asked = set(args)
+    context.fit.set_classes(args, "num_labels")
+    configuration = Configuration(reference, settings, args)
+    context.stack.enter_context(configuration.watching(optional=set(args) - asked))
+    config = configuration.config
+    model_class = _model_class(transformers, config, head)
+    notes = _own_code_notes(settings.get("auto_map"), model_class.__name__)
+    scheme = getattr(config, "quantization_config", None) or getattr(text_config(config), "quantization_config", None)
+
+    def build() -> nn.Module:
+        model = _built_in(config.dtype, lambda: model_class(copy.deepcopy(config)))
+        if scheme:
+            notes.append(quantization.declare(model, scheme))
+        return model
+
+    media = MediaInputs(notes)
+    loaded = Loaded(f"hf:{reference}", build, media.defaults, complete_inputs=media.complete)
+    if bits := quantization.cache_bits(scheme):
+        notes.append(
+            f"The cache is counted in the {bits} bits of its kv_cache_scheme, as vLLM holds it. transformers holds it "
+            "unpacked, and what a run needs counts that."
+        )
+    share = bits / 8 / config.dtype.itemsize if bits else 1
+    return loaded._replace(notes=notes, positions=positions_of(config), cache_share=share)
+
+
+def _built_in(dtype: torch.dtype, build: Callable[[], nn.Module]) -> nn.Module:
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        return build()
+    finally:
+        torch.set_default_dtype(default)
+
+
+def _own_code_notes(auto_map: Any, stock: str) -> list[str]:
+    classes = auto_map.items() if isinstance(auto_map, dict) else ()
+    own = sorted({str(name) for role, name in classes if role.startswith("AutoModel")})
+    if not own:
+        return []
+    return [
+        f"This is transformers' {stock}. The repository has code of its own ({listed(own, most=2)}), which may differ "
+        "and was not run. To profile that, save it and pass it as file.py:build."
+    ]
+
+
+def _model_class(transformers: Any, config: Any, head: str | None) -> Any:
+    """`head` names the table of classes that an adapter's task needs, such as MODEL_FOR_CAUSAL_LM_MAPPING."""
+    names = getattr(config, "architectures", None)
+    table = getattr(transformers, head or "MODEL_MAPPING")
+    if (head or not names) and type(config) in table:
+        found = table[type(config)]
+        return found[0] if isinstance(found, tuple) else found
+    if not names:
+        raise DlDepthError('The config names no class. Add "architectures": ["ClassName"] to it.')
+    name = names if isinstance(names, str) else str(names[0])
+    found = getattr(transformers, name, None)
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        raise DlDepthError(
+            f"transformers has no model class {name!r}, and dldepth never runs code from a hub. "
+            "Name another with --arg \"architectures=['ClassName']\"."
+        )
+    return found

@@ -1,0 +1,97 @@
+"""The one way from a MODEL, its arguments and its inputs to something that can be run."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from dl_depth.engine.capture import autocast, containers, devices, isolation
+from dl_depth.engine.capture.containers import Arguments
+from dl_depth.engine.capture.integers import Fills
+from dl_depth.engine.capture.loaded import Loaded
+from dl_depth.engine.capture.open_model import SEED, OpenModel
+from dl_depth.engine.graph.shapes import Input
+from dl_depth.engine.loaders import objects, user_code
+from dl_depth.engine.loaders.context import Context
+from dl_depth.engine.loaders.inputs import Fit, as_arguments, make_tensors, read_inputs, with_defaults
+from dl_depth.engine.loaders.kinds import LOADERS
+from dl_depth.engine.loaders.symbols import with_symbol
+from dl_depth.features.profile.plan import Plan
+from dl_depth.support.arguments import FORWARD, for_forward
+from dl_depth.support.errors import DlDepthError
+from dl_depth.support.interpreter import replaced
+from dl_depth.support.references import split_reference
+
+_AS_GIVEN = Fit()
+
+
+@contextmanager
+def open_model(plan: Plan, fit: Fit = _AS_GIVEN) -> Iterator[OpenModel]:
+    """While the context lasts, the user's code is importable, libraries are quiet, and global state is on loan."""
+
+    def given_at(value: int | None) -> Arguments:
+        return read_inputs(with_symbol(plan.inputs, plan.symbol, value or 1) if plan.symbol else plan.inputs)
+
+    given, values, inputs_from = given_at(None), for_forward(plan.args or {}), plan.inputs_from
+    args = {key: value for key, value in (plan.args or {}).items() if key not in values}
+    for key in (key for key in given.kwargs if FORWARD + key in values):
+        raise DlDepthError(f"{key} is given both as an input and as --arg {FORWARD}{key}. Keep one.")
+    dtype = getattr(torch, plan.dtype) if plan.dtype else None
+    has_inputs = bool(given.args or given.kwargs)
+    if has_inputs and inputs_from:
+        raise DlDepthError("Give the inputs with either -i or --inputs-from, not both.")
+    device = None if plan.device is None else devices.parse_device(plan.device)
+    with isolation.sandbox(device), autocast.noting_blocks(), ExitStack() as stack:
+        stack.enter_context(replaced(devices.Redirection, "card", plan.card))
+        imports = stack.enter_context(user_code.Imports())
+        isolation.seed_everything(SEED)
+        with devices.Redirection(devices.CPU).applied():
+            positional = list(plan.positional)
+            loaded = _load(plan.model, Context(args, fit, stack, imports, positional, plan.swept))
+            if positional:
+                raise DlDepthError(f"{loaded.name} takes its arguments by name, as in {loaded.name}(num_classes=10).")
+            if inputs_from:
+                _supplier(inputs_from, imports)  # a mistake in it shows before anything is built
+
+        def make_inputs(module: nn.Module, fills: Fills, fit: Fit = fit) -> Arguments:
+            if inputs_from:
+                with model.blamed(inputs_from):
+                    found = _supplier(inputs_from, imports)
+                    return containers.cast_floats(as_arguments(found() if callable(found) else found), dtype)
+            defaults, given = loaded.default_inputs, given_at(model.symbol_value)
+            wanted = fit.applied_to(with_defaults(given, defaults(module)) if defaults else given)
+            if not wanted.args and not wanted.kwargs:
+                raise DlDepthError(
+                    f"{loaded.name} has no default input. Give its shape, as in -i 1x3x224x224, or use --inputs-from."
+                )
+            if loaded.complete_inputs:
+                wanted = loaded.complete_inputs(module, wanted, given)
+                model.makes_up_inputs = _has_shapes(wanted)
+            return make_tensors(containers.cast_floats(wanted, dtype), module, fills)
+
+        makes_up_inputs = not inputs_from and (_has_shapes(given) or not has_inputs)
+        model = OpenModel(loaded, plan, args | values, make_inputs, imports.renew, makes_up_inputs, dtype, device)
+        with model.within_memory(model.name):
+            yield model
+
+
+def _has_shapes(arguments: Arguments) -> bool:
+    return any(isinstance(item, Input) for item in (*arguments.args, *arguments.kwargs.values()))
+
+
+def _load(model: Any, context: Context) -> Loaded:
+    if not isinstance(model, str | Path):
+        return objects.from_instance(model, context)
+    reference = str(model).strip()
+    return next(loader for loader in LOADERS if loader.accepts(reference)).load(reference, context)
+
+
+def _supplier(reference: str, imports: user_code.Imports) -> Any:
+    """What --inputs-from names, as it is after the latest import."""
+    target, name = split_reference(reference)
+    if name is None:
+        raise DlDepthError(f"Name the function that makes the inputs, as in --inputs-from {target}:make_inputs.")
+    return containers.attribute(imports.module(target), name, target)

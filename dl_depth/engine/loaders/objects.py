@@ -1,0 +1,165 @@
+"""Models from Python objects: a class, a factory, an instance or a method."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+from torch.export import ExportedProgram
+
+from dl_depth.engine.capture import containers
+from dl_depth.engine.capture.loaded import Loaded
+from dl_depth.engine.loaders.context import Context
+from dl_depth.engine.loaders.factories import only_builds, returns_a_value
+from dl_depth.support.errors import DlDepthError, did_you_mean, listed
+from dl_depth.support.references import split_reference
+
+_CLASS_COUNTS = ("num_classes", "n_classes", "num_class", "nb_classes")
+# As people type it, and as spreadsheets in other languages save it.
+_WORDS_FOR_FALSE = ("no", "n", "off", "f", "falsch", "faux", "falso", "onwaar", "falskt", "fałsz", "ложь", "yanlış")
+
+
+def from_instance(model: Any, context: Context) -> Loaded:
+    if inspect.ismethod(model) and isinstance(model.__self__, nn.Module):
+        name = f"{type(model.__self__).__name__}.{model.__name__}"
+        return _from_object(lambda: model.__self__, name, context)._replace(method=model.__name__)
+    is_factory = inspect.isclass(model) or inspect.isfunction(model)
+    if not is_factory and not isinstance(model, nn.Module | ExportedProgram):
+        raise DlDepthError(
+            f"A model is a MODEL string, a torch.nn.Module, or its class or factory, not a {type(model).__name__}."
+        )
+    return _from_object(lambda: model, (model if is_factory else type(model)).__name__, context)
+
+
+def from_code(reference: str, context: Context) -> Loaded:
+    target, attribute = split_reference(reference)
+    module = context.imports.module(target)
+    path, method = _split_method(module, attribute or _only_model(module, target))
+    candidates = _candidates(module)
+    advice = f" It defines {listed(candidates)}." if candidates else ""
+
+    def find() -> Any:
+        return containers.attribute(context.imports.module(target), path, target, advice)
+
+    for parameter in [] if isinstance(find(), nn.Module) else _parameters(find()) or []:
+        if context.positional and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            given = context.positional.pop(0)
+            context.args[parameter.name] = context.args[parameter.name] if parameter.name in context.swept else given
+        if parameter.name in _CLASS_COUNTS:
+            context.fit.set_classes(context.args, parameter.name)
+    file = Path(target).expanduser() if target.lower().endswith(".py") else None
+    return _from_object(find, reference, context)._replace(file=file, method=method)
+
+
+def _split_method(module: ModuleType, dotted: str) -> tuple[str, str | None]:
+    """Parts `Net.encode` into what gives the model, and the method to call on it. `Net.from_config` is a factory."""
+    owner: Any = module
+    parts = dotted.split(".")
+    for count, part in enumerate(parts):
+        member = inspect.getattr_static(owner, part, None)
+        if isinstance(owner, nn.Module):
+            needs = _parameters(getattr(owner, part)) if inspect.isfunction(member) else None
+            is_method = bool(needs) and any(parameter.default is parameter.empty for parameter in needs or ())
+        elif _is_model_class(owner):
+            is_method = member is None or inspect.isfunction(member)
+        else:
+            is_method = inspect.isfunction(owner) and member is None
+        if is_method:
+            return ".".join(parts[:count]), ".".join(parts[count:])
+        owner = getattr(owner, part, None)
+    return dotted, None
+
+
+def _candidates(module: ModuleType) -> list[str]:
+    """Returns the names of the module's model classes; failing those, of its models, or else of its functions.
+
+    A function that returns nothing cannot be a factory.
+    """
+    public = {name: item for name, item in vars(module).items() if not name.startswith("_")}
+    defined = {name: item for name, item in public.items() if getattr(item, "__module__", None) == module.__name__}
+    return (
+        [name for name, item in defined.items() if _is_model_class(item)]
+        or [name for name, item in public.items() if isinstance(item, nn.Module)]
+        or [name for name, item in defined.items() if inspect.isfunction(item) and returns_a_value(item)]
+    )
+
+
+def _is_model_class(item: Any) -> bool:
+    return isinstance(item, type) and issubclass(item, nn.Module)
+
+
+def _only_model(module: ModuleType, target: str) -> str:
+    """Returns the name of the module's one model. It neither takes nor suggests a function that may do more."""
+    members, candidates = vars(module), _candidates(module)
+    safe = [name for name in candidates if not inspect.isfunction(members[name]) or only_builds(members[name])]
+    if len(candidates) == 1 and safe:
+        return safe[0]
+    if safe:
+        raise DlDepthError(f"{target} defines {listed(candidates)}. Name the one to use, as in {target}:{safe[-1]}.")
+    message = f"{target} defines no model of its own"
+    if candidates:
+        message += f", and {listed(candidates, 'or', most=4)} may do more than build one, such as train or save it"
+    imported = [
+        name
+        for name, item in members.items()
+        if _is_model_class(item) and not name.startswith("_") and not item.__module__.startswith("torch.")
+    ]
+    example = f", as in {target}:{imported[-1]}," if imported else ""
+    raise DlDepthError(
+        f"{message}. Name the model's class{example} or a function that you know only builds it, as {target}:NAME."
+    )
+
+
+def _from_object(find: Callable[[], Any], name: str, context: Context) -> Loaded:
+    """`find` gives the model, class or factory as it is after the latest import."""
+    found, args = find(), context.args
+    if isinstance(found, nn.Module | ExportedProgram):
+        if args:
+            raise DlDepthError(f"{name} is already built, so it takes no arguments. Name its class, or leave them out.")
+        return Loaded(name, find, borrowed=True)
+    if not callable(found):
+        raise DlDepthError(
+            f"{name} is a {type(found).__name__}. Name a model class, a function that builds one, or a model."
+        )
+    if (parameters := _parameters(found)) is not None:
+        _check_arguments(parameters, name, args)
+
+    def build() -> Any:
+        context.imports.restore_later(find())
+        return find()(**{key: _own_copy(value) for key, value in args.items()})
+
+    return Loaded(name, build, factory=find)
+
+
+def _own_copy(argument: Any) -> Any:
+    """A constructor may change its arguments."""
+    try:
+        return copy.deepcopy(argument)
+    except Exception:
+        return argument  # a lock, an open file, a tensor in a graph, or a dict that answers any attribute
+
+
+def _parameters(factory: Any) -> list[inspect.Parameter] | None:
+    with suppress(ValueError, TypeError):
+        return list(inspect.signature(factory).parameters.values())
+    return None
+
+
+def _check_arguments(parameters: list[inspect.Parameter], name: str, args: dict[str, Any]) -> None:
+    named = {it.name: it for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)}
+    for key in () if any(it.kind is it.VAR_KEYWORD for it in parameters) else args.keys() - named.keys():
+        raise DlDepthError(
+            f"{name} has no argument {key!r}.{did_you_mean(key, named)} It takes {listed(named) or 'none'}. "
+            f"If it is for the forward pass, write --arg forward.{key}={args[key]}."
+        )
+    for key, value in args.items():
+        is_switch = key in named and (isinstance(named[key].default, bool) or named[key].annotation in (bool, "bool"))
+        if is_switch and isinstance(value, str) and value.casefold() in _WORDS_FOR_FALSE:
+            raise DlDepthError(f"{key} of {name} is a switch, and would take the text {value!r} for true. Write false.")
+    if missing := [key for key, it in named.items() if it.default is it.empty and key not in args]:
+        flags = " ".join(f"--arg {key}=VALUE" for key in missing)
+        raise DlDepthError(f"{name} needs {listed(missing)}. Add {flags}, or name a function that builds the model.")

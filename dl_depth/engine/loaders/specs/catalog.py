@@ -1,0 +1,50 @@
+"""The built-in specs. Listing and printing them needs no torch."""
+
+import re
+from pathlib import Path
+
+from dl_depth.output.result import Result
+from dl_depth.support.errors import DlDepthError, did_you_mean
+from dl_depth.support.files import bare_name, packaged_yaml
+from dl_depth.support.records import Record
+
+SPEC_SUFFIXES = (".yaml", ".yml")
+_FOLDER = Path(__file__).with_name("builtin")
+
+
+class Builtin(Record, frozen=True):
+    name: str
+    input: str
+    description: str
+
+
+class Catalog(Result, frozen=True, kw_only=True):
+    models: list[Builtin]
+
+    view = "dl_depth.features.catalog.view"
+
+
+def builtin_files() -> dict[str, Path]:
+    def numbers_in_order(file: Path) -> list[str]:
+        return [part.zfill(9) if part.isdigit() else part for part in re.split(r"(\d+)", file.stem)]
+
+    return {file.stem: file for file in sorted(_FOLDER.glob("*.yaml"), key=numbers_in_order)}
+
+
+def is_spec(model: str) -> bool:
+    return model.lower().endswith(SPEC_SUFFIXES) or bare_name(model) in map(bare_name, builtin_files())
+
+
+def find_builtin(name: str, hint: str = "") -> Path:
+    files = builtin_files()
+    for stem, file in files.items():
+        if bare_name(stem) == bare_name(name):
+            return file
+    raise DlDepthError(
+        f"There is no built-in model named {name!r}.{did_you_mean(name, files)} `dldepth models` lists them.{hint}"
+    )
+
+
+def list_builtins() -> Catalog:
+    specs = {name: packaged_yaml(file) for name, file in builtin_files().items()}
+    return Catalog(models=[Builtin(name, spec["input"], spec["description"]) for name, spec in specs.items()])

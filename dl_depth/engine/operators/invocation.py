@@ -1,0 +1,247 @@
+"""An operator, its entry in the registry, and one call of it with its arguments by name."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import torch
+
+from dl_depth.engine.graph.settings import Settings
+from dl_depth.engine.graph.trace import Kind, Options, Value
+from dl_depth.engine.operators.torch_private import Autocast, Signature, as_if_eager, by_parts
+from dl_depth.support.records import Record
+
+ValueOf = Callable[[torch.Tensor], Value]
+_SCALARS = frozenset((int, float, bool, type(None)))  # most arguments are these, and `isinstance` is slow to say no
+# A node's settings and shapes say these already, in one spelling, or they change no result.
+_SAID_ELSEWHERE = frozenset(
+    """
+    dim dims keepdim size output_size kernel_size stride padding dilation groups transposed output_padding scales
+    scale_factors scales_d scales_h scales_w num_layers has_biases bidirectional train cudnn_enable cudnn_enabled
+    pin_memory non_blocking half_to_float enable_gqa sparse_grad
+    """.split()  # noqa: SIM905
+)
+_MOST_LITERALS = 256
+
+
+class Work(Record, frozen=True):
+    """What one call does: a graph node, with tensors in place of value numbers."""
+
+    kind: Kind
+    inputs: Sequence[Any]
+    selectors: Sequence[torch.Tensor] = ()
+    extras: Sequence[Any] = ()
+    macs: int = 0
+    settings: Settings = None
+    skipped: float = 0
+
+
+class Role(Enum):
+    """How an operator treats elements, where its kind does not say."""
+
+    COMPUTES = auto()
+    CREATES = auto()  # from a shape alone, which it may borrow from a tensor
+    ALLOCATES = auto()  # the same, and leaves the result unwritten
+    OVERWRITES = auto()  # in place, it replaces what the tensor held without reading it
+    DESCRIBES = auto()  # changes or asks about shape and memory, and touches no element
+    ASSERTS = auto()
+    COMPARES = auto()
+    FINDS_INDICES = auto()  # its integer results are positions, whatever they were computed from
+
+
+MAKERS = (Role.CREATES, Role.ALLOCATES)  # they read no operand's elements
+
+
+class Entry(Record, frozen=True):
+    """All that dldepth knows of an operator. Each function takes an `Invocation`."""
+
+    # None for a composite operator that is recorded as its parts, or else for an unknown one.
+    kind: Kind | None = None
+    role: Role = Role.COMPUTES
+    # For an operator with MACs: its factors, cost and settings, once it has run.
+    works: Callable[["Invocation"], list[Work]] | None = None
+    # For any other: its window, or what it does with axes.
+    settings: Callable[["Invocation"], Settings] | None = None
+    # The result's layout without running it. None if the operands may be wrong; NotImplemented to leave it open.
+    layout: Callable[["Invocation"], Any] | None = None
+    # Roughly the elements that it reads or makes, if that is not its largest operand. It only decides what is skipped.
+    size: Callable[["Invocation"], int] | None = None
+    # The operands whose elements decide a Python value or the result's shape.
+    reads: Callable[["Invocation"], list[torch.Tensor]] | None = None
+    # Operands that it writes without saying so in its schema.
+    writes: Callable[["Invocation"], list[torch.Tensor]] | None = None
+    # For a look-up: the indices into each axis of its first operand.
+    indices: Callable[["Invocation"], list[tuple[int, torch.Tensor]]] | None = None
+    # Where the graph must see between its parts, a function that runs the call as other operators.
+    expansion: Callable[["Invocation", ValueOf], Callable[["Invocation"], Any] | None] | None = None
+
+
+@dataclass(slots=True)  # quicker to read than a named tuple
+class Operator:
+    """One overload of a torch operator."""
+
+    func: Any
+    kernel: Callable[..., Any]  # the quickest way to call it
+    name: str
+    called_as: str  # the name with its overload
+    signature: Signature
+    positions: dict[str, int]
+    entry: Entry
+    is_whole: bool  # recorded as one node, and not as its parts
+    touches_elements: bool
+    selectors: tuple[str, ...]  # its arguments that are indices or conditions
+
+
+def tensors_in(items: Iterable[Any]) -> list[torch.Tensor]:
+    found = []
+    for item in items:
+        if type(item) in _SCALARS:
+            continue
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            found += tensors_in(item)
+    return found
+
+
+def substitute(item: Any, change: Callable[[Any], Any], kind: type | tuple[type, ...] = torch.Tensor) -> Any:
+    """Nested arguments or results, with each object of this kind changed.
+
+    >>> substitute([1, ("a", 2)], float, int)
+    [1.0, ('a', 2.0)]
+    """
+    if type(item) in _SCALARS:
+        return change(item) if type(item) is kind else item
+    if isinstance(item, kind):
+        return change(item)
+    if isinstance(item, list):
+        return [substitute(part, change, kind) for part in item]
+    if isinstance(item, tuple) and not hasattr(item, "_fields"):  # a named tuple is one value
+        return tuple([substitute(part, change, kind) for part in item])
+    if isinstance(item, dict):
+        return {name: substitute(part, change, kind) for name, part in item.items()}
+    return item
+
+
+class Invocation:
+    """One call of an operator. `call["stride"]` is that argument or its default, and a KeyError if there is none."""
+
+    __slots__ = ("args", "autocast", "kwargs", "operator", "outputs", "tensors")
+
+    def __init__(
+        self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], autocast: Autocast | None = None
+    ) -> None:
+        self.operator = operator
+        self.args = args
+        self.kwargs = kwargs
+        self.autocast = autocast  # if that applies to the parts of this composite operator
+        self.tensors = tensors_in(args) + tensors_in(kwargs.values()) if kwargs else tensors_in(args)
+        self.outputs: list[torch.Tensor] = []
+
+    def __getitem__(self, name: str) -> Any:
+        position = self.operator.positions[name]
+        if position < len(self.args):
+            return self.args[position]
+        return self.kwargs.get(name, self.operator.signature.defaults[name])
+
+    def get(self, name: str) -> Any:
+        """An argument that only some operators of a family have."""
+        return self[name] if name in self.operator.positions else None
+
+    def with_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Invocation":
+        return Invocation(self.operator, substitute(self.args, change), substitute(self.kwargs, change), self.autocast)
+
+    def run(self) -> Any:
+        """Inside a handler, calls the operator's own kernel."""
+        if not self.operator.signature.is_composite:
+            return self.operator.kernel(*self.args, **self.kwargs)
+        with as_if_eager(self.autocast, autograd=True):
+            return self.run_whole()
+
+    def run_whole(self) -> Any:
+        return self.operator.kernel(*self.args, **self.kwargs)
+
+    def run_parts(self) -> Any:
+        """Runs the body of a composite operator, which calls other operators."""
+        return by_parts(self.operator.func, *self.args, **self.kwargs)
+
+    @property
+    def name(self) -> str:
+        return self.operator.name
+
+    @property
+    def written(self) -> list[torch.Tensor]:
+        declared, undeclared = self.operator.signature.written, self.operator.entry.writes
+        found = tensors_in([self[name] for name in declared]) if declared else []
+        return found + undeclared(self) if undeclared else found
+
+    @property
+    def selectors(self) -> list[torch.Tensor]:
+        return tensors_in([self[name] for name in self.operator.selectors])
+
+    @property
+    def size(self) -> int:
+        """Roughly the most elements in any tensor that it reads or makes."""
+        if estimate := self.operator.entry.size:
+            try:
+                return estimate(self)
+            except (ArithmeticError, LookupError, TypeError, ValueError):
+                pass  # the arguments are wrong, and torch will say how
+        return max([tensor.numel() for tensor in self.tensors], default=0)
+
+    @property
+    def generator(self) -> torch.Generator | None:
+        """The generator that it draws from, if it draws."""
+        if not self.operator.signature.is_random or self.get("dropout_p") == 0 or self.get("dropout") == 0:
+            return None
+        if self.get("train") is False or self.get("training") is False:
+            return None
+        return self.get("generator") or torch.default_generator
+
+
+def per_axis(setting: int | Sequence[int] | None, axes: int, default: Sequence[int] | int = 1) -> tuple[int, ...]:
+    """A kernel size, stride or the like, which torch lets callers give once for all axes or leave out."""
+    given = default if setting is None or setting == [] else setting
+    sizes = (given,) if isinstance(given, int) else tuple(given)
+    return sizes * axes if len(sizes) == 1 else sizes
+
+
+def axes_of(call: Invocation, argument: str = "dim") -> tuple[int, ...]:
+    """The first operand's axes that this argument names, or all of them if it names none."""
+    rank, axes = call.tensors[0].dim(), call.get(argument)
+    if axes is None or axes == [] or rank == 0:
+        return tuple(range(rank))
+    return tuple(sorted(axis % rank for axis in ([axes] if isinstance(axes, int) else axes)))
+
+
+def every_tensor(call: Invocation) -> list[torch.Tensor]:
+    return call.tensors
+
+
+def arguments(*names: str) -> Callable[[Invocation], list[torch.Tensor]]:
+    """Picks the tensors among those of these arguments that an overload has."""
+    return lambda call: tensors_in([call.get(name) for name in names])
+
+
+def options_of(call: Invocation) -> Options:
+    """Those that differ from their defaults, so that a torch release with one more argument changes nothing."""
+    defaults = call.operator.signature.defaults
+    given = (*zip(defaults, call.args, strict=False), *call.kwargs.items())
+    return tuple(
+        (name, tuple(value) if isinstance(value, list) else value)
+        for name, value in given
+        if name not in _SAID_ELSEWHERE and _is_plain(value) and value != defaults.get(name)
+    )
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(type(item) in (int, float) for item in value)
+    return type(value) in (bool, int, float, str)
+
+
+def literal_options(tensor: torch.Tensor) -> Options:
+    """The elements of a small tensor that was written out in the code, such as an order of channels."""
+    is_readable = tensor.is_cpu and tensor.numel() <= _MOST_LITERALS and not tensor.is_complex()
+    return (("values", tuple(tensor.flatten().tolist())),) if is_readable else ()

@@ -1,0 +1,113 @@
+"""Tensors without their elements, and the small stand-ins on which shape rules ask torch's own kernels."""
+
+import math
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from dl_depth.engine.graph.shapes import Shape, broadcast
+from dl_depth.engine.operators.invocation import Invocation, substitute
+
+# Every CPU kernel with MACs takes these. For any other dtype, a rule leaves the answer to the kernel.
+USUAL_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_LARGEST_SAMPLE = 2**22
+
+
+class Layout(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        if 0 in self.shape:
+            return 0
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+def dense(shape: Sequence[int], dtype: torch.dtype, inner_first: Sequence[int] | None = None) -> Layout:
+    """A layout without gaps, contiguous unless an order of the axes is given.
+
+    >>> dense((2, 3, 4), torch.float32).strides, dense((2, 3, 4), torch.float32, (1, 2, 0)).strides
+    ((12, 4, 1), (12, 1, 3))
+    """
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(range(len(shape))) if inner_first is None else inner_first:
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return Layout(tuple(shape), tuple(strides), dtype)
+
+
+def channels_last(shape: Sequence[int], dtype: torch.dtype) -> Layout:
+    return dense(shape, dtype, (1, *reversed(range(2, len(shape))), 0))
+
+
+def enlarged(small: torch.Tensor, shape: Sequence[int]) -> Layout:
+    """The layout of a result at full size, with its axes in the order that the kernel gave a small one."""
+    order = sorted(range(small.dim()), key=lambda axis: (small.stride(axis), small.shape[axis], -axis))
+    return dense(shape, small.dtype, order)
+
+
+def shrunk(tensor: torch.Tensor, axes: Container[int] | None = None) -> torch.Tensor:
+    """Ones, at most two along each of these axes (or along all), with the axes in the same order in memory."""
+    shape = [min(size, 2) if axes is None or axis in axes else size for axis, size in enumerate(tensor.shape)]
+    steps = [(stride, size) for size, stride in zip(shape, tensor.stride(), strict=True) if size > 1 and stride]
+    strides = [math.prod(size for step, size in steps if step < stride) if stride else 0 for stride in tensor.stride()]
+    ones = torch.ones(math.prod(size for _, size in steps), dtype=tensor.dtype, device="cpu")
+    return ones.as_strided(shape, strides)
+
+
+def sampled_layout(call: Invocation, data: torch.Tensor, axes: Container[int]) -> Any:
+    """For an operator that treats every position along these axes alike, such as the batch. It runs on two of each.
+
+    The axes are those of `data`, and of each other operand or result that has as many.
+    """
+    if math.prod(size for axis, size in enumerate(data.shape) if axis not in axes) > _LARGEST_SAMPLE:
+        return NotImplemented
+    small = call.with_tensors(lambda it: shrunk(it, axes) if it.dim() == data.dim() else it)
+    try:
+        result = small.run_whole()
+    except Exception:
+        return None  # at full size, the kernel's message has the true shapes
+
+    def restored(own: torch.Tensor) -> Layout:
+        shape = [data.shape[axis] if axis in axes else size for axis, size in enumerate(own.shape)]
+        return enlarged(own, shape) if own.dim() == data.dim() else layout_of(own)
+
+    return substitute(result, restored)
+
+
+def elementwise_size(call: Invocation) -> int:
+    if "size" in call.operator.positions:
+        return math.prod(call["size"])
+    if len(call.tensors) == 1:
+        return call.tensors[0].numel()
+    shapes = [tensor.shape for tensor in call.tensors]
+    return math.prod(shapes[0] if shapes and shapes.count(shapes[0]) == len(shapes) else broadcast(*shapes) or ())
+
+
+def elementwise_layout(call: Invocation) -> Any:
+    """For a result as large as the `size` argument, or else as the operands once broadcast.
+
+    The kernel itself gives the dtype and the order in memory, on operands that are cut down to two an axis.
+    """
+    size, written = call.get("size"), call.written
+    shape = broadcast(*(tensor.shape for tensor in call.tensors)) if size is None else tuple(size)
+    if shape is None or any(tensor.shape != shape for tensor in written):
+        return None
+    small = call.with_tensors(shrunk)
+    if size is not None:
+        position = call.operator.positions["size"]
+        small.args = (*small.args[:position], [min(extent, 2) for extent in size], *small.args[position + 1 :])
+    try:
+        result = call.operator.func(*small.args, **small.kwargs)
+    except Exception:
+        return None  # at full size, the kernel's message has the true shapes
+    originals = {id(tensor): original for tensor, original in zip(small.tensors, call.tensors, strict=True)}
+    return substitute(result, lambda it: originals[id(it)] if id(it) in originals else enlarged(it, shape))

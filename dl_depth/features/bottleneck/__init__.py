@@ -1,0 +1,1 @@
+"""Where a model's cost sits, and what rewrites of its layers would save."""

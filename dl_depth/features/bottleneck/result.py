@@ -1,0 +1,119 @@
+"""The result of `bottleneck` for a model, with its measured times."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+from dl_depth.engine.figures.blocks import Blocks
+from dl_depth.engine.graph.shapes import Input
+from dl_depth.features.bottleneck.rewrites import Rewrite
+from dl_depth.features.hardware.forecast import Forecast
+from dl_depth.features.hardware.roofline import LayerRoofline, Roofline
+from dl_depth.features.profile.report import Latency
+from dl_depth.features.train_step.result import TrainStep
+from dl_depth.output.result import Result
+from dl_depth.support.records import Record, grouped
+
+Row = TypeVar("Row", "LayerTime", LayerRoofline)
+TOLERANCE = 0.15  # how far the layers' sum may be from the undisturbed pass before it is worth a warning
+
+
+class LayerCost(Record, frozen=True):
+    """A layer, a block or a stage. For the last two, `activation_bytes` is the most that is live while it runs."""
+
+    module: str
+    name: str
+    type: str
+    params: int
+    macs: int
+    activation_bytes: int
+    saved_bytes: int | None = None  # for the backward pass, if a training step was asked for
+    is_stage: bool = False
+
+
+class PlainRun(Record, frozen=True):
+    """Weight layers in a row that every path crosses."""
+
+    first: str
+    last: str
+    layers: int
+    effective_depth_with_shortcut: float
+
+
+class LayerTime(Record, frozen=True):
+    """All the calls of a leaf module, of a block, or of one function in another module's forward."""
+
+    module: str
+    name: str
+    type: str
+    ms: float
+    macs: int
+    macs_per_second: int
+
+
+class RewriteTime(Record, frozen=True):
+    """A layer and its replacement, each run alone."""
+
+    module: str
+    kind: str
+    macs_saved: int
+    ms_before: float
+    ms_after: float
+    name: str  # with its repeats, which the times include
+
+
+def layer_time(module: str, name: str, kind: str, ms: float, macs: int) -> LayerTime:
+    return LayerTime(module, name, kind, round(ms, 5), macs, round(1000 * macs / ms) if ms else 0)
+
+
+def added_up(rows: Sequence[LayerTime], module: str, name: str, kind: str) -> LayerTime:
+    return layer_time(module, name, kind, sum(row.ms for row in rows), sum(row.macs for row in rows))
+
+
+class Bottlenecks(Result, frozen=True, kw_only=True):
+    model: str
+    variant: str  # the model with its arguments, dtype and adapters
+    inputs: list[Input]
+    params: int
+    macs: int
+    uncounted: list[str]
+    peak_activation_bytes: int
+    effective_depth: float | None
+    top: int
+    by_macs: list[LayerCost]
+    by_params: list[LayerCost]
+    by_memory: list[LayerCost]
+    blocks: list[LayerCost]  # with the stages, each of which ranks before its blocks
+    rewrites: list[Rewrite]
+    plain_runs: list[PlainRun]
+    by_stage: list[LayerCost] = []  # with the blocks and layers outside any, so that they add up
+    by_role: list[LayerCost] = []
+    structure: Blocks = Blocks()
+    stacks: list[str] = []  # those whose blocks are shown as one
+    by_saved: list[LayerCost] | None = None
+    train_step: TrainStep | None = None
+    roofline: Roofline | None = None
+    forecast: Forecast | None = None
+    by_forecast: list[LayerTime] | None = None
+    forecast_rewrites: list[RewriteTime] | None = None
+    latency: Latency | None = None
+    by_time: list[LayerTime] | None = None
+    blocks_by_time: list[LayerTime] | None = None
+    overhead_ms: float | None = None  # the pass, less its layers
+    timed_rewrites: list[RewriteTime] | None = None
+    is_decoding: bool = False  # the figures are those of one more token after the inputs
+
+    view = "dl_depth.features.bottleneck.view"
+
+    def by_repeats(self, rows: Sequence[Row]) -> dict[str, list[Row]]:
+        """Returns rows by name, with counterparts that do equal work under one, such as `layers.*.mlp.up x32`.
+
+        Times are no guide to that, since measured ones always differ.
+        """
+        by_name = grouped(rows, lambda row: row.name)
+        output_bytes = {cost.name: cost.activation_bytes for cost in self.by_memory}
+        work = {}
+        for name, calls in by_name.items():
+            moved = sum(row.bytes_moved for row in calls if isinstance(row, LayerRoofline))
+            work[name] = sum(row.macs for row in calls), output_bytes.get(name), moved
+        groups = self.structure.folded(work, self.stacks)
+        return {label: [row for name in names for row in by_name[name]] for label, names in groups.items()}

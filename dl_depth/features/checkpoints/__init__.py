@@ -1,0 +1,1 @@
+"""Reads checkpoints, and explains why one does not load."""

@@ -1,0 +1,181 @@
+"""How the keys of a checkpoint differ from a model's."""
+
+import re
+from collections.abc import Mapping
+
+from dl_depth.engine.graph.module_paths import ancestors, outermost_outside
+from dl_depth.support.records import Record, grouped
+
+Shapes = Mapping[str, list[int]]
+_Contents = tuple[tuple[str, tuple[int, ...]], ...]  # the name and shape of each of a module's own tensors
+_NUMBER = re.compile("[0-9]+")
+_WORD = re.compile("[0-9]+|[^0-9._]+")
+
+
+class Resized(Record, frozen=True):
+    key: str
+    saved: list[int]
+    wanted: list[int]
+
+
+class Keys(Record, frozen=True):
+    """`renamed` maps the start of saved keys to the model's. Those keys are neither missing nor unexpected."""
+
+    missing: list[str] = []
+    unexpected: list[str] = []
+    resized: list[Resized] = []
+    renamed: dict[str, str] = {}
+    modules: list[str] = []  # the largest that are missing or unexpected as a whole
+    ambiguous: list[str] = []  # saved keys that do not load, yet have a shape that the model lacks: perhaps renamed
+
+    @property
+    def count(self) -> int:
+        return len(self.missing) + len(self.unexpected) + len(self.resized) + len(self.renamed)
+
+
+def owner(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def compare_keys(saved: Shapes, wanted: Shapes) -> Keys:
+    """
+    >>> compare_keys({"a.0.weight": [2], "a.1.weight": [3]}, {"b.0.weight": [2], "b.1.weight": [3]}).renamed
+    {'a.': 'b.'}
+    """
+    resized = [Resized(key, saved[key], shape) for key, shape in wanted.items() if saved.get(key, shape) != shape]
+    gone = {key: shape for key, shape in saved.items() if key not in wanted}
+    new = {key: shape for key, shape in wanted.items() if key not in saved}
+    moved = _paired_modules(saved, wanted)
+    moved |= _paired_within_modules(gone, new, moved)
+    taken = set(moved.values())
+    missing, unexpected = [key for key in new if key not in taken], [key for key in gone if key not in moved]
+    shared = {path for key in {*saved, *wanted} - {*missing, *unexpected} for path in ancestors(key)} | {""}
+    modules = dict.fromkeys(outermost_outside(owner(key), shared) for key in missing + unexpected)
+    renamed = _shortened({key: moved[key] for key in gone if key in moved}, saved)
+    # When the numbers in a Sequential shift, some layers are missing, and others seem resized.
+    misplaced = [entry.key for entry in resized] if missing or unexpected else []
+    lacking_shapes = {_squeezed(wanted[key]) for key in missing + misplaced if wanted[key]}
+    ambiguous = [key for key in unexpected + misplaced if saved[key] and _squeezed(saved[key]) in lacking_shapes]
+    return Keys(missing, unexpected, resized, renamed, list(filter(None, modules)), ambiguous)
+
+
+def _squeezed(shape: list[int]) -> tuple[int, ...]:
+    return tuple(size for size in shape if size != 1)
+
+
+def _paired_modules(saved: Shapes, wanted: Shapes) -> dict[str, str]:
+    """Returns the new key for each key of a module that was renamed, where shapes and names leave no doubt.
+
+    Order settles nothing: safetensors sorts its keys, and a constructor may declare its layers in any order.
+    """
+    before, after = _by_contents(saved), _by_contents(wanted)
+    old_order, new_order = ({owner(key): place for place, key in enumerate(keys)} for keys in (saved, wanted))
+    pairs = {}
+    for contents, old_modules in before.items():
+        kept = set(old_modules) & set(after[contents])
+        gone = [module for module in old_modules if module not in kept]
+        new = [module for module in after[contents] if module not in kept]
+        # A name that stands for other tensors on the other side was resized, or has moved along a Sequential.
+        if not gone or any(module in new_order for module in gone) or any(module in old_order for module in new):
+            continue
+        modules = _paired_by_name(gone, new)
+        if _may_have_shifted(modules, sorted(kept), old_order, new_order):
+            continue
+        for old, renamed in modules.items():
+            for name, _ in contents:
+                pairs[f"{old}.{name}".lstrip(".")] = f"{renamed}.{name}".lstrip(".")
+    return pairs
+
+
+def _by_contents(shapes: Shapes) -> dict[_Contents, list[str]]:
+    """Groups modules by the names and shapes of their own tensors."""
+    keys_by_module = grouped(shapes, owner)
+
+    def contents(module: str) -> _Contents:
+        return tuple(sorted((key.rpartition(".")[2], tuple(shapes[key])) for key in keys_by_module[module]))
+
+    return grouped(keys_by_module, contents)
+
+
+def _paired_by_name(old: list[str], new: list[str]) -> dict[str, str]:
+    """Pairs modules of equal shapes if what tells them apart is the same on both sides, and otherwise pairs none.
+
+    >>> _paired_by_name(["h.0.attn.q", "h.0.attn.k"], ["layers.0.k_proj", "layers.0.q_proj"])
+    {'h.0.attn.q': 'layers.0.q_proj', 'h.0.attn.k': 'layers.0.k_proj'}
+    >>> _paired_by_name(["query", "key"], ["q_proj", "k_proj"])
+    {}
+    """
+    if len(old) != len(new):
+        return {}
+    old_by_mark, new_by_mark = _by_distinguishing_words(old), _by_distinguishing_words(new)
+    if len(old_by_mark) != len(old) or old_by_mark.keys() != new_by_mark.keys():
+        return {}
+    return {module: new_by_mark[mark] for mark, module in old_by_mark.items()}
+
+
+def _may_have_shifted(
+    pairs: dict[str, str], kept: list[str], old_order: dict[str, int], new_order: dict[str, int]
+) -> bool:
+    """Returns whether a module of the same shapes that kept its name may be another layer now.
+
+    That is so when `1, 2` become `2, 3`, and when `first, second` become `stem, first`.
+    """
+    kept_patterns, kept_by_parent = {_NUMBER.sub("#", module) for module in kept}, grouped(kept, owner)
+    for old, new in pairs.items():
+        is_renumbered = _NUMBER.findall(old) != _NUMBER.findall(new)
+        if is_renumbered and any(_NUMBER.sub("#", module) in kept_patterns for module in (old, new)):
+            return True
+        for sibling in kept_by_parent[owner(old)] + kept_by_parent[owner(new)]:
+            if (old_order[sibling] < old_order[old]) != (new_order[sibling] < new_order[new]):
+                return True
+    return False
+
+
+def _by_distinguishing_words(modules: list[str]) -> dict[tuple[str, ...], str]:
+    """Keys each module by its words and numbers, less the start, the end and the words that they all share."""
+    names = [_WORD.findall(module) for module in modules]
+    start = _shared_start(names)
+    names = [words[start:] for words in names]
+    end = _shared_start([words[::-1] for words in names])
+    names = [words[: len(words) - end] for words in names]
+    shared = {word for word in set.intersection(*map(set, names)) if not word.isdigit()}
+    marks = [tuple(word for word in words if word not in shared) for words in names]
+    return dict(zip(marks, modules, strict=True))
+
+
+def _shared_start(names: list[list[str]]) -> int:
+    """Returns how many words all the names begin with."""
+    columns = list(zip(*names, strict=False))
+    return next((place for place, words in enumerate(columns) if len(set(words)) > 1), len(columns))
+
+
+def _paired_within_modules(gone: Shapes, new: Shapes, paired: dict[str, str]) -> dict[str, str]:
+    """Returns the new key for each renamed tensor of a module, if their shapes pair them all off.
+
+    One that is left over shows that they mean something else, as `weight_v` does beside `weight_g`.
+    """
+    taken = set(paired.values())
+    new_by_module = grouped((key for key in new if key not in taken), owner)
+    pairs = {}
+    for module, old_keys in grouped((key for key in gone if key not in paired), owner).items():
+        old_by_shape = {tuple(gone[key]): key for key in old_keys}
+        new_by_shape = {tuple(new[key]): key for key in new_by_module[module]}
+        are_distinct = len(old_keys) == len(old_by_shape) == len(new_by_module[module])
+        if are_distinct and old_by_shape.keys() == new_by_shape.keys():
+            pairs.update({key: new_by_shape[shape] for shape, key in old_by_shape.items()})
+    return pairs
+
+
+def _shortened(moved: dict[str, str], saved: Shapes) -> dict[str, str]:
+    """The fewest prefixes that do the same, each of which suits every saved key that it starts."""
+    rules: dict[str, str] = {}
+    for key, target in moved.items():
+        if any(key.startswith(start) for start in rules):
+            continue
+        tails = [key[at + 1 :] for at, letter in enumerate(f".{key}", -1) if letter == "."]
+        for tail in (tail for tail in [*tails, ""] if f".{target}".endswith(f".{tail}") or not tail):
+            start, now = key[: len(key) - len(tail)], target[: len(target) - len(tail)]
+            if not tail or all(moved.get(it) == now + it[len(start) :] for it in saved if it.startswith(start)):
+                rules[start] = now
+                break
+    return rules

@@ -1,0 +1,75 @@
+"""The digest that says which screen a row belongs to: its code, its settings and its candidates."""
+
+import ast
+import hashlib
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import dl_depth
+from dl_depth.features.comparing.screening.candidates import ACCURACY, CandidateFile
+from dl_depth.features.comparing.screening.job import Job
+from dl_depth.features.profile.profiling import opened
+from dl_depth.support.ownership import is_own
+
+_PARTS = ("the model's code", "the inputs, options, metrics or filters", "the candidates")
+
+
+def users_code(job: Job, index: int, candidate: Mapping[str, Any]) -> dict[Path, bytes]:
+    """Returns the modules that the model imports, without comments or layout, and a spec or config that it names."""
+    plan = replace(job.plan_of(candidate), device=None)
+    modules, path, named = set(sys.modules), set(sys.path), Path(str(plan.model).removeprefix("hf:")).expanduser()
+    with opened(plan):
+        new = (name for name in set(sys.modules) - modules if name.partition(".")[0] not in sys.stdlib_module_names)
+        files = [getattr(sys.modules[name], "__dict__", {}).get("__file__") or "" for name in new]
+        folders = [Path.cwd(), *map(Path, set(sys.path) - path)]
+    standard_library = sys.base_prefix + "/lib"
+    pending = [Path(file) for file in files if file.endswith(".py") and is_own(file)]
+    pending = [file for file in pending if not str(file).startswith(standard_library)]
+    code = {file.resolve(): file.read_bytes() for file in (named, *named.glob("*config.json")) if file.is_file()}
+    seen = set()
+    while pending:
+        if (file := pending.pop().resolve()) not in seen and file.is_file():
+            seen.add(file)
+            with suppress(SyntaxError, ValueError):  # the candidate that imports it will say so
+                tree = ast.parse(file.read_bytes())
+                code[file] = ast.unparse(tree).encode()
+                pending += _may_import(tree, file, folders)
+    return code
+
+
+def _may_import(tree: ast.AST, file: Path, folders: list[Path]) -> Iterator[Path]:
+    """Yields the files that a module's imports may mean. Those inside functions count: some candidates run them."""
+    for node in (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)):
+        level, package = (node.level, node.module or "") if isinstance(node, ast.ImportFrom) else (0, "")
+        for folder in file.parents[level - 1 : level] if level else folders:
+            for name in node.names:
+                place = folder
+                for part in filter(None, f"{package}.{name.name}".split(".")):
+                    place /= part
+                    yield from (place / "__init__.py", place.with_suffix(".py"))
+
+
+def digest_of(job: Job, code: dict[Path, bytes], candidates: CandidateFile) -> str:
+    """Returns a hash for each of `_PARTS`, with dashes between them. Accuracies may be filled in later."""
+    options = {name: value for name, value in job.options.items() if value is not None}
+    settings = dl_depth.__version__, os.path.normpath(job.model), job.inputs, job.args, options, job.plan.card
+    asked = sorted(job.metrics), sorted(map(str, job.filters))
+    parts = [hashlib.sha256(repr(part).encode()) for part in (sorted(code.values()), (settings, asked), ())]
+    for record in candidates.records():
+        parts[-1].update(repr(sorted(item for item in record.items() if item[0] != ACCURACY)).encode())
+    return "-".join(part.hexdigest()[:8] for part in parts)
+
+
+def differing_part(first: str, second: str) -> str:
+    """Names what two unequal digests differ in.
+
+    >>> differing_part("a-b-c", "a-b-d")
+    'the candidates'
+    """
+    parts = zip(_PARTS, first.split("-"), second.split("-"), strict=True)
+    return next(part for part, one, other in parts if one != other)

@@ -1,0 +1,85 @@
+"""Holds the models in dldepth.yaml to their limits, baselines and shapes."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from dl_depth.features.comparing.result import CheckResult
+from dl_depth.features.gate.baseline import baseline_text
+from dl_depth.features.gate.config import Entry, read_config
+from dl_depth.features.gate.judging import Judge, Past
+from dl_depth.features.gate.revision import profile_revision
+from dl_depth.features.profile.metrics import architecture_of
+from dl_depth.features.profile.plan import Plan
+from dl_depth.features.profile.profiling import examine
+from dl_depth.features.profile.report import Report
+from dl_depth.support.errors import DlDepthError
+from dl_depth.support.files import replacing
+from dl_depth.support.progress import ONE_AT_A_TIME, Progress, silent
+
+_EARLIER_PATHS = "Its paths are counted as its baseline has them, and not by today's rules for zeros and projections."
+
+
+@contextmanager
+def _working_in(folder: Path) -> Iterator[None]:
+    with ONE_AT_A_TIME:
+        before = Path.cwd()
+        try:
+            os.chdir(folder)
+            yield
+        finally:
+            os.chdir(before)
+
+
+def profile_entry(entry: Entry, folder: Path, *, is_compared: bool = True, earlier_paths: bool = False) -> Report:
+    """Even if its shapes do not fit."""
+    options = entry.model_dump(include={"inputs_from", "dtype", "weights"}) | dict(entry.train_step or {})
+    options |= {"hardware": entry.hardware, "behaviour": is_compared, "earlier_paths": earlier_paths}
+    metrics = [limit.metric for limit in entry.limits.parsed()]
+    with _working_in(folder):
+        report = examine(Plan(entry.model, entry.input, entry.args, **options, metrics=metrics))
+    return report._replace(model=entry.title)
+
+
+def check(
+    config: str | Path = "dldepth.yaml", *, update: bool = False, base: str | None = None, progress: Progress = silent
+) -> CheckResult:
+    """`update` first writes the baselines, all or none. With `base`, a git revision stands in for them."""
+    path = Path(config)
+    if update and base is not None:
+        raise DlDepthError("--base needs no baseline, so there is nothing for --update to write. Keep one.")
+    entries = read_config(path)
+    if update and not any(entry.baseline for entry, _ in entries):
+        raise DlDepthError(
+            f"No model in {path} has a baseline to write. Add one, as in `baseline: baselines/net.json`."
+        )
+    pasts: Sequence[Past] = [None] * len(entries)
+    if base is not None:
+        progress(base, 0, len(entries))
+        pasts = profile_revision(base, path, [entry for entry, _ in entries])
+    checks, texts = [], {}
+    for done, ((entry, place), past) in enumerate(zip(entries, pasts, strict=True)):
+        progress(entry.title, done, len(entries))
+        judge = Judge(entry, place, path.parent, update=update)
+        try:
+            report = profile_entry(entry, path.parent, is_compared=bool(entry.baseline or base))
+            if update and entry.baseline:
+                texts[path.parent / entry.baseline] = baseline_text(architecture_of(report.unbroken()))
+            outcome = judge.verdict(report, past)
+            lacks_live_totals = outcome.baseline_totals and outcome.baseline_totals.live_macs is None
+            if outcome.is_outdated and outcome.changes and lacks_live_totals:
+                earlier = judge.verdict(profile_entry(entry, path.parent, earlier_paths=True), past)
+                if earlier.changes != outcome.changes:
+                    outcome = earlier._replace(is_outdated=True, warnings=[*earlier.warnings, _EARLIER_PATHS])
+            checks.append(outcome)
+        except DlDepthError as error:
+            checks.append(judge.blank._replace(error=str(error)))
+    if any(outcome.error for outcome in checks):
+        texts = {}
+    with ExitStack() as stack:  # every file is whole before the first takes its place
+        for file, text in texts.items():
+            stack.enter_context(replacing(file)).write_bytes(text.encode())
+    return CheckResult(
+        ok=all(outcome.ok for outcome in checks), models=checks, written=[file.as_posix() for file in texts]
+    )

@@ -1,0 +1,77 @@
+"""Gradient norms by layer, and the gradient-weighted depth."""
+
+import math
+
+from dl_depth.features.gradients.result import GradientDepth, Gradients, LayerGradient
+from dl_depth.features.profile.views import charts
+from dl_depth.output import document as doc
+from dl_depth.support.errors import listed
+from dl_depth.support.units import counted, show_depth, show_power
+
+_ROWS = 12
+_WEIGHTS = {"own": "the model's own initialisation", "he": "He initialisation"}
+
+
+def document_of(found: Gradients, detail: doc.Detail) -> doc.Document:
+    depth, ratio = found.gradient_depth, found.log10_first_to_last
+    verdict = f"{found.verdict}: {found.reason}" if found.reason else found.verdict
+    facts: list[tuple[str, str | doc.Text | doc.Histogram]] = [
+        ("Verdict", doc.Text(verdict, "good" if found.verdict == "healthy" else "bad")),
+        ("First / last", "none" if ratio is None else f"{show_power(ratio)} (the first layer's norm over the last's)"),
+        ("Depth", f"nominal {show_depth(found.depth.nominal)}, effective {show_depth(found.depth.effective)}"),
+        ("Gradient depth", _described(depth)),
+    ]
+    span = {str(found.depth.shortest): 0.0, str(found.depth.nominal): 0.0}
+    histograms = (("Paths by length", found.depth.histogram), ("Gradient by length", depth.histogram))
+    facts += [(label, doc.Histogram(span | shares)) for label, shares in histograms if shares]
+    blocks: list[doc.Block] = [doc.Facts(facts), doc.Text(_setup(found), "faint")]
+    if found.zero_initialised:
+        names = listed((name or "(model)" for name in found.zero_initialised), most=4)
+        remedy = "To measure past them, use --init he, or --weights with trained ones."
+        blocks.append(doc.Text(f"Weights of zero block the gradient in {names}. {remedy}", "warning"))
+    if found.layers_skipped:
+        skipped = f"This pass skipped {counted(found.layers_skipped, 'weight layer')}"
+        blocks.append(doc.Text(f"{skipped}, and the depths are of the rest. --eval runs all.", "warning"))
+    blocks += [charts.gradient_norms({found.model: found}), charts.path_lengths(found.depth, depth)]
+    step = max((len(found.layers) - 1) / (_ROWS - 1), 1)
+    ordered = sorted(found.layers, key=lambda layer: layer.depth)
+    shown = ordered if detail.layers else [ordered[round(row * step)] for row in range(min(_ROWS, len(ordered)))]
+    blocks += [_table(shown, ordered)] if shown else []
+    blocks += [doc.PageOnly(lambda: _table(ordered, ordered))] if len(shown) < len(ordered) else []
+    whole = {"model_gradient_depth": depth.value, "model_verdict": found.verdict}
+    title = f"{found.model} on {', '.join(map(str, found.inputs))}"
+    return doc.Document(title, blocks, lambda: [layer._asdict() | whole for layer in found.layers])
+
+
+def _described(depth: GradientDepth) -> str | doc.Text:
+    if depth.value is None:
+        why = "none: no gradient reaches the input" if depth.exact else "unknown: too few sampled paths carry any"
+        return doc.Text(why, "warning")
+    if depth.exact:
+        return f"{show_depth(depth.value)}, exact over {counted(depth.paths_measured, 'path')}"
+    estimate = f"{depth.value:.2f} +/- {depth.standard_error:.2f} (standard error)"
+    return f"{estimate}, from {depth.paths_measured:,} sampled paths"
+
+
+def _setup(found: Gradients) -> str:
+    setup = found.setup
+    loss = "a fixed random projection of the output"
+    if setup.loss == "cross-entropy":
+        loss = f"cross-entropy on {'their' if setup.data else 'random'} labels"
+    return (
+        f"Measured with {_WEIGHTS.get(setup.weights, f'the weights in {setup.weights}')}, in {setup.mode} mode, on "
+        f"{f'images from {setup.data}' if setup.data else 'random inputs'}, with {loss} "
+        f"(seed {setup.seed}, {setup.dtype}, {setup.device})."
+    )
+
+
+def _table(shown: list[LayerGradient], every: list[LayerGradient]) -> doc.Table:
+    logs = [layer.log10_norm for layer in every if layer.log10_norm is not None] or [0.0]
+    low, high = math.ceil(min(logs)) - 1, math.floor(max(logs)) + 1
+    rows: list[list[doc.Cell]] = []
+    for layer in shown:
+        log = layer.log10_norm
+        bar = doc.Bar(0 if log is None else (log - low) / (high - low), width=24)
+        rows.append([doc.exact(layer.depth), layer.name, doc.Number(show_power(log), log), bar])
+    title = f"{len(shown)} of {len(every):,} weight layers" if len(shown) < len(every) else "Weight layers"
+    return doc.Table(["Depth", "Layer", "Norm", f"Log scale, 1e{low} to 1e{high}"], rows, title=title)

@@ -1,0 +1,74 @@
+"""The file that `dldepth calibrate` writes, and that --hardware reads."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, create_model, field_validator
+
+from dl_depth.features.hardware.cards import Calibration, Hardware, parse_amount
+from dl_depth.features.hardware.speeds import constants, forward_kind
+from dl_depth.support.files import read_yaml
+from dl_depth.support.validation import Section, checked, no_truth_value, validate
+
+KINDS = [kind for kind in constants()["kinds"] if forward_kind(kind) == kind]
+_Rate = Annotated[float, Field(ge=1e-6, le=1e12), BeforeValidator(no_truth_value)]
+_Microseconds = Annotated[float, Field(ge=0, le=1e6), BeforeValidator(no_truth_value)]
+
+
+class Speed(Section):
+    work: Annotated[_Rate, Field(description="Billions a second: of FLOPs for products, and otherwise of elements")]
+    bytes: Annotated[_Rate, Field(description="GB/s")]
+
+
+_FIELDS: dict[str, Any] = dict.fromkeys(KINDS, (Speed, ...))
+Speeds: Any = create_model("Speeds", __base__=Section, **_FIELDS)
+
+
+class CalibrationFile(Section):
+    """How fast one device runs each kind of kernel."""
+
+    schema_version: Annotated[int, Field(ge=1, le=1)] = 1
+    name: Annotated[str, Field(min_length=1), BeforeValidator(lambda name: str(name or "").strip())]
+    measured_with: str = ""
+    memory: Annotated[str, Field(description="Such as 8GB")]
+    sms: Annotated[int | None, Field(ge=1, le=10**6, description="Of a GPU; a CPU has none")] = None
+    capability: Annotated[float | None, Field(gt=0, le=100, description="CUDA's compute capability")] = None
+    launch_us: Annotated[_Microseconds, Field(description="That the host takes while a GPU works")] = 0
+    kernel_us: Annotated[_Microseconds, Field(description="That each kernel takes beyond its work")]
+    float32: Speeds
+    float16: Speeds | None = None
+
+    @field_validator("memory")
+    @classmethod
+    def _is_a_size(cls, text: str) -> str:
+        checked(parse_amount, text, "memory")
+        return text
+
+    def hardware(self) -> Hardware:
+        """Its peak rates are the best of any kind."""
+        tables = {dtype: dict(own) for dtype in ("float32", "float16") if (own := getattr(self, dtype))}
+        speeds = {
+            dtype: {kind: (1e9 * speed.work, 1e9 * speed.bytes) for kind, speed in table.items()}
+            for dtype, table in tables.items()
+        }
+        rates = {dtype: round(max(own[it][0] for it in ("matmul", "convolution"))) for dtype, own in speeds.items()}
+        rates |= {"bfloat16": rates["float16"]} if "float16" in rates else {}
+        return Hardware(
+            name=self.name,
+            flops_per_second=rates,
+            bytes_per_second=round(max(nbytes for own in speeds.values() for _, nbytes in own.values())),
+            memory_bytes=parse_amount(self.memory, "memory"),
+            capability=self.capability,
+            sms=self.sms,
+            calibration=Calibration(self.launch_us / 1e6, self.kernel_us / 1e6, speeds),
+        )
+
+    def text(self) -> str:
+        import yaml
+
+        legend = "# work: billions of FLOPs a second for products, and otherwise of elements. bytes: GB/s.\n"
+        return legend + yaml.safe_dump(self.model_dump(exclude_none=True), sort_keys=False, default_flow_style=None)
+
+
+def read_calibration(path: Path) -> Hardware:
+    return validate(CalibrationFile, read_yaml(path, ("name", "memory")), "a calibration").hardware()

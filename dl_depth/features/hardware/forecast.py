@@ -1,0 +1,138 @@
+"""The time that eager PyTorch should take: that of the kernels, unless the host cannot launch them as fast."""
+
+import functools
+import math
+import zlib
+from collections.abc import Sequence
+from itertools import compress
+from typing import NamedTuple
+
+from dl_depth.engine.figures.traffic import Cost
+from dl_depth.engine.graph.trace import Kind, Phase, Trace
+from dl_depth.features.hardware.cards import Hardware
+from dl_depth.features.hardware.kernels import Operation, kernels_of, operation_of
+from dl_depth.features.hardware.speeds import calibrated_dtype, constants, seconds_of
+from dl_depth.support.records import Record
+from dl_depth.support.units import rounded
+
+_VIEW = Operation("view", Kind.VIEW, Cost(0, 0), None, (), (), ())
+
+
+class Forecast(Record, frozen=True):
+    ms: float
+    low_ms: float  # the range should hold four measurements in five
+    high_ms: float
+    hardware: str
+    launch_share: float  # of the time, during which the device waits for the host
+    unmeasured: list[str]  # what no measurement is near, and so widens the range
+    optimizer_ms: float = 0  # its part of a training step
+    samples_per_second: float | None = None
+    tokens_per_second: float | None = None
+    amp: str | None = None  # the autocast that it is under
+    calibration: str | None = None  # a digest of the device's speeds, if they were measured
+
+    def of_samples(self, count: int | None) -> "Forecast":
+        return self._replace(samples_per_second=rounded(1000 * count / self.ms) if count and self.ms else None)
+
+    @property
+    def conditions(self) -> str:
+        return self.hardware + (f" under {self.amp} autocast" if self.amp else "")
+
+
+class Times(NamedTuple):
+    """In milliseconds, for each node."""
+
+    device: list[float]
+    host: list[float]
+    judged: list[bool]  # whether it runs a kernel of a kind that few measurements cover
+
+    @property
+    def waiting(self) -> float:
+        """The host runs ahead while it can, so only its total matters."""
+        return max(sum(self.host) - sum(self.device), 0)
+
+    def each(self) -> list[float]:
+        """Any wait is shared among the nodes that launch a kernel, by what they take of the host."""
+        launches = [launch if own else 0 for own, launch in zip(self.device, self.host, strict=True)]
+        share = self.waiting / (sum(launches) or 1)
+        return [own + share * launch for own, launch in zip(self.device, launches, strict=True)]
+
+
+def milliseconds_of(operation: Operation, hardware: Hardware) -> float:
+    return _times_of(operation, hardware)[0]
+
+
+def _times_of(operation: Operation, hardware: Hardware) -> tuple[float, float, bool]:
+    """One entry for each list of `Times`."""
+    kernels, precision = kernels_of(operation, hardware), precision_of(operation)
+    device = 1000 * sum(seconds_of(kernel, precision, hardware) for kernel in kernels)
+    return device, launch_ms(operation, hardware), any(kernel.kind in constants()["judged_kinds"] for kernel in kernels)
+
+
+def precision_of(operation: Operation) -> str:
+    tensors = (*operation.inputs, *operation.outputs)
+    return operation.cost.precision if operation.cost.macs or not tensors else tensors[0].dtype
+
+
+def launch_ms(operation: Operation, hardware: Hardware) -> float:
+    """Python, the dispatcher and the driver. A view launches nothing, and cuDNN has descriptors to set up."""
+    table = constants()["launch_us"]
+    is_cudnn = operation.kind is Kind.CONVOLUTION or "batch_norm" in operation.op
+    own = table["cudnn" if is_cudnn else "kernel" if operation.cost.bytes_moved else "view"]
+    scale = 1e6 * hardware.calibration.launch_seconds / table["kernel"] if hardware.calibration else 1
+    return float(own / 1000 * scale)
+
+
+def times_of(trace: Trace, costs: Sequence[Cost], hardware: Hardware, batches: int = 1) -> Times:
+    """All but the optimizer runs for each of the `batches`."""
+    times, times_for = Times([], [], []), functools.cache(lambda operation: _times_of(operation, hardware))
+    for node, cost in zip(trace.nodes, costs, strict=True):
+        device, host, is_judged = times_for(operation_of(trace, node, cost) if cost.bytes_moved else _VIEW)
+        repeats = 1 if node.phase is Phase.OPTIMIZER else batches
+        times.device.append(repeats * device)
+        times.host.append(repeats * host)
+        times.judged.append(is_judged)
+    return times
+
+
+def forecast_of(trace: Trace, costs: Sequence[Cost], times: Times, hardware: Hardware, tokens: int | None) -> Forecast:
+    ms, spreads = sum(times.device) + times.waiting, constants()["spreads"]
+    is_step = bool(trace.nodes) and trace.nodes[-1].phase is Phase.OPTIMIZER
+    # Each doubt counts by the share of the time that it bears on.
+    doubts = _doubts(trace, costs, times, hardware)
+    if hardware.calibration and is_step:
+        doubts["training"] = 1
+    base = spreads["calibrated" if hardware.calibration else "step" if is_step else "pass"]
+    spread = math.hypot(base, *(spreads[name] * share for name, share in doubts.items()))
+    return Forecast(
+        ms=rounded(ms),
+        low_ms=rounded(ms / (1 + spread)),
+        high_ms=rounded(ms * (1 + spread)),
+        hardware=hardware.name,
+        launch_share=rounded(times.waiting / (ms or 1)),
+        unmeasured=[name for name, share in doubts.items() if spreads[name] * share > base / 2],
+        optimizer_ms=rounded(times.device[-1]) if is_step else 0,
+        tokens_per_second=rounded(1000 * tokens / ms) if tokens and ms else None,
+        calibration=f"{zlib.crc32(repr(hardware.calibration).encode()):08x}" if hardware.calibration else None,
+    )
+
+
+def _doubts(trace: Trace, costs: Sequence[Cost], times: Times, hardware: Hardware) -> dict[str, float]:
+    whole = sum(times.device) + times.waiting or 1
+    measured = constants()["cards"].get(hardware.key, {})
+
+    @functools.cache
+    def is_measured(precision: str) -> bool:
+        if hardware.calibration:
+            return calibrated_dtype(precision, hardware) == precision.replace("tf32", "float32")
+        return ("float32" if precision == "float32" else "tensor" if "16" in precision else "") in measured
+
+    products = [(ms, cost.precision) for ms, cost in zip(times.device, costs, strict=True) if cost.macs]
+    is_quantized = any(own.unpacking_bytes or own.element_bytes < 2 for own in trace.parameters if own.elements)
+    return {
+        "card": not (measured or hardware.calibration),
+        "dtype": sum(ms for ms, precision in products if not is_measured(precision)) / whole,
+        "launches": min(sum(times.host) / whole, 1) ** 2,
+        "quantization": is_quantized,
+        "operators": 1 if trace.uncounted else sum(compress(times.device, times.judged)) / whole,
+    }

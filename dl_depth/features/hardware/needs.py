@@ -1,0 +1,89 @@
+"""What a run needs of a card's memory: its tensors, and what CUDA takes beside them."""
+
+import math
+import operator
+
+from dl_depth.engine.figures.memory import live_bytes, peak_bytes, weight_bytes
+from dl_depth.engine.figures.traffic import itemsize
+from dl_depth.engine.graph.trace import Kind, Node, Trace
+from dl_depth.features.hardware.attention import RECENT, is_fused
+from dl_depth.support.records import Record
+
+SMALLEST_CARD = 10**9  # bytes; a smaller size is a budget for tensors alone
+# What the caching allocator holds and cannot hand out, as a share of the tensors. Weights are made once, and
+# packed closely, so they add none. `benchmarks/fit.py` fits this.
+SLACK = 0.1
+TIGHT = 0.1  # within this share of the limit, real runs have gone either way
+_CONTEXT_BYTES, _NCCL_BYTES = 2**29, 3 * 2**29
+
+
+class Needs(Record, frozen=True):
+    """The memory that a run takes on one card, and the memory that there is."""
+
+    memory_bytes: int
+    tensor_bytes: int
+    slack_bytes: int = 0
+    workspace_bytes: int = 0
+    context_bytes: int = 0  # with NCCL's buffers, if there are several cards
+
+    @property
+    def total(self) -> int:
+        return self.tensor_bytes + self.slack_bytes + self.workspace_bytes + self.context_bytes
+
+    @property
+    def fits(self) -> bool:
+        return self.total <= self.memory_bytes
+
+    @property
+    def is_tight(self) -> bool:
+        return self.context_bytes > 0 and abs(self.total - self.memory_bytes) <= TIGHT * self.memory_bytes
+
+
+def needs_within(
+    memory: int, tensors: int, weights: int, workspace: int = 0, cards: int = 1, largest: int = 0
+) -> Needs:
+    """`weights` are part of `tensors`. A block as large as the `largest` of them can be left idle between others.
+
+    >>> needs_within(8 * 2**30, tensors=3000, weights=2000).total - 2**29, needs_within(10**6, 3000, 2000).total
+    (3100, 3000)
+    """
+    if memory < SMALLEST_CARD:
+        return Needs(memory, tensors)
+    context = _CONTEXT_BYTES + _NCCL_BYTES * (cards > 1)
+    return Needs(memory, tensors, max(round(SLACK * (tensors - weights)), largest - workspace), workspace, context)
+
+
+def as_held(trace: Trace, capability: float | None) -> Trace:
+    """With the weights unpacked that this card has no kernels for."""
+    held = (
+        own._replace(element_bytes=own.element_bytes + own.unpacking_bytes, unpacking_bytes=0)
+        if (capability or RECENT) < own.packed_from
+        else own
+        for own in trace.parameters
+    )
+    return trace._replace(parameters=tuple(held))
+
+
+def inference_needs(trace: Trace, memory: int, capability: float | None) -> Needs:
+    trace = as_held(trace, capability)
+    weights, peak = weight_bytes(trace) + trace.buffer_bytes, peak_bytes(trace)
+    scratch = (workspace_of(trace, node) + _unfused_bytes(trace, node, capability) for node in trace.nodes)
+    with_scratch = max(map(operator.add, live_bytes(trace.allocations, len(trace.nodes)), scratch), default=0)
+    return needs_within(memory, weights + peak, weights, max(with_scratch - peak, 0))
+
+
+def workspace_of(trace: Trace, node: Node) -> int:
+    """cuDNN copies a convolution's operands and results into the layout that tensor cores take."""
+    if node.kind is not Kind.CONVOLUTION and node.op != "convolution_backward":
+        return 0
+    values = (trace.values[number] for number in {*node.operands, *node.outputs})
+    return round(sum(math.prod(value.shape) * itemsize(value.dtype) for value in values))
+
+
+def _unfused_bytes(trace: Trace, node: Node, capability: float | None) -> int:
+    """A forward pass has attention as one node. The math kernel holds its scores and their softmax, in float32."""
+    call = node.attention
+    if call is None or is_fused(call, capability):
+        return 0
+    scores = math.prod(trace.values[node.outputs[0]].shape[:-1]) * call.key[-2]
+    return round(2 * scores * max(itemsize(call.dtype), 4))

@@ -1,0 +1,36 @@
+"""All that a model does beyond its eval pass, and what becomes of its weights when it changes."""
+
+from dl_depth.engine.figures.backward import GradientRule
+from dl_depth.engine.figures.layers import Layer
+from dl_depth.engine.figures.traits import Output
+from dl_depth.features.checkpoints.keys import Keys
+from dl_depth.support.records import Record
+
+
+class TrainingPass(Record, frozen=True):
+    """The forward pass in training mode, and what of the backward pass does not follow from it."""
+
+    layers: list[Layer]
+    outputs: list[str]
+    returned: list[Output]
+    gradient_rules: list[GradientRule] = []
+    without_gradient: list[str] = []  # the trainable weights that the loss does not reach
+
+
+class Behaviour(Record, frozen=True):
+    state: dict[str, list[int]]  # the shapes in its state dict
+    training: TrainingPass | None
+    can_train: bool | None  # None if finding out would take more than this machine has
+    error: str | None = None  # why there is no training pass
+
+
+class Checkpoint(Record, frozen=True):
+    """Whether a file of weights would load."""
+
+    file: str
+    keys: Keys
+    loading: str  # Python that gives its state dict
+    prefix: str | None = None  # on all of its keys, and not on the model's
+    args: dict[str, str] = {}  # with which the model fits the file better
+    mended: bool = False  # with those and the renaming, it would load
+    renamed: dict[str, str] | None = None  # as in `keys`, but for the model that is built with those arguments

@@ -1,0 +1,1 @@
+"""The passes that exist only to add to a report."""

@@ -1,0 +1,181 @@
+"""From a plan to its report. torch is imported only once a model has to run, and each pass only if it is wanted."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dl_depth.engine.figures.experts import find_routing
+from dl_depth.features.profile.behaviour import Checkpoint
+from dl_depth.features.profile.plan import Plan
+from dl_depth.features.profile.report import Report
+from dl_depth.features.profile.reporting import build_report, with_estimates
+from dl_depth.features.profile.training_results import TrainingResults
+from dl_depth.features.train_step.result import BatchFit, StepSettings
+from dl_depth.output.stored import parse_stored
+from dl_depth.support.errors import DlDepthError, listed
+from dl_depth.support.files import read_json
+from dl_depth.support.interpreter import collector_paused, release_free_memory
+from dl_depth.support.progress import ONE_AT_A_TIME
+
+if TYPE_CHECKING:
+    from dl_depth.engine.capture.open_model import OpenModel
+
+_WORTH_RELEASING = 2**30  # bytes of tensors in its passes
+_USUAL_SIZES = (64, 256, 224, 16, 1)  # of sequences and images
+
+
+def examine(plan: Plan) -> Report:
+    """A report even of a model whose shapes do not fit."""
+    if not plan.is_saved:
+        with opened(plan) as model:
+            found = _settle_symbol(model, plan) if plan.symbol else None
+            report = with_passes(forward_report(model, plan), model, plan, plan.passes, found)
+        return report._replace(checkpoint=checkpoint_of(plan))
+    if plan.latency:
+        raise DlDepthError("A saved report cannot be timed. Pass the model itself, or leave out --latency.")
+    if plan.builds or plan.verify or plan.weights or plan.card or (plan.decode and plan.fit):
+        raise DlDepthError("A saved report cannot be run again. Leave out the options that build or run a model.")
+    return saved_reports(plan)[0]
+
+
+def _settle_symbol(model: "OpenModel", plan: Plan) -> BatchFit | None:
+    """Gives the symbol in the inputs its largest value at which a step fits, or else one at which the model runs."""
+    from dl_depth.features.train_step.fit.search import largest_value
+
+    failures = []
+    for model.symbol_value in (size for size in _USUAL_SIZES if size <= (model.loaded.positions or size)):
+        try:
+            blocks = forward_report(model, plan).unbroken().blocks
+            break
+        except DlDepthError as failure:
+            failures.append(failure)
+            model.traces.clear()
+    else:
+        tried = listed(map(str, _USUAL_SIZES), "or")
+        raise DlDepthError(f"--fit starts from {plan.symbol}={tried}, and none runs. {failures[0]}") from failures[0]
+    found = largest_value(model, plan.step, str(plan.symbol), blocks) if plan.step else None
+    if found and found.value and not found.is_extrapolated:
+        model.symbol_value = found.value
+        model.traces.clear()
+    return found
+
+
+def checkpoint_of(plan: Plan) -> Checkpoint | None:
+    """This opens the model anew, to try it with other arguments."""
+    if plan.weights is None:
+        return None
+    from dl_depth.features.checkpoints.loading import try_checkpoint
+
+    return try_checkpoint(plan)
+
+
+@contextmanager
+def opened(plan: Plan) -> Iterator["OpenModel"]:
+    with ONE_AT_A_TIME, collector_paused():  # imports and a trace make millions of objects, and no garbage
+        from dl_depth.engine.loaders.loading import open_model
+
+        with open_model(plan) as model:
+            yield model
+        if sum(it.nbytes for trace in model.traces.values() for it in trace.allocations) > _WORTH_RELEASING:
+            release_free_memory()
+
+
+def forward_report(model: "OpenModel", plan: Plan) -> Report:
+    from dl_depth.engine.capture.forward import PassFailed, autocast_trace, forward_trace
+
+    try:
+        trace, step_amp = forward_trace(model, on_device=True), plan.step.amp if plan.step else None
+    except PassFailed as failure:
+        from dl_depth.features.shapes.mending import explained
+
+        report = explained(model, failure)
+        if report.shapes.stopped and not report.mismatches[0].fix["known"]:
+            raise
+        return report
+    report = build_report(trace, model.name, model.args, None if step_amp else plan.card)
+    if report.shapes.problems:
+        from dl_depth.features.shapes.mending import mended
+
+        report = mended(model, report)
+    if plan.card and step_amp:  # only the estimates are under a step's autocast
+        report = with_estimates(report, find_routing(autocast_trace(model, step_amp)).trace, plan.card)
+    if report.forecast:
+        forecast = report.forecast._replace(amp=plan.amp)
+        report = report._replace(forecast=forecast if plan.step else forecast.of_samples(_samples(model)))
+    memory = report.memory._replace(
+        cache_bytes=round((report.memory.cache_bytes or 0) * model.loaded.cache_share) or None
+    )
+    return report._replace(
+        memory=memory, dtype=plan.dtype, lora=plan.lora, amp=model.amp, notes=list(dict.fromkeys(model.loaded.notes))
+    )
+
+
+def _samples(model: "OpenModel") -> int | None:
+    from dl_depth.engine.capture.batches import batch_axis
+    from dl_depth.engine.capture.devices import CPU
+
+    shape = next((item.shape for item in model.traces["forward"].input_specs), ())
+    if len(shape) < 2:
+        return None
+    axis = 0 if model.loaded.default_inputs else model.run(lambda build: batch_axis(model, build), model.name, CPU)
+    return None if axis is None else shape[axis]
+
+
+def with_passes(
+    report: Report, model: "OpenModel", plan: Plan, passes: Collection[str], found: BatchFit | None = None
+) -> Report:
+    """`found` is the largest value of the symbol in the inputs."""
+    if report.mismatches:
+        return report
+    if "behaviour" in passes:
+        from dl_depth.features.profile.passes.behaviour import with_behaviour
+
+        report = with_behaviour(report, model)
+    if "train_step" in passes and plan.step:
+        from dl_depth.features.train_step.estimating import estimate_step
+
+        step = estimate_step(model, plan.step, report, found)
+        report = report._replace(train_step=step)
+        if report.forecast and step.forecast and step.forecast.samples_per_second:  # the step has found the batch
+            report = report._replace(forecast=report.forecast.of_samples(step.batch))
+    if "decode" in passes:
+        from dl_depth.features.profile.passes.decoding import with_decoding
+
+        report = with_decoding(report, model, plan)
+    if "latency" in passes:
+        from dl_depth.features.hardware.latency import TimedPass, latencies
+
+        report = report._replace(latency=latencies([TimedPass(model, plan.threads)], plan.threads)[0])
+    if "verify" in passes:
+        from dl_depth.features.profile.passes.second_opinions import reconcile
+
+        report = report._replace(verification=reconcile(model))
+    if "gradients" in passes:
+        from dl_depth.features.gradients.measuring import Options, measure_gradients
+
+        report = report._replace(gradients=measure_gradients(model, Options()))
+    return report
+
+
+def saved_reports(plan: Plan, *, or_trained: bool = False) -> list[Report]:
+    """A report, or every model in training results. Each answers for the passes that it was saved with."""
+    if isinstance(plan.model, Report):
+        reports = [plan.model]
+    else:
+        data = read_json(path := Path(str(plan.model)).expanduser())
+        if or_trained and isinstance(data, dict) and "protocol" in data:
+            reports = parse_stored(TrainingResults, data, path, "training results").models
+        else:
+            reports = [parse_stored(Report, data, path, "a dldepth report")]
+    for saved in reports:
+        if plan.step and (not saved.train_step or plan.step not in (StepSettings(), saved.train_step.settings)):
+            raise DlDepthError(
+                f"The saved report of {saved.model} holds no such training step, and cannot be run again. "
+                "Save it with --train-step and the same settings, or pass the model itself."
+            )
+        if "decode" in plan.passes and not saved.decode:
+            raise DlDepthError(f"{saved.model} was saved without --decode. Save it with that, or pass the model.")
+    if not plan.label:
+        return reports
+    return [it._replace(model=f"{plan.label} {it.model}" if len(reports) > 1 else plan.label) for it in reports]

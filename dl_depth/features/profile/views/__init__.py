@@ -1,0 +1,1 @@
+"""A report as a document: its headline figures, tables and charts."""

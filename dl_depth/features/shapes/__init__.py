@@ -1,0 +1,1 @@
+"""Whether shapes fit, why not, and the fixes that make them."""

@@ -1,0 +1,55 @@
+"""What a remedy changes besides memory and compute, and what it needs of the training loop."""
+
+from dl_depth.engine.graph.trace import Phase
+from dl_depth.features.train_step.fit.mixing import uses_batch_statistics
+from dl_depth.features.train_step.masters import trained_dtype
+from dl_depth.features.train_step.memory import whole_gradient_bytes
+from dl_depth.features.train_step.recording import Recording
+from dl_depth.features.train_step.result import AMP_DTYPES, OPTIMIZERS
+from dl_depth.features.train_step.steps import Steps
+from dl_depth.features.train_step.turn import Turn
+from dl_depth.support.units import show_bytes
+
+
+def caveats_of(steps: Steps, turn: Turn, recording: Recording) -> list[str]:
+    """Returns a sentence for each side effect of going from the given step to this turn, which made this recording."""
+    given, settings = steps.turn.settings, turn.settings
+    caveats = []
+    if recording.batch != steps.first.batch:
+        settings = settings._replace(accumulate=max(settings.accumulate, 2))
+        caveats += _of_smaller_batches(recording)
+    if settings.checkpoint != given.checkpoint and uses_batch_statistics(recording.trace, Phase.RECOMPUTED):
+        caveats.append("Under --checkpoint, batch norm updates its running statistics twice a step.")
+    caveats += _of_precision(steps, turn)
+    if settings.optimizer != given.optimizer and OPTIMIZERS[settings.optimizer].is_8bit:
+        caveats.append("adamw-8bit is bitsandbytes' optimizer, and rounds its state.")
+    if settings.shards > given.shards:
+        caveats.append("With --shards, each GPU takes such a batch, so a step has more samples.")
+    if nbytes := whole_gradient_bytes(recording.trace, settings):
+        caveats.append(
+            f"Trainer and accelerate accumulate whole gradients, which take up to {show_bytes(nbytes)} more on each "
+            "GPU. There is room for them."
+        )
+    return caveats
+
+
+def _of_smaller_batches(recording: Recording) -> list[str]:
+    """Returns the ways in which accumulated gradients may differ from those of the whole batch."""
+    caveats = []
+    if uses_batch_statistics(recording.trace, Phase.FORWARD):
+        caveats.append("Under --accumulate, batch norm sees only the smaller batch.")
+    # The user's loss may not have been seen, and `where_samples_meet` does not know every way.
+    caveats.append("Do not accumulate if your loss compares samples, as a contrastive one does.")
+    return caveats
+
+
+def _of_precision(steps: Steps, turn: Turn) -> list[str]:
+    """Returns what training in 16 bits risks or needs."""
+    caveats = []
+    if turn.settings.amp == "float16" and not steps.turn.settings.amp:
+        caveats.append("--amp float16 needs a GradScaler.")
+    if turn.dtype and not turn.model.lora:  # adapters stay in float32
+        caveats.append(f"--dtype {turn.dtype} keeps no float32 master weights, so small updates are rounded away.")
+    elif trained_dtype(steps) in AMP_DTYPES:
+        caveats.append("No float32 master weights are counted: --dtype float32 with --amp adds them.")
+    return caveats

@@ -1,0 +1,112 @@
+"""The two passes of one iteration of the training loop, for a recorded step and a real one alike."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from dl_depth.engine.capture.autocast import amp_block
+from dl_depth.engine.capture.batches import batch_of, with_batch
+from dl_depth.engine.capture.containers import cast_floats, find_tensors
+from dl_depth.engine.capture.failures import PassFailed
+from dl_depth.engine.capture.open_model import Arguments, Build, OpenModel
+from dl_depth.engine.graph.shapes import Shape
+from dl_depth.engine.graph.trace import Phase
+from dl_depth.engine.operators import torch_private
+from dl_depth.features.train_step import losses
+from dl_depth.features.train_step.result import StepSettings
+
+
+@dataclass
+class Turn:
+    model: OpenModel
+    settings: StepSettings
+    dtype: str | None = None  # to cast the built model to, as --dtype would have
+    # What the first recording finds out.
+    axis: int = 0  # of the batch
+    labels: str | None = None  # their kind
+    draws_high: bool = True
+    has_drawn: bool = False  # the latest iteration may have chosen by chance
+
+    @property
+    def weight_dtype(self) -> str | None:
+        """FSDP's mixed precision gathers the weights in 16 bits, and needs no autocast."""
+        return (self.settings.shards > 1 and self.settings.amp) or self.dtype
+
+    def inputs(self, module: nn.Module, batch: int | None = None, given: Arguments | None = None) -> Arguments:
+        """With labels, at this batch. Unless the plain ones are `given`, it makes them."""
+        accepted, given = self.model.parameters_of(module), given or self.model.make_inputs(module, self.model.fills)
+        plain = cast_floats(given, getattr(torch, self.weight_dtype)) if self.weight_dtype else given
+
+        def scores() -> Shape:
+            if self.model.symbol_value is None:
+                return scores_of(self.model)
+            with torch.no_grad():
+                return tuple(find_tensors(self.model.forward(module, plain))[0].shape)
+
+        added = losses.labels_of(self.labels, module, accepted, plain, scores) if self.labels else {}
+        # A module that ran twice would add to the cache twice, so transformers turns it off too.
+        if self.settings.checkpoint and "use_cache" in accepted and losses.is_from_transformers(module):
+            added["use_cache"] = plain.kwargs.get("use_cache", False)
+        arguments = Arguments(plain.args, plain.kwargs | added)
+        return with_batch(arguments, batch, self.axis) if batch and batch != batch_of(given, self.axis) else arguments
+
+    def prepared(self, build: Build, batch: int | None) -> AbstractContextManager[Arguments]:
+        return self.model.prepared(build, lambda: self.inputs(build.module, batch), training=True, again=True)
+
+    def run(
+        self, module: nn.Module, arguments: Arguments, device: torch.device, enter: Callable[[Phase], Any] = bool
+    ) -> tuple[torch.Tensor, str]:
+        """Both passes. Returns the loss and its kind, and tells `enter` of each phase after the first."""
+        amp = None if self.weight_dtype == self.settings.amp else self.settings.amp
+        failing = f"{self.model.name} cannot take a training step. Its"
+        with amp_block(device, amp) if amp else nullcontext():
+            with self.model.blamed(f"{failing} forward pass", lambda error: self._remedy(error, False)):
+                output = self.model.call(module, arguments)
+            enter(Phase.LOSS)
+            loss, kind = losses.loss_of(output, module)
+            del output
+        if loss is None:
+            raise no_gradient(self.model.name, module)
+        enter(Phase.BACKWARD)
+        with self.model.blamed(f"{failing} backward pass", lambda error: self._remedy(error, True)):
+            torch_private.backward_with_modes(loss)
+        return loss, kind
+
+    def _remedy(self, error: BaseException, is_backward: bool) -> str:
+        text = str(error)
+        if "more than 1 value per channel" in text:
+            return "Batch norm cannot train on one sample. Give a batch of 2 or more with -i."
+        if "inplace" in text or "in-place" in text:
+            remedy = "Make that operation out of place, as with inplace=False, or x = x + y for x += y."
+            return remedy + (" A checkpointed module may not change its input." if self.settings.checkpoint else "")
+        if is_backward and self.settings.checkpoint:
+            return "A module must do the same when it is run again. Try another --checkpoint pattern."
+        if is_backward:
+            return "Detach what has no derivative, or freeze the layers before it."
+        if self.settings.amp and ("dtype" in text or "scalar type" in text or "Half" in text or "BFloat16" in text):
+            return "Try it without --amp."
+        return (
+            "If it needs targets in training mode, as a detector does, return them with the inputs from "
+            "--inputs-from FILE.py:FUNCTION."
+        )
+
+
+def scores_of(model: OpenModel) -> Shape:
+    """The shape of its first output in eval mode."""
+    forward = model.traces["forward"]
+    return forward.values[forward.outputs[0]].shape if forward.outputs else ()
+
+
+def no_gradient(name: str, module: nn.Module) -> PassFailed:
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        cause = "it has no trainable parameters. Unfreeze some with requires_grad_(True), or add adapters"
+    else:
+        cause = (
+            "no gradient reaches its parameters. Return scores or a loss in training mode, from before any argmax, "
+            "detach() or torch.no_grad()"
+        )
+    return PassFailed(f"{name} cannot take a training step: {cause}.")

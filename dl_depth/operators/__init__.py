@@ -1,3 +1,0 @@
-"""All that dldepth knows of each torch operator."""
-
-from dl_depth.operators import families as families  # importing them fills the registry

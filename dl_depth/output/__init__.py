@@ -1,0 +1,1 @@
+"""Results, the documents that views make of them, and the formats in which those are written."""

@@ -1,0 +1,41 @@
+"""What every command's result can do."""
+
+import json
+import re
+from typing import Any, ClassVar
+
+import msgspec
+
+from dl_depth.support.records import Record
+
+SCHEMA_VERSION = 1
+# Of the rules by which figures are worked out. 2 takes the receptive field of the widest output, and not of the last.
+RULES_VERSION = 2
+
+
+class Result(Record, frozen=True, kw_only=True):
+    """What a command returns. `to_dict()` is what it prints with --json."""
+
+    schema_version: int = SCHEMA_VERSION
+    view: ClassVar[str]  # the module whose `document_of` shows it, which is imported only when it is shown
+
+    def to_json(self) -> str:
+        try:
+            text = msgspec.json.format(msgspec.json.encode(self)).decode()
+        except UnicodeEncodeError:  # a file's name that is not UTF-8
+            text = json.dumps(msgspec.to_builtins(self), indent=2)
+        return (text if text.isascii() else re.sub(r"[^\0-\x7f]+", lambda it: json.dumps(it[0])[1:-1], text)) + "\n"
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(json.loads(self.to_json()))
+
+    def __repr__(self) -> str:
+        return self._shown_as("table")
+
+    def _repr_html_(self) -> str:
+        return self._shown_as("notebook")
+
+    def _shown_as(self, format: str) -> str:
+        from dl_depth.output.rendering import render
+
+        return render(self, format)

@@ -1,1 +1,0 @@
-"""All that is asked of an open model."""

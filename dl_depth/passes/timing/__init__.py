@@ -1,1 +1,0 @@
-"""Real passes against the clock."""

@@ -1,1 +1,0 @@
-"""What was asked: a model, its inputs, the passes to run and the limits to keep."""

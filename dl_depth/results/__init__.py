@@ -1,1 +1,0 @@
-"""Every result type, the metric table, and stored files."""
