@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from dl_depth.api.profiling import Args, Model
-from dl_depth.features.profile.behaviour import Checkpoint
+from dl_depth.features.checkpoints.result import Checkpoint
 from dl_depth.features.profile.plan import Plan
 from dl_depth.features.profile.profiling import checkpoint_of, examine
 from dl_depth.features.profile.report import Report

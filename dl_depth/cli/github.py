@@ -11,7 +11,8 @@ from dl_depth.output.rendering import render
 from dl_depth.output.result import Result
 
 if TYPE_CHECKING:
-    from dl_depth.features.comparing.result import Change, CheckResult
+    from dl_depth.features.diff.result import Change
+    from dl_depth.features.gate.result import CheckResult
     from dl_depth.features.profile.report import Violation
 
 _MOST_SUMMARY_BYTES = 500_000  # GitHub drops a step's summary past 1 MiB

@@ -14,9 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from dl_depth.engine.capture.attention import any_backend_on_cpu
 from dl_depth.engine.capture.patches import patched
+from dl_depth.engine.graph.card import RECENT, Hardware
 from dl_depth.engine.operators import torch_private
-from dl_depth.features.hardware.attention import RECENT
-from dl_depth.features.hardware.cards import Hardware
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.ownership import TORCH_FOLDER, is_own
 from dl_depth.support.units import show_bytes

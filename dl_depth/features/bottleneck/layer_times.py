@@ -18,7 +18,7 @@ from dl_depth.engine.operators import torch_private
 from dl_depth.engine.operators.registry import short_name
 from dl_depth.features.bottleneck.result import LayerTime, layer_time
 from dl_depth.features.hardware.latency import TimedPass, in_turns, summary
-from dl_depth.features.profile.report import Latency
+from dl_depth.features.hardware.measured import Latency
 
 _ROUND_MS, _MOST_REPEATS = 30, 10  # a quick pass is repeated within a round, since the first finds cold caches
 _MODULE, _PASS = "dldepth module ", "dldepth pass"

@@ -7,8 +7,8 @@ from dl_depth.engine.figures.blocks import Blocks
 from dl_depth.engine.graph.shapes import Input
 from dl_depth.features.bottleneck.rewrites import Rewrite
 from dl_depth.features.hardware.forecast import Forecast
+from dl_depth.features.hardware.measured import Latency
 from dl_depth.features.hardware.roofline import LayerRoofline, Roofline
-from dl_depth.features.profile.report import Latency
 from dl_depth.features.train_step.result import TrainStep
 from dl_depth.output.result import Result
 from dl_depth.support.records import Record, grouped

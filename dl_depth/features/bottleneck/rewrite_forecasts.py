@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 from dl_depth.engine.figures.layers import Layer
 from dl_depth.engine.figures.traffic import Cost, precision
+from dl_depth.engine.graph.card import Hardware
 from dl_depth.engine.graph.settings import Convolution, Settings
 from dl_depth.engine.graph.shapes import Shape
 from dl_depth.engine.graph.trace import Kind
 from dl_depth.features.bottleneck.reduction import Conv
 from dl_depth.features.bottleneck.result import RewriteTime
 from dl_depth.features.bottleneck.rewrites import Rewrite, designs_for, shapes_through
-from dl_depth.features.hardware.cards import Hardware
 from dl_depth.features.hardware.forecast import launch_ms, milliseconds_of
 from dl_depth.features.hardware.kernels import Operation, Tensor
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from dl_depth.features.bottleneck.result import TOLERANCE, Bottlenecks, LayerTime, RewriteTime, added_up
+from dl_depth.features.hardware.measured import conditions
 from dl_depth.features.hardware.view import milliseconds
-from dl_depth.features.profile.report import Latency
 from dl_depth.output.document import Block, Cell, Number, Table, Text, Tone, share_of
-from dl_depth.support.units import counted, show_figure
+from dl_depth.support.units import counted
 
 _HEADINGS = ["ms", "Time", "MACs", "G-MAC/s"]
 
@@ -53,12 +53,6 @@ def _folded(rows: list[LayerTime] | None, found: Bottlenecks) -> list[LayerTime]
 def _type_of(row: LayerTime) -> str:
     """A function's name says it already."""
     return "" if f":{row.type}" in row.name else row.type
-
-
-def conditions(latency: Latency) -> str:
-    threads = f", {counted(latency.threads, 'thread')}" if latency.device == "cpu" else ""
-    low, high = map(show_figure, latency.quartiles_ms)
-    return f"{latency.device}{threads}; median of {latency.runs}, quartiles {low} to {high} ms"
 
 
 def rewrite_time_blocks(found: Bottlenecks, names: Mapping[str, str]) -> list[Block]:

@@ -1,6 +1,6 @@
 """The list of built-in models."""
 
-from dl_depth.engine.loaders.specs.catalog import Catalog
+from dl_depth.features.catalog.listing import Catalog
 from dl_depth.output.document import Detail, Document, Table, Text
 
 

@@ -19,7 +19,7 @@ from dl_depth.engine.capture.snapshots import module_restored
 from dl_depth.engine.loaders.loading import open_model
 from dl_depth.features.checkpoints.keys import Keys, compare_keys, owner
 from dl_depth.features.checkpoints.reading import Saved, read_checkpoint
-from dl_depth.features.profile.behaviour import Checkpoint
+from dl_depth.features.checkpoints.result import Checkpoint
 from dl_depth.features.profile.plan import Plan
 from dl_depth.support.errors import DlDepthError
 

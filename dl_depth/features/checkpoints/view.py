@@ -6,7 +6,7 @@ import pprint
 from dl_depth.engine.graph.module_paths import ancestors
 from dl_depth.engine.graph.shapes import show_shape
 from dl_depth.features.checkpoints.keys import Keys, owner
-from dl_depth.features.profile.behaviour import Checkpoint
+from dl_depth.features.checkpoints.result import Checkpoint
 from dl_depth.output.document import Block, Code, Table, Text
 from dl_depth.support.errors import listed
 from dl_depth.support.records import grouped

@@ -3,8 +3,9 @@
 from typing import Any
 
 from dl_depth.features.checkpoints.view import verdict_blocks
+from dl_depth.features.comparing.charts import sweep_charts
 from dl_depth.features.comparing.result import Comparison
-from dl_depth.features.diff.view import change_blocks, metric_rows, violation_blocks
+from dl_depth.features.diff.view import change_blocks, metric_rows
 from dl_depth.features.hardware.roofline import Roofline
 from dl_depth.features.hardware.view import rooflines_of
 from dl_depth.features.profile.metrics import METRICS, measured_alike, totals_of
@@ -12,6 +13,7 @@ from dl_depth.features.profile.report import Report, Violation
 from dl_depth.features.profile.views import charts
 from dl_depth.features.profile.views.columns import decimals_for, headed_column
 from dl_depth.features.profile.views.headline import show_field
+from dl_depth.features.profile.views.violations import violation_blocks
 from dl_depth.features.profile.warnings import warnings_about
 from dl_depth.features.train_step.view import describe
 from dl_depth.features.training import view as training
@@ -38,7 +40,7 @@ def document_of(comparison: Comparison, _: Detail) -> Document:
     if comparison.limits and not comparison.violations and not comparison.failures:
         blocks.append(Text(f"Within the limits: {listed(comparison.limits)}.", "good"))
     blocks += _diagrams(comparison) if comparison.is_diff else []
-    blocks += charts.sweep_charts(comparison) or charts.for_reports(models)
+    blocks += sweep_charts(comparison) or charts.for_reports(models)
     count = len(models) + len(comparison.dropped) + len(comparison.failures)
     pair = " against ".join(report.model for report in comparison.pair[::-1])
     title = pair if comparison.is_diff else counted(count, "model")
@@ -50,7 +52,7 @@ def document_of(comparison: Comparison, _: Detail) -> Document:
 
 def _diagrams(comparison: Comparison) -> list[Block]:
     def draw(index: int) -> str:
-        from dl_depth.features.profile.diagram.svg import draw_changes
+        from dl_depth.features.comparing.charts import draw_changes
 
         return draw_changes(comparison.pair[index], comparison.changes, is_before=not index)
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from fractions import Fraction
 
-from dl_depth.features.comparing.result import Change
+from dl_depth.features.diff.result import Change
 from dl_depth.features.profile.limits import Limit
 from dl_depth.features.profile.metrics import Architecture, Metric, measured_alike
 from dl_depth.features.profile.report import Violation

@@ -8,7 +8,6 @@ from dl_depth.engine.figures.layers import Layer
 from dl_depth.engine.graph.module_paths import ancestors, common_module, is_within, outermost_outside
 from dl_depth.engine.graph.shapes import show_shape
 from dl_depth.engine.graph.trace import UNREGISTERED
-from dl_depth.features.comparing.result import Change
 from dl_depth.features.diff.depths import with_depths
 from dl_depth.features.diff.details import detail_changes
 from dl_depth.features.diff.edits import NEW, OLD, Edits
@@ -16,6 +15,7 @@ from dl_depth.features.diff.equivalence import comparable
 from dl_depth.features.diff.ordering import USUAL_SETTINGS, own_facts, plain_settings
 from dl_depth.features.diff.renames import find_renames
 from dl_depth.features.diff.resizing import only_adapts
+from dl_depth.features.diff.result import Change
 from dl_depth.features.profile.behaviour import TrainingPass
 from dl_depth.features.profile.metrics import Architecture
 from dl_depth.support.errors import listed

@@ -6,9 +6,9 @@ from collections import defaultdict
 from dl_depth.engine.figures.depth.paths import PathCount
 from dl_depth.engine.figures.layers import Layer
 from dl_depth.engine.graph.module_paths import common_module
-from dl_depth.features.comparing.result import Change
 from dl_depth.features.diff.edits import NEW, OLD, Edits
 from dl_depth.features.diff.ordering import Pair
+from dl_depth.features.diff.result import Change
 from dl_depth.features.profile.metrics import Architecture
 from dl_depth.support.errors import listed
 

@@ -9,8 +9,8 @@ from dl_depth.engine.figures.traits import NO_TRAITS, Output
 from dl_depth.engine.graph.constants import are_equal
 from dl_depth.engine.graph.module_paths import common_module
 from dl_depth.engine.graph.shapes import show_shape
-from dl_depth.features.comparing.result import Change
 from dl_depth.features.diff.edits import NEW, OLD, Edits
+from dl_depth.features.diff.result import Change
 from dl_depth.features.profile.metrics import Architecture
 from dl_depth.support.errors import listed
 from dl_depth.support.units import show_bytes

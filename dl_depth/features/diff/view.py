@@ -4,9 +4,8 @@ import re
 from collections.abc import Collection, Sequence
 
 from dl_depth.engine.graph.module_paths import common_module
-from dl_depth.features.comparing.result import Change
+from dl_depth.features.diff.result import Change
 from dl_depth.features.profile.metrics import METRICS, Metric, Totals, measured_alike
-from dl_depth.features.profile.report import Violation
 from dl_depth.output.document import Block, Cell, Number, PageOnly, Table, Text, Tone
 from dl_depth.support.errors import listed
 from dl_depth.support.records import grouped
@@ -83,7 +82,3 @@ def _table(groups: Sequence[Sequence[Change]], shown: int) -> Table:
     total: list[Cell] | None = ["Total", "", *shares(changes), ""] if len(rows) > 1 else None
     title = counted(len(changes), "change") + ", with shares of parameters, MACs and effective depth"
     return Table(["Edit", "Module", "Params", "MACs", "Depth", "Detail"], rows, total, title, tones)
-
-
-def violation_blocks(violations: Sequence[Violation], *, named: bool = False) -> list[Block]:
-    return [Text(f"{broken.model}: {broken.message}" if named else broken.message, "bad") for broken in violations]

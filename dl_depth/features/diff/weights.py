@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from dl_depth.features.checkpoints.keys import Keys, compare_keys
-from dl_depth.features.comparing.result import Change
+from dl_depth.features.diff.result import Change
 from dl_depth.features.profile.metrics import Architecture
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from dl_depth.features.comparing.result import CheckResult
 from dl_depth.features.gate.baseline import baseline_text
 from dl_depth.features.gate.config import Entry, read_config
 from dl_depth.features.gate.judging import Judge, Past
+from dl_depth.features.gate.result import CheckResult
 from dl_depth.features.gate.revision import profile_revision
 from dl_depth.features.profile.metrics import architecture_of
 from dl_depth.features.profile.plan import Plan

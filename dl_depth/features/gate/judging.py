@@ -4,12 +4,13 @@ import os
 from pathlib import Path
 from typing import TypeVar
 
-from dl_depth.features.comparing.result import Change, ModelCheck
 from dl_depth.features.comparing.violations import require_same_inputs, violations, with_field_of
 from dl_depth.features.diff.changes import diff
+from dl_depth.features.diff.result import Change
 from dl_depth.features.diff.weights import existing_weights
 from dl_depth.features.gate.baseline import read_baseline, read_to_replace
 from dl_depth.features.gate.config import Entry
+from dl_depth.features.gate.result import ModelCheck
 from dl_depth.features.gate.rules import any_change, broken_rules, doubtful_names, forbidden, lost_training, unloadable
 from dl_depth.features.profile.metrics import Architecture, architecture_of
 from dl_depth.features.profile.report import Report, Violation

@@ -11,8 +11,9 @@ from contextlib import suppress
 from pathlib import Path, PurePath, PureWindowsPath
 
 import dl_depth
+from dl_depth.engine.graph.card import Hardware
 from dl_depth.features.gate.config import Entry, read_config
-from dl_depth.features.hardware.cards import Hardware, is_calibration
+from dl_depth.features.hardware.cards import is_calibration
 from dl_depth.features.hardware.naming import parse_hardware
 from dl_depth.features.profile.metrics import Architecture
 from dl_depth.support.errors import DlDepthError, listed

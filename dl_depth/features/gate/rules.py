@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from dl_depth.features.checkpoints.keys import owner
-from dl_depth.features.comparing.result import Change
 from dl_depth.features.diff.details import is_cut_off, output_changes
+from dl_depth.features.diff.result import Change
 from dl_depth.features.diff.weights import silent_changes
 from dl_depth.features.profile.metrics import Architecture
 from dl_depth.features.profile.report import Report, Violation

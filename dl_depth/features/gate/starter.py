@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from dl_depth.features.comparing.result import CheckResult
 from dl_depth.features.gate.checking import check
+from dl_depth.features.gate.result import CheckResult
 from dl_depth.features.profile.plan import Plan
 from dl_depth.features.profile.profiling import examine
 from dl_depth.support.arguments import parse_value

@@ -3,9 +3,10 @@
 from typing import Any
 
 from dl_depth.features.checkpoints.view import checkpoint_blocks, verdict_blocks
-from dl_depth.features.comparing.result import CheckResult, ModelCheck
-from dl_depth.features.diff.view import change_blocks, metric_rows, violation_blocks
+from dl_depth.features.diff.view import change_blocks, metric_rows
+from dl_depth.features.gate.result import CheckResult, ModelCheck
 from dl_depth.features.profile.metrics import METRICS
+from dl_depth.features.profile.views.violations import violation_blocks
 from dl_depth.features.shapes.problem_view import problem_blocks
 from dl_depth.output.document import Block, Detail, Document, Table, Text
 from dl_depth.support.errors import listed

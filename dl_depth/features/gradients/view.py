@@ -2,8 +2,8 @@
 
 import math
 
+from dl_depth.features.gradients.charts import gradient_norms, path_lengths
 from dl_depth.features.gradients.result import GradientDepth, Gradients, LayerGradient
-from dl_depth.features.profile.views import charts
 from dl_depth.output import document as doc
 from dl_depth.support.errors import listed
 from dl_depth.support.units import counted, show_depth, show_power
@@ -32,7 +32,7 @@ def document_of(found: Gradients, detail: doc.Detail) -> doc.Document:
     if found.layers_skipped:
         skipped = f"This pass skipped {counted(found.layers_skipped, 'weight layer')}"
         blocks.append(doc.Text(f"{skipped}, and the depths are of the rest. --eval runs all.", "warning"))
-    blocks += [charts.gradient_norms({found.model: found}), charts.path_lengths(found.depth, depth)]
+    blocks += [gradient_norms({found.model: found}), path_lengths(found.depth, depth)]
     step = max((len(found.layers) - 1) / (_ROWS - 1), 1)
     ordered = sorted(found.layers, key=lambda layer: layer.depth)
     shown = ordered if detail.layers else [ordered[round(row * step)] for row in range(min(_ROWS, len(ordered)))]

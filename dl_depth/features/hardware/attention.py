@@ -3,8 +3,8 @@
 import functools
 
 from dl_depth.engine.graph.attention import USUAL_BACKENDS, AttentionCall
+from dl_depth.engine.graph.card import RECENT
 
-RECENT = 9.0  # the compute capability that is assumed where no card has one
 _VOLTA, _AMPERE = 7.0, 8.0
 _HALVES = ("float16", "bfloat16")
 _WIDEST_FLASH_HEAD = 256

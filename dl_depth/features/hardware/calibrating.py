@@ -12,11 +12,11 @@ from torch import nn
 from dl_depth.engine.capture import devices, isolation
 from dl_depth.engine.capture.forward import forward_trace
 from dl_depth.engine.figures.traffic import costs_of
+from dl_depth.engine.graph.card import ANY_DTYPE, Hardware
 from dl_depth.engine.graph.shapes import Input, Shape, dtype_name
 from dl_depth.engine.loaders.loading import open_model
 from dl_depth.engine.operators import torch_private
 from dl_depth.features.hardware.calibrations import KINDS, CalibrationFile
-from dl_depth.features.hardware.cards import ANY_DTYPE, Hardware
 from dl_depth.features.hardware.fitting import Measurement, Problem, Term
 from dl_depth.features.hardware.kernels import Kernel, kernels_of, operation_of
 from dl_depth.features.hardware.latency import milliseconds_of

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, create_model, field_validator
 
-from dl_depth.features.hardware.cards import Calibration, Hardware, parse_amount
+from dl_depth.engine.graph.card import Calibration, Hardware
+from dl_depth.features.hardware.cards import parse_amount
 from dl_depth.features.hardware.speeds import constants, forward_kind
 from dl_depth.support.files import read_yaml
 from dl_depth.support.validation import Section, checked, no_truth_value, validate

@@ -6,12 +6,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from dl_depth.engine.graph.card import ANY_DTYPE, Hardware
 from dl_depth.support.errors import DlDepthError, listed
 from dl_depth.support.files import packaged_yaml
-from dl_depth.support.records import Record
 from dl_depth.support.units import BYTES, count_of
 
-ANY_DTYPE = "any"
 _AMOUNT = re.compile(r"([0-9]*\.?[0-9]+(?:e[+-]?[0-9]+)?) *([a-z/]+)")
 _BYTES = {suffix: size for suffix, size in BYTES.suffixes.items() if suffix.endswith("b")}
 _RATES = count_of("flops", "flop/s", "flops/s", "ops").suffixes
@@ -21,36 +20,7 @@ _UNITS = {
     "memory": _BYTES,
 }
 _LARGEST = 1e24
-_USUAL_CLOCK = 1.7e9
 _BANDWIDTH_OF_AN_SM = 11e9  # about that of the cards in the data file
-
-
-class Calibration(Record, frozen=True):
-    launch_seconds: float  # that the host takes for an operator while the device works; 0 if they are one
-    kernel_seconds: float  # that each kernel takes beyond its work
-    speeds: dict[str, dict[str, tuple[float, float]]]  # by dtype and kind, its work and its bytes in a second
-
-
-class Hardware(Record, frozen=True):
-    name: str
-    flops_per_second: dict[str, int]  # dense, by dtype
-    bytes_per_second: int
-    memory_bytes: int  # as torch reports it
-    data_sheet: str | None = None
-    capability: float | None = None  # CUDA's compute capability
-    key: str | None = None  # in `accelerators.yaml`
-    sms: int | None = None  # None for a CPU
-    clock: float = _USUAL_CLOCK
-    cache_bytes: int = 0
-    calibration: Calibration | None = None
-
-    def rate_for(self, precision: str) -> str:
-        """Which of its rates applies."""
-        return next(name for name in (precision, "float32", ANY_DTYPE) if name in self.flops_per_second)
-
-    def slowdown_in_float32(self, precision: str) -> float:
-        """Of products that are cast up from this precision."""
-        return self.flops_per_second[self.rate_for(precision)] / self.flops_per_second[self.rate_for("float32")]
 
 
 @functools.cache  # a sweep asks again for each row

@@ -8,8 +8,8 @@ from itertools import compress
 from typing import NamedTuple
 
 from dl_depth.engine.figures.traffic import Cost
+from dl_depth.engine.graph.card import Hardware
 from dl_depth.engine.graph.trace import Kind, Phase, Trace
-from dl_depth.features.hardware.cards import Hardware
 from dl_depth.features.hardware.kernels import Operation, kernels_of, operation_of
 from dl_depth.features.hardware.speeds import calibrated_dtype, constants, seconds_of
 from dl_depth.support.records import Record

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from dl_depth.engine.figures.traffic import Cost, itemsize
 from dl_depth.engine.graph.attention import AttentionCall
+from dl_depth.engine.graph.card import Hardware
 from dl_depth.engine.graph.settings import Convolution, Mix, Settings, Sliding
 from dl_depth.engine.graph.shapes import Shape
 from dl_depth.engine.graph.trace import Kind, Node, Trace
 from dl_depth.features.hardware.attention import is_fused
-from dl_depth.features.hardware.cards import Hardware
 
 _TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (32, 128), (32, 32))
 _CHEAP_ACTIVATIONS = ("relu", "relu6", "hardtanh", "leaky_relu", "clamp")

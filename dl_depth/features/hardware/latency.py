@@ -11,7 +11,7 @@ import torch
 from dl_depth.engine.capture import devices, isolation
 from dl_depth.engine.capture.forward import forward_trace
 from dl_depth.engine.capture.open_model import OpenModel, bytes_to_run
-from dl_depth.features.profile.report import Latency
+from dl_depth.features.hardware.measured import Latency
 
 T = TypeVar("T")
 SECONDS = 2.0  # for each model

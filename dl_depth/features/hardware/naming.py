@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from dl_depth.features.hardware.cards import Hardware, accelerators, from_figures, is_calibration, names_of
+from dl_depth.engine.graph.card import Hardware
+from dl_depth.features.hardware.cards import accelerators, from_figures, is_calibration, names_of
 from dl_depth.support.errors import DlDepthError, did_you_mean, listed
 from dl_depth.support.files import bare_name
 

@@ -5,8 +5,9 @@ import operator
 
 from dl_depth.engine.figures.memory import live_bytes, peak_bytes, weight_bytes
 from dl_depth.engine.figures.traffic import itemsize
+from dl_depth.engine.graph.card import RECENT
 from dl_depth.engine.graph.trace import Kind, Node, Trace
-from dl_depth.features.hardware.attention import RECENT, is_fused
+from dl_depth.features.hardware.attention import is_fused
 from dl_depth.support.records import Record
 
 SMALLEST_CARD = 10**9  # bytes; a smaller size is a budget for tensors alone

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from dl_depth.engine.figures.layers import LayerTable
 from dl_depth.engine.figures.traffic import Cost, costs_of
+from dl_depth.engine.graph.card import Hardware
 from dl_depth.engine.graph.trace import Node, Phase, Trace
-from dl_depth.features.hardware.cards import Hardware
 from dl_depth.features.hardware.forecast import Forecast, forecast_of, times_of
 from dl_depth.features.hardware.needs import Needs, as_held, inference_needs
 from dl_depth.support.records import Record, grouped

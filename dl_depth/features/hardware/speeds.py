@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from dl_depth.features.hardware.cards import Hardware
+from dl_depth.engine.graph.card import Hardware
 from dl_depth.features.hardware.kernels import Kernel
 from dl_depth.support.files import packaged_yaml
 

@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from dl_depth.engine.graph.card import ANY_DTYPE
 from dl_depth.features.bottleneck.result import Bottlenecks
-from dl_depth.features.hardware.cards import ANY_DTYPE
+from dl_depth.features.hardware import verdicts
 from dl_depth.features.hardware.forecast import Forecast
 from dl_depth.features.hardware.needs import Needs
 from dl_depth.features.hardware.roofline import LayerRoofline, Roofline
@@ -100,9 +101,9 @@ def _facts(roofline: Roofline, step: TrainStep | None) -> Facts:
     if step and step.roofline is roofline:
         verdict = fit.step_verdict(needs, step, step.card_needs_with_masters)
     else:
-        verdict = fit.verdict(needs)
+        verdict = verdicts.verdict(needs)
     rows += [("Peak rates", ", ".join(peaks)), ("Fits", verdict)]
-    return Facts([*rows, ("Needs", fit.parts(needs))] if needs.context_bytes else rows)
+    return Facts([*rows, ("Needs", verdicts.parts(needs))] if needs.context_bytes else rows)
 
 
 def _rate(roofline: Roofline, name: str) -> str:

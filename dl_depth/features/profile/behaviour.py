@@ -3,7 +3,6 @@
 from dl_depth.engine.figures.backward import GradientRule
 from dl_depth.engine.figures.layers import Layer
 from dl_depth.engine.figures.traits import Output
-from dl_depth.features.checkpoints.keys import Keys
 from dl_depth.support.records import Record
 
 
@@ -22,15 +21,3 @@ class Behaviour(Record, frozen=True):
     training: TrainingPass | None
     can_train: bool | None  # None if finding out would take more than this machine has
     error: str | None = None  # why there is no training pass
-
-
-class Checkpoint(Record, frozen=True):
-    """Whether a file of weights would load."""
-
-    file: str
-    keys: Keys
-    loading: str  # Python that gives its state dict
-    prefix: str | None = None  # on all of its keys, and not on the model's
-    args: dict[str, str] = {}  # with which the model fits the file better
-    mended: bool = False  # with those and the renaming, it would load
-    renamed: dict[str, str] | None = None  # as in `keys`, but for the model that is built with those arguments

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from dl_depth.engine.graph.card import Hardware
 from dl_depth.engine.graph.shapes import dtype_name
 from dl_depth.engine.loaders.symbols import symbols_in
-from dl_depth.features.hardware.cards import Hardware, is_calibration
+from dl_depth.features.hardware.cards import is_calibration
 from dl_depth.features.hardware.naming import parse_hardware
 from dl_depth.features.profile.limits import Limit, parse_bytes, parse_limits
 from dl_depth.features.profile.metrics import METRICS, Metric

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dl_depth.engine.figures.experts import find_routing
-from dl_depth.features.profile.behaviour import Checkpoint
+from dl_depth.features.checkpoints.result import Checkpoint
 from dl_depth.features.profile.plan import Plan
 from dl_depth.features.profile.report import Report
 from dl_depth.features.profile.reporting import build_report, with_estimates

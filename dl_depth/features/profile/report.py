@@ -12,12 +12,16 @@ from dl_depth.engine.figures.layers import Layer, Ties
 from dl_depth.engine.figures.receptive_field.fields import ReceptiveField
 from dl_depth.engine.figures.traits import Output
 from dl_depth.engine.graph.shapes import Input
-from dl_depth.features.gradients.result import Gradients, Training
+from dl_depth.features.checkpoints.result import Checkpoint
+from dl_depth.features.gradients.result import Gradients
 from dl_depth.features.hardware.forecast import Forecast
+from dl_depth.features.hardware.measured import Latency
 from dl_depth.features.hardware.needs import Needs
 from dl_depth.features.hardware.roofline import Roofline
-from dl_depth.features.profile.behaviour import Behaviour, Checkpoint
-from dl_depth.features.shapes.merges import Merge, Problem, explain_each, fix_lines
+from dl_depth.features.profile.behaviour import Behaviour
+from dl_depth.features.profile.training_runs import Training
+from dl_depth.features.shapes.merges import Problem, explain_each, fix_lines
+from dl_depth.features.shapes.result import Shapes
 from dl_depth.features.train_step.result import TrainStep
 from dl_depth.output.result import Result
 from dl_depth.support.errors import DlDepthError
@@ -65,22 +69,6 @@ class Module(Record, frozen=True):
 
     type: str
     output_shape: list[int] | None
-
-
-class Shapes(Record, frozen=True):
-    ok: bool
-    merges: list[Merge]
-    problems: list[Problem]
-    stopped: str | None = None  # an error after a mismatch, past which nothing was checked
-
-
-class Latency(Record, frozen=True):
-    device: str
-    runs: int
-    median_ms: float
-    quartiles_ms: list[float]
-    min_ms: float
-    threads: int
 
 
 class Difference(Record, frozen=True):

@@ -9,13 +9,14 @@ from dl_depth.engine.figures.elementwise import count_elementwise
 from dl_depth.engine.figures.language import cache_bytes, count_tokens
 from dl_depth.engine.figures.layers import WEIGHT_KINDS, LayerTable
 from dl_depth.engine.figures.masks import unmasked_macs
+from dl_depth.engine.graph.card import Hardware
 from dl_depth.engine.graph.module_paths import ancestors, outermost_outside
 from dl_depth.engine.graph.settings import Mix
 from dl_depth.engine.graph.trace import UNREGISTERED, Node, Parameter, Trace
-from dl_depth.features.hardware.cards import Hardware
 from dl_depth.features.hardware.roofline import estimates_of
-from dl_depth.features.profile.report import Macs, Memory, Module, Params, Report, Shapes
+from dl_depth.features.profile.report import Macs, Memory, Module, Params, Report
 from dl_depth.features.shapes.merges import MergeFinder
+from dl_depth.features.shapes.result import Shapes
 from dl_depth.output.result import RULES_VERSION
 
 

@@ -1,12 +1,19 @@
 """The result of `shapecheck`."""
 
 from dl_depth.engine.graph.shapes import Input
-from dl_depth.features.profile.behaviour import Checkpoint
+from dl_depth.features.checkpoints.result import Checkpoint
 from dl_depth.features.shapes.merges import Merge, Problem
 from dl_depth.features.shapes.pairs import Axis
 from dl_depth.features.shapes.sizes import ValidSizes
 from dl_depth.output.result import Result
 from dl_depth.support.records import Record
+
+
+class Shapes(Record, frozen=True):
+    ok: bool
+    merges: list[Merge]
+    problems: list[Problem]
+    stopped: str | None = None  # an error after a mismatch, past which nothing was checked
 
 
 class SizeCheck(Record, frozen=True):

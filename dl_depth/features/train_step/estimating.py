@@ -8,9 +8,9 @@ from itertools import accumulate
 from dl_depth.engine.capture.devices import CPU
 from dl_depth.engine.capture.open_model import Build, OpenModel
 from dl_depth.engine.figures.traffic import Cost, costs_of
+from dl_depth.engine.graph.card import Hardware
 from dl_depth.engine.graph.shapes import is_tokens
 from dl_depth.engine.graph.trace import Node, Phase, Trace
-from dl_depth.features.hardware.cards import Hardware
 from dl_depth.features.hardware.forecast import Forecast
 from dl_depth.features.hardware.roofline import Roofline, estimates_of
 from dl_depth.features.profile.report import Report

@@ -18,8 +18,9 @@ from dl_depth.engine.graph.trace import Trace
 from dl_depth.engine.operators import torch_private
 from dl_depth.features.gradients import weights
 from dl_depth.features.gradients.measuring import Batch, probe, with_images
-from dl_depth.features.gradients.result import Epoch, Run, Setup
+from dl_depth.features.gradients.result import Setup
 from dl_depth.features.profile.protocol import Protocol
+from dl_depth.features.profile.training_runs import Epoch, Run
 from dl_depth.features.training.images import ImageData, Images, augmented, image_size, normalised
 from dl_depth.features.training.run_folder import RunFiles
 from dl_depth.support.errors import DlDepthError

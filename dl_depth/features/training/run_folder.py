@@ -19,9 +19,9 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from dl_depth.features.gradients.result import Run, Training
 from dl_depth.features.profile.report import Report
 from dl_depth.features.profile.training_results import TrainingResults
+from dl_depth.features.profile.training_runs import Run, Training
 from dl_depth.features.training.fingerprint import first_difference
 from dl_depth.output.result import Result
 from dl_depth.output.stored import load_stored

@@ -17,12 +17,12 @@ from dl_depth.engine.graph.shapes import show_shape
 from dl_depth.engine.graph.trace import Trace
 from dl_depth.engine.loaders.inputs import Fit
 from dl_depth.engine.loaders.loading import open_model
-from dl_depth.features.gradients.result import Epoch, Run, Training
 from dl_depth.features.profile.plan import Plan
 from dl_depth.features.profile.protocol import Protocol
 from dl_depth.features.profile.report import Report
 from dl_depth.features.profile.reporting import build_report
 from dl_depth.features.profile.training_results import DataSummary, TrainingResults
+from dl_depth.features.profile.training_runs import Epoch, Run, Training
 from dl_depth.features.training import ranks as torchrun
 from dl_depth.features.training.fingerprint import fingerprint
 from dl_depth.features.training.images import ImageData, check_images, find_data, image_size

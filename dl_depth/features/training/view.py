@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from dl_depth.features.gradients.result import Run, Training
 from dl_depth.features.profile.metrics import METRICS, totals_of
 from dl_depth.features.profile.report import Report
 from dl_depth.features.profile.training_results import TrainingResults
+from dl_depth.features.profile.training_runs import Run, Training
 from dl_depth.features.profile.views import charts
 from dl_depth.features.profile.views.columns import headed_column
 from dl_depth.output.document import Block, Cell, Detail, Document, Number, Table, Text

@@ -3,25 +3,11 @@
 import re
 from pathlib import Path
 
-from dl_depth.output.result import Result
 from dl_depth.support.errors import DlDepthError, did_you_mean
-from dl_depth.support.files import bare_name, packaged_yaml
-from dl_depth.support.records import Record
+from dl_depth.support.files import bare_name
 
 SPEC_SUFFIXES = (".yaml", ".yml")
 _FOLDER = Path(__file__).with_name("builtin")
-
-
-class Builtin(Record, frozen=True):
-    name: str
-    input: str
-    description: str
-
-
-class Catalog(Result, frozen=True, kw_only=True):
-    models: list[Builtin]
-
-    view = "dl_depth.features.catalog.view"
 
 
 def builtin_files() -> dict[str, Path]:
@@ -43,8 +29,3 @@ def find_builtin(name: str, hint: str = "") -> Path:
     raise DlDepthError(
         f"There is no built-in model named {name!r}.{did_you_mean(name, files)} `dldepth models` lists them.{hint}"
     )
-
-
-def list_builtins() -> Catalog:
-    specs = {name: packaged_yaml(file) for name, file in builtin_files().items()}
-    return Catalog(models=[Builtin(name, spec["input"], spec["description"]) for name, spec in specs.items()])

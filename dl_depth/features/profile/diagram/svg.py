@@ -1,10 +1,8 @@
 """The block diagram as SVG, coloured by the page's style sheet."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from dl_depth.engine.graph.module_paths import is_within
-from dl_depth.features.comparing.result import Change
 from dl_depth.features.profile.diagram.boxes import Box
 from dl_depth.features.profile.diagram.folding import Frame, diagram_of
 from dl_depth.features.profile.diagram.layout import Panel, panels
@@ -24,16 +22,6 @@ def draw(report: Report, depth: int | None = None, marks: Mapping[str, str] | No
     figures = [_Drawing(panel, number, len(parts)).svg() for number, panel in enumerate(parts, 1)]
     notes = [element("p", f"{diagram.left_out:,} later boxes are left out.")] if diagram.left_out else []
     return element("div", *figures, *notes, class_="panels")
-
-
-def draw_changes(report: Report, changes: Sequence[Change], *, is_before: bool) -> Markup:
-    if is_before:
-        return draw(report, marks={name: "removed" for change in changes for name in change.removed_layers})
-    marks = {name: "added" if change.kind == "added" else "changed" for change in changes for name in change.layers}
-    for change in changes:
-        if change.kind == "rewired" and change.module and not change.layers:  # what it lost is not here to mark
-            marks.update((layer.name, "changed") for layer in report.layers if is_within(layer.module, change.module))
-    return draw(report, marks=marks)
 
 
 def _fitted(text: str, letters: int) -> str:

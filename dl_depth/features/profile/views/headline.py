@@ -6,7 +6,7 @@ from dl_depth.engine.figures.depth.paths import Depth
 from dl_depth.engine.figures.layers import WEIGHT_KINDS
 from dl_depth.engine.figures.receptive_field.fields import ReceptiveField
 from dl_depth.engine.graph.shapes import show_shape
-from dl_depth.features.bottleneck.timing_view import conditions
+from dl_depth.features.hardware.measured import conditions
 from dl_depth.features.profile.report import Report
 from dl_depth.features.shapes.problem_view import verdict
 from dl_depth.output.document import Facts, Histogram, Text

@@ -7,18 +7,19 @@ from typing import Any
 from dl_depth.engine.figures.layers import Layer
 from dl_depth.engine.figures.receptive_field.fields import ReceptiveField
 from dl_depth.engine.graph.shapes import show_shape
-from dl_depth.features.diff.view import violation_blocks
+from dl_depth.features.gradients.charts import path_lengths
 from dl_depth.features.hardware.view import forecast_blocks, parts_of, roofline_blocks, show_forecast, with_roofline
 from dl_depth.features.profile import stages
 from dl_depth.features.profile.report import Opinion, Report
 from dl_depth.features.profile.stages import Stage
 from dl_depth.features.profile.views import charts
 from dl_depth.features.profile.views.columns import with_totals
+from dl_depth.features.profile.views.fit import fit_blocks
 from dl_depth.features.profile.views.headline import facts, show_field
 from dl_depth.features.profile.views.summary import summary
+from dl_depth.features.profile.views.violations import violation_blocks
 from dl_depth.features.profile.warnings import warnings_about
 from dl_depth.features.shapes.problem_view import last_layers, problem_blocks
-from dl_depth.features.train_step.fit_view import fit_blocks
 from dl_depth.features.train_step.view import peak_parts, step_blocks
 from dl_depth.output import document as doc
 from dl_depth.support.records import grouped
@@ -52,7 +53,7 @@ def document_of(report: Report, detail: doc.Detail) -> doc.Document:
     blocks += [_opinion(opinion) for opinion in report.verification or ()]
     blocks[:0] = violation_blocks(report.violations or ()) + problem_blocks(report.shapes.problems)
     blocks += [doc.Text("Within the limits.", "good")] if report.violations == [] else []
-    blocks += [charts.path_lengths(report.depth), *charts.for_reports([report])]
+    blocks += [path_lengths(report.depth), *charts.for_reports([report])]
     blocks.append(doc.PageOnly(lambda: _layer_table(report)))
     records = (lambda: _stage_records(report, shown)) if detail.depth else (lambda: _records(report))
     return doc.Document(title(report), blocks, lambda: with_totals(records(), report))

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from dl_depth.features.hardware.attention import RECENT
+from dl_depth.engine.graph.card import RECENT
 from dl_depth.features.hardware.needs import SLACK, needs_within
 from dl_depth.features.train_step.fit.caveats import caveats_of
 from dl_depth.features.train_step.memory import resident_of, weights_of, whole_gradient_bytes

@@ -1,0 +1,26 @@
+"""One change between two models."""
+
+from dl_depth.support.records import Record
+
+
+class Change(Record, frozen=True):
+    """`kind` is added, removed, changed, renamed or rewired. `module` is the new path, unless it was removed."""
+
+    kind: str
+    module: str
+    detail: str
+    params: int = 0
+    macs: int = 0
+    nominal_depth: int | None = 0
+    effective_depth: float | None = 0.0
+    previous_module: str | None = None
+    layers: tuple[str, ...] = ()  # of the second model
+    removed_layers: tuple[str, ...] = ()  # of the first
+    source: str | None = None
+    loses_shortcut: bool = False  # and keeps the layers that it went around
+    in_training: bool = False  # eval mode does not show it
+    only_of_input: bool = False  # the model was given another size, and is as it was
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.macs

@@ -1,0 +1,10 @@
+"""The limits that a model breaks."""
+
+from collections.abc import Sequence
+
+from dl_depth.features.profile.report import Violation
+from dl_depth.output.document import Block, Text
+
+
+def violation_blocks(violations: Sequence[Violation], *, named: bool = False) -> list[Block]:
+    return [Text(f"{broken.model}: {broken.message}" if named else broken.message, "bad") for broken in violations]
