@@ -28,9 +28,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import dl_depth
+from dl_depth.engine.capture.request import ModelRequest
 from dl_depth.engine.loaders.loading import open_model
 from dl_depth.engine.loaders.specs.catalog import builtin_files
-from dl_depth.features.profile.plan import Plan
 
 TARGETS = {"named": 0.99, "fixed": 0.95, "alone": 0.95}
 TRIES = 4  # places for one kind of mistake in one model, until one breaks it
@@ -206,7 +206,7 @@ def build(name, seed):
         return model, (getattr(model, "length", 7),)
     if name in SEQUENCE_MODELS:
         return SEQUENCE_MODELS[name]().eval(), (9, 12)
-    with open_model(Plan(name)) as subject:
+    with open_model(ModelRequest(name)) as subject:
         # RegNet computes its widths with tensors, so it cannot be built on the meta device.
         with torch.device("cpu" if "regnet" in name else torch.get_default_device()):
             model = subject.loaded.build()

@@ -46,7 +46,9 @@ def gradients(
     from dl_depth.features.training.images import find_data
 
     images = find_data(data) if data else None
-    with open_model(plan, Fit(len(images.classes) if images and not weights else None, batch=how.batch_for)) as opened:
+    with open_model(
+        plan.request, Fit(len(images.classes) if images and not weights else None, batch=how.batch_for)
+    ) as opened:
         return measure_gradients(opened, how, images and functools.partial(images.batch_for, opened.name), progress)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from dl_depth.api.profiling import Args, Model
 from dl_depth.features.checkpoints.result import Checkpoint
 from dl_depth.features.profile.plan import Plan
-from dl_depth.features.profile.profiling import checkpoint_of, examine
+from dl_depth.features.profile.profiling import checkpoint_of, examine, report_despite_errors
 from dl_depth.features.profile.report import Report
 from dl_depth.features.shapes.merges import split_allowed
 from dl_depth.features.shapes.result import Ran, ShapeCheck, SizeCheck
@@ -36,15 +36,16 @@ def shapecheck(
     if plan.is_saved:
         return _result(examine(plan), allow, [])
     wanted = None if sizes is None else parse_sizes(sizes)
+    from dl_depth.engine.capture.failures import PassFailed
     from dl_depth.engine.loaders.loading import open_model
-    from dl_depth.features.shapes.checking import PassFailed, report_despite_errors, valid_sizes
+    from dl_depth.features.shapes.checking import valid_sizes
 
-    with open_model(plan) as opened:
+    with open_model(plan.request) as opened:
         has_input = plan.inputs is not None or plan.inputs_from or opened.loaded.default_inputs
         first = report_despite_errors(opened) if has_input or wanted or plan.weights is None else None
         valid = None
         if first and wanted is None:
-            valid = valid_sizes(opened, first, split_allowed(first.shapes.problems, allow)[0])
+            valid = valid_sizes(opened, first.inputs, first.layers, split_allowed(first.shapes.problems, allow)[0])
     checkpoint = checkpoint_of(plan)
     if first is None:  # loading needs no input
         is_loading = bool(checkpoint and not checkpoint.keys.count)
@@ -54,7 +55,7 @@ def shapecheck(
     checks, reports = [], []
     for sized in (resized(first.inputs, size) for size in wanted):
         try:
-            with open_model(replace(plan, inputs=sized)) as opened:
+            with open_model(replace(plan.request, inputs=sized)) as opened:
                 reports.append(first if sized == first.inputs else report_despite_errors(opened))
         except PassFailed as failure:
             checks.append(SizeCheck(sized, False, [], str(failure)))

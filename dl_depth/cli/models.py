@@ -7,6 +7,7 @@ import typer
 from dl_depth.cli import options
 from dl_depth.cli.printing import Printer, format_for
 from dl_depth.engine.loaders.specs import catalog
+from dl_depth.features.catalog.listing import list_builtins
 from dl_depth.support.errors import DlDepthError
 
 
@@ -22,7 +23,7 @@ def models(
 ) -> None:
     """List the built-in models, or print one's spec."""
     if name is None:
-        Printer(format_for(format, json, output), output, force=force).show(catalog.list_builtins())
+        Printer(format_for(format, json, output), output, force=force).show(list_builtins())
     elif json or format or (output and output.suffix.lower() not in ("", *catalog.SPEC_SUFFIXES)):
         raise DlDepthError("A spec is printed as YAML. Leave the format out, and name its file NAME.yaml.")
     else:

@@ -32,6 +32,7 @@ from dl_depth.engine.capture.lora import add_adapters
 from dl_depth.engine.capture.module_calls import shape_of
 from dl_depth.engine.capture.patches import patched
 from dl_depth.engine.capture.recorder import Recorder
+from dl_depth.engine.capture.request import ModelRequest
 from dl_depth.engine.capture.skipping import deferral
 from dl_depth.engine.capture.skipping.runners import NeedsRealRun, RealRunner, SkippingRunner
 from dl_depth.engine.capture.skipping.storages import TooLarge
@@ -42,7 +43,6 @@ from dl_depth.engine.graph.constants import Constant
 from dl_depth.engine.graph.shapes import Input, dtype_name
 from dl_depth.engine.graph.trace import UNREGISTERED, Trace
 from dl_depth.engine.operators import torch_private
-from dl_depth.features.profile.plan import Plan
 from dl_depth.support.arguments import FORWARD, for_forward
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.interpreter import collector_paused, replaced
@@ -65,7 +65,7 @@ class Build(NamedTuple):
 @dataclass
 class OpenModel:
     loaded: Loaded
-    plan: InitVar[Plan]
+    request: InitVar[ModelRequest]
     args: dict[str, Any]
     make_inputs: Callable[..., Arguments]  # given the module, its `Fills`, and perhaps a `Fit`
     reimport: Callable[[], None]
@@ -85,13 +85,17 @@ class OpenModel:
     skipped_weight_bytes: int = 0
     _is_used: bool = False
 
-    def __post_init__(self, plan: Plan) -> None:
-        self.name, self.lora, self.earlier_paths = plan.label or self.loaded.name, plan.lora, plan.earlier_paths
-        self.card = plan.card  # what the CPU stands for
-        self.capability = plan.card.capability if plan.card else None
-        self.amp = plan.inference_amp  # the autocast that its forward passes run under
-        self.is_fitting = plan.fit is not None  # so its passes may be far too large to compute
-        self.is_compared = plan.behaviour  # so the forward pass reads its constants
+    def __post_init__(self, request: ModelRequest) -> None:
+        self.name, self.lora, self.earlier_paths = (
+            request.label or self.loaded.name,
+            request.lora,
+            request.earlier_paths,
+        )
+        self.card = request.card  # what the CPU stands for
+        self.capability = request.card.capability if request.card else None
+        self.amp = request.amp  # the autocast that its forward passes run under
+        self.is_fitting = request.is_fitting  # so its passes may be far too large to compute
+        self.is_compared = request.is_compared  # so the forward pass reads its constants
         self.sources = SourceFinder(self.loaded.file)
         self.is_borrowed = self.loaded.borrowed and not (self.dtype or self.lora)  # one that is changed is a copy
 

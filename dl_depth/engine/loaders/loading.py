@@ -13,13 +13,13 @@ from dl_depth.engine.capture.containers import Arguments
 from dl_depth.engine.capture.integers import Fills
 from dl_depth.engine.capture.loaded import Loaded
 from dl_depth.engine.capture.open_model import SEED, OpenModel
+from dl_depth.engine.capture.request import ModelRequest
 from dl_depth.engine.graph.shapes import Input
 from dl_depth.engine.loaders import objects, user_code
 from dl_depth.engine.loaders.context import Context
 from dl_depth.engine.loaders.inputs import Fit, as_arguments, make_tensors, read_inputs, with_defaults
 from dl_depth.engine.loaders.kinds import LOADERS
 from dl_depth.engine.loaders.symbols import with_symbol
-from dl_depth.features.profile.plan import Plan
 from dl_depth.support.arguments import FORWARD, for_forward
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.interpreter import replaced
@@ -29,28 +29,30 @@ _AS_GIVEN = Fit()
 
 
 @contextmanager
-def open_model(plan: Plan, fit: Fit = _AS_GIVEN) -> Iterator[OpenModel]:
+def open_model(request: ModelRequest, fit: Fit = _AS_GIVEN) -> Iterator[OpenModel]:
     """While the context lasts, the user's code is importable, libraries are quiet, and global state is on loan."""
 
     def given_at(value: int | None) -> Arguments:
-        return read_inputs(with_symbol(plan.inputs, plan.symbol, value or 1) if plan.symbol else plan.inputs)
+        return read_inputs(
+            with_symbol(request.inputs, request.symbol, value or 1) if request.symbol else request.inputs
+        )
 
-    given, values, inputs_from = given_at(None), for_forward(plan.args or {}), plan.inputs_from
-    args = {key: value for key, value in (plan.args or {}).items() if key not in values}
+    given, values, inputs_from = given_at(None), for_forward(request.args or {}), request.inputs_from
+    args = {key: value for key, value in (request.args or {}).items() if key not in values}
     for key in (key for key in given.kwargs if FORWARD + key in values):
         raise DlDepthError(f"{key} is given both as an input and as --arg {FORWARD}{key}. Keep one.")
-    dtype = getattr(torch, plan.dtype) if plan.dtype else None
+    dtype = getattr(torch, request.dtype) if request.dtype else None
     has_inputs = bool(given.args or given.kwargs)
     if has_inputs and inputs_from:
         raise DlDepthError("Give the inputs with either -i or --inputs-from, not both.")
-    device = None if plan.device is None else devices.parse_device(plan.device)
+    device = None if request.device is None else devices.parse_device(request.device)
     with isolation.sandbox(device), autocast.noting_blocks(), ExitStack() as stack:
-        stack.enter_context(replaced(devices.Redirection, "card", plan.card))
+        stack.enter_context(replaced(devices.Redirection, "card", request.card))
         imports = stack.enter_context(user_code.Imports())
         isolation.seed_everything(SEED)
         with devices.Redirection(devices.CPU).applied():
-            positional = list(plan.positional)
-            loaded = _load(plan.model, Context(args, fit, stack, imports, positional, plan.swept))
+            positional = list(request.positional)
+            loaded = _load(request.model, Context(args, fit, stack, imports, positional, request.swept))
             if positional:
                 raise DlDepthError(f"{loaded.name} takes its arguments by name, as in {loaded.name}(num_classes=10).")
             if inputs_from:
@@ -73,7 +75,7 @@ def open_model(plan: Plan, fit: Fit = _AS_GIVEN) -> Iterator[OpenModel]:
             return make_tensors(containers.cast_floats(wanted, dtype), module, fills)
 
         makes_up_inputs = not inputs_from and (_has_shapes(given) or not has_inputs)
-        model = OpenModel(loaded, plan, args | values, make_inputs, imports.renew, makes_up_inputs, dtype, device)
+        model = OpenModel(loaded, request, args | values, make_inputs, imports.renew, makes_up_inputs, dtype, device)
         with model.within_memory(model.name):
             yield model
 

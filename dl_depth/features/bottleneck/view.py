@@ -8,8 +8,9 @@ from operator import attrgetter
 from dl_depth.features.bottleneck.result import Bottlenecks, LayerCost
 from dl_depth.features.bottleneck.rewrites import Rewrite
 from dl_depth.features.bottleneck.timing_view import rewrite_time_blocks, time_blocks, with_times
-from dl_depth.features.hardware.view import forecast_blocks, roofline_blocks, with_roofline
+from dl_depth.features.hardware.view import with_roofline
 from dl_depth.features.profile.views.columns import with_totals
+from dl_depth.features.profile.views.estimates import forecast_blocks, roofline_blocks
 from dl_depth.features.profile.warnings import step_warnings
 from dl_depth.output.document import Bar, Block, Cell, Detail, Document, Number, Table, Text, exact, share_of, size
 from dl_depth.support.errors import listed
@@ -41,7 +42,7 @@ def document_of(found: Bottlenecks, _: Detail) -> Document:
         return [Table([what, "Type", heading, "Share", ""], rows, title=title)] if rows else []
 
     blocks: list[Block] = [Text(_where_it_sits(found), "heading"), *time_blocks(found)]
-    blocks += forecast_blocks(found) + roofline_blocks(found, found.top)
+    blocks += forecast_blocks(found) + roofline_blocks(found, found.top, found.by_repeats)
     if found.uncounted:
         blocks.append(Text(f"The MACs are a lower bound: no rule counts {listed(found.uncounted)}.", "warning"))
     if step := found.train_step:

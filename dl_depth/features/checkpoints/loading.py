@@ -14,13 +14,13 @@ from torch.nn.parameter import is_lazy
 from dl_depth.engine.capture.constants import state_of
 from dl_depth.engine.capture.interception import Interceptor
 from dl_depth.engine.capture.open_model import Build, OpenModel
+from dl_depth.engine.capture.request import ModelRequest
 from dl_depth.engine.capture.skipping.runners import NeedsRealRun
 from dl_depth.engine.capture.snapshots import module_restored
 from dl_depth.engine.loaders.loading import open_model
 from dl_depth.features.checkpoints.keys import Keys, compare_keys, owner
 from dl_depth.features.checkpoints.reading import Saved, read_checkpoint
 from dl_depth.features.checkpoints.result import Checkpoint
-from dl_depth.features.profile.plan import Plan
 from dl_depth.support.errors import DlDepthError
 
 _MOST_TRIALS = 24
@@ -33,10 +33,10 @@ class _Trial(NamedTuple):
     settings: dict[str, Any]  # the numbers and switches that the model may have been built from
 
 
-def try_checkpoint(plan: Plan) -> Checkpoint:
-    """Returns how the plan's checkpoint differs from its model, and the arguments that mend that."""
-    saved = read_checkpoint(Path(plan.weights).expanduser(), shapes_only=True)
-    first = best = _try(plan, saved)
+def try_checkpoint(request: ModelRequest, file: str | Path) -> Checkpoint:
+    """Returns how a checkpoint differs from the model, and the arguments that mend that."""
+    saved = read_checkpoint(Path(file).expanduser(), shapes_only=True)
+    first = best = _try(request, saved)
     args: dict[str, Any] = {}
     loading_more = set()  # the arguments with which more of the file is used
     tried: list[dict[str, Any]] = []
@@ -46,7 +46,7 @@ def try_checkpoint(plan: Plan) -> Checkpoint:
             if guess not in tried and len(tried) < _MOST_TRIALS:
                 tried.append(guess)
                 with suppress(DlDepthError):
-                    trial = _try(replace(plan, args=dict(plan.args or {}) | guess), saved)
+                    trial = _try(replace(request, args=dict(request.args or {}) | guess), saved)
                     if _misfit(trial.keys) < _misfit(best.keys):
                         if _misfit(trial.keys._replace(missing=[])) < _misfit(best.keys._replace(missing=[])):
                             loading_more.add(name)
@@ -58,7 +58,7 @@ def try_checkpoint(plan: Plan) -> Checkpoint:
     # Short of a whole fix, an argument that only takes weights out of the model may drop ones that were renamed.
     shown = {name: repr(value) for name, value in args.items() if is_mended or name in loading_more}
     renamed = best.keys.renamed if shown else None
-    return Checkpoint(str(plan.weights), first.keys, saved.loading, first.saved.prefix, shown, is_mended, renamed)
+    return Checkpoint(str(file), first.keys, saved.loading, first.saved.prefix, shown, is_mended, renamed)
 
 
 def _misfit(keys: Keys) -> int:
@@ -67,8 +67,8 @@ def _misfit(keys: Keys) -> int:
     return axes + 2 * (len(keys.missing) + len(keys.unexpected))
 
 
-def _try(plan: Plan, saved: Saved) -> _Trial:
-    with open_model(plan) as model:
+def _try(request: ModelRequest, saved: Saved) -> _Trial:
+    with open_model(request) as model:
         with suppress(NeedsRealRun):
             return model.with_build(lambda build: _load(model, build, saved))
         return model.with_build(lambda build: _load(model, build, saved), real=True)

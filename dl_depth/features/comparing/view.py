@@ -7,11 +7,11 @@ from dl_depth.features.comparing.charts import sweep_charts
 from dl_depth.features.comparing.result import Comparison
 from dl_depth.features.diff.view import change_blocks, metric_rows
 from dl_depth.features.hardware.roofline import Roofline
-from dl_depth.features.hardware.view import rooflines_of
 from dl_depth.features.profile.metrics import METRICS, measured_alike, totals_of
 from dl_depth.features.profile.report import Report, Violation
 from dl_depth.features.profile.views import charts
 from dl_depth.features.profile.views.columns import decimals_for, headed_column
+from dl_depth.features.profile.views.estimates import rooflines_of
 from dl_depth.features.profile.views.headline import show_field
 from dl_depth.features.profile.views.violations import violation_blocks
 from dl_depth.features.profile.warnings import warnings_about

@@ -11,6 +11,7 @@ from torch import nn
 
 from dl_depth.engine.capture import devices, isolation
 from dl_depth.engine.capture.forward import forward_trace
+from dl_depth.engine.capture.request import ModelRequest
 from dl_depth.engine.figures.traffic import costs_of
 from dl_depth.engine.graph.card import ANY_DTYPE, Hardware
 from dl_depth.engine.graph.shapes import Input, Shape, dtype_name
@@ -22,7 +23,6 @@ from dl_depth.features.hardware.kernels import Kernel, kernels_of, operation_of
 from dl_depth.features.hardware.latency import milliseconds_of
 from dl_depth.features.hardware.probes import Probe, probes
 from dl_depth.features.hardware.speeds import constants
-from dl_depth.features.profile.plan import Plan
 from dl_depth.support.progress import Progress
 from dl_depth.support.units import counted
 
@@ -65,7 +65,7 @@ def _launch_us(device: torch.device) -> float:
 
 def _kernels(call: Probe, shape: Shape, dtype: torch.dtype, shell: Hardware) -> list[Kernel]:
     """As a forecast would have them."""
-    with open_model(Plan(call, [str(Input(shape, dtype_name(dtype)))])) as model:
+    with open_model(ModelRequest(call, [str(Input(shape, dtype_name(dtype)))])) as model:
         trace = forward_trace(model)
     operations = (operation_of(trace, *pair) for pair in zip(trace.nodes, costs_of(trace), strict=True))
     return [kernel for operation in operations for kernel in kernels_of(operation, shell)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from dl_depth.engine.capture.request import ModelRequest
 from dl_depth.engine.graph.card import Hardware
 from dl_depth.engine.graph.shapes import dtype_name
 from dl_depth.engine.loaders.symbols import symbols_in
@@ -145,6 +146,28 @@ class Plan(Options):
         wanted = [it for it in METRICS.values() if it.needs in passes and (self.card or not it.needs_card)]
         wanted += [METRICS["forecast"]] if self.card and not any(metric.needs_card for metric in chosen) else []
         return [metric.name for metric in wanted]
+
+    @property
+    def request(self) -> ModelRequest:
+        """The part of this plan that says how to open the model."""
+        return ModelRequest(
+            model=self.model,
+            inputs=self.inputs,
+            args=self.args,
+            positional=self.positional,
+            swept=self.swept,
+            inputs_from=self.inputs_from,
+            symbol=self.symbol,
+            label=self.label,
+            device=self.device,
+            dtype=self.dtype,
+            lora=self.lora,
+            card=self.card,
+            amp=self.inference_amp,
+            is_fitting=self.fit is not None,
+            is_compared=self.behaviour,
+            earlier_paths=self.earlier_paths,
+        )
 
     @property
     def inference_amp(self) -> str | None:

@@ -19,6 +19,7 @@ from dl_depth.support.interpreter import collector_paused, release_free_memory
 from dl_depth.support.progress import ONE_AT_A_TIME
 
 if TYPE_CHECKING:
+    from dl_depth.engine.capture.failures import PassFailed
     from dl_depth.engine.capture.open_model import OpenModel
 
 _WORTH_RELEASING = 2**30  # bytes of tensors in its passes
@@ -67,7 +68,7 @@ def checkpoint_of(plan: Plan) -> Checkpoint | None:
         return None
     from dl_depth.features.checkpoints.loading import try_checkpoint
 
-    return try_checkpoint(plan)
+    return try_checkpoint(plan.request, plan.weights)
 
 
 @contextmanager
@@ -75,7 +76,7 @@ def opened(plan: Plan) -> Iterator["OpenModel"]:
     with ONE_AT_A_TIME, collector_paused():  # imports and a trace make millions of objects, and no garbage
         from dl_depth.engine.loaders.loading import open_model
 
-        with open_model(plan) as model:
+        with open_model(plan.request) as model:
             yield model
         if sum(it.nbytes for trace in model.traces.values() for it in trace.allocations) > _WORTH_RELEASING:
             release_free_memory()
@@ -87,17 +88,13 @@ def forward_report(model: "OpenModel", plan: Plan) -> Report:
     try:
         trace, step_amp = forward_trace(model, on_device=True), plan.step.amp if plan.step else None
     except PassFailed as failure:
-        from dl_depth.features.shapes.mending import explained
-
-        report = explained(model, failure)
+        report = _report_of_failure(model, failure, training=False)
         if report.shapes.stopped and not report.mismatches[0].fix["known"]:
             raise
         return report
     report = build_report(trace, model.name, model.args, None if step_amp else plan.card)
     if report.shapes.problems:
-        from dl_depth.features.shapes.mending import mended
-
-        report = mended(model, report)
+        report = _with_fixes(report, model, training=False)
     if plan.card and step_amp:  # only the estimates are under a step's autocast
         report = with_estimates(report, find_routing(autocast_trace(model, step_amp)).trace, plan.card)
     if report.forecast:
@@ -109,6 +106,32 @@ def forward_report(model: "OpenModel", plan: Plan) -> Report:
     return report._replace(
         memory=memory, dtype=plan.dtype, lora=plan.lora, amp=model.amp, notes=list(dict.fromkeys(model.loaded.notes))
     )
+
+
+def report_despite_errors(model: "OpenModel") -> Report:
+    """Returns a report with the shape problems of eval mode and of training mode, even if they end the pass."""
+    from dl_depth.engine.capture.forward import PassFailed, forward_trace
+
+    try:
+        trace = forward_trace(model, on_device=True)
+    except PassFailed as failure:
+        return _report_of_failure(model, failure, training=True)
+    return _with_fixes(build_report(trace, model.name, {}), model, training=True)
+
+
+def _report_of_failure(model: "OpenModel", failure: "PassFailed", *, training: bool) -> Report:
+    """Returns a report of the model as if each mismatch had been fixed. Raises any other failure."""
+    from dl_depth.features.shapes.mending import explain_failure
+
+    found = explain_failure(model, failure, training=training)
+    return build_report(found.trace, model.name, model.args)._replace(shapes=found.shapes, notes=list(found.notes))
+
+
+def _with_fixes(report: Report, model: "OpenModel", *, training: bool) -> Report:
+    from dl_depth.features.shapes.mending import Findings, add_fixes
+
+    found = add_fixes(model, Findings(model.traces["forward"], report.shapes), training=training)
+    return report._replace(shapes=found.shapes, notes=list(found.notes))
 
 
 def _samples(model: "OpenModel") -> int | None:
@@ -135,7 +158,7 @@ def with_passes(
     if "train_step" in passes and plan.step:
         from dl_depth.features.train_step.estimating import estimate_step
 
-        step = estimate_step(model, plan.step, report, found)
+        step = estimate_step(model, plan.step, report.layers, report.blocks, found)
         report = report._replace(train_step=step)
         if report.forecast and step.forecast and step.forecast.samples_per_second:  # the step has found the batch
             report = report._replace(forecast=report.forecast.of_samples(step.batch))

@@ -1,4 +1,4 @@
-"""The passes of `shapecheck`: one whose failure is a finding, and the search for input sizes that work."""
+"""Runs a model on other sizes of input, to find those that work."""
 
 import math
 import re
@@ -9,19 +9,15 @@ from typing import Any
 import torch
 
 from dl_depth.engine.capture import containers
-from dl_depth.engine.capture.failures import PassFailed
-from dl_depth.engine.capture.forward import forward_trace
 from dl_depth.engine.capture.interception import Interceptor
 from dl_depth.engine.capture.open_model import Build, OpenModel
 from dl_depth.engine.capture.skipping.deferral import NoWeights
 from dl_depth.engine.capture.skipping.runners import IndexOutOfTable, NeedsRealRun
 from dl_depth.engine.capture.skipping.storages import TooLarge
+from dl_depth.engine.figures.layers import Layer
 from dl_depth.engine.graph.shapes import Input, Shape
 from dl_depth.engine.graph.trace import Kind
 from dl_depth.engine.operators.invocation import Invocation
-from dl_depth.features.profile.report import Report
-from dl_depth.features.profile.reporting import build_report
-from dl_depth.features.shapes.mending import explained, mended
 from dl_depth.features.shapes.merges import Problem
 from dl_depth.features.shapes.repair.mismatches import RESHAPES, target_of
 from dl_depth.features.shapes.sizes import Outcome, ValidSizes, resized, search_axes
@@ -31,23 +27,15 @@ _MOST_HINTS = 4
 _FAILURES = (DlDepthError, NeedsRealRun, TooLarge, NoWeights, MemoryError)
 
 
-def report_despite_errors(model: OpenModel) -> Report:
-    """Of the passes in eval mode and in training mode."""
-    try:
-        trace = forward_trace(model, on_device=True)
-    except PassFailed as failure:
-        return explained(model, failure, training=True)
-    return mended(model, build_report(trace, model.name, {}), training=True)
-
-
-def valid_sizes(model: OpenModel, report: Report, problems: list[Problem]) -> ValidSizes | None:
+def valid_sizes(
+    model: OpenModel, inputs: list[Input], layers: list[Layer], problems: list[Problem]
+) -> ValidSizes | None:
     """None unless another size cures every problem. Nothing is recorded, so a trial costs little."""
-    inputs = report.inputs
     if not problems or not inputs or not all(it.depends_on_size for it in problems):
         return None
     if training := any(problem.in_training for problem in problems):  # where a norm needs two samples
         inputs = [it._replace(shape=(2, *it.shape[1:])) if it.shape[:1] == (1,) else it for it in inputs]
-    fields = (layer.receptive_field for layer in report.layers if layer.receptive_field)
+    fields = (layer.receptive_field for layer in layers if layer.receptive_field)
     strides = {int(stride) for field in fields for stride in field.stride or () if stride == int(stride) > 0}
 
     def find(build: Build) -> ValidSizes | None:

@@ -15,16 +15,16 @@ from dl_depth.engine.capture.integers import spread_fills
 from dl_depth.engine.capture.open_model import Build, OpenModel
 from dl_depth.engine.capture.recorder import Recorder
 from dl_depth.engine.capture.skipping.runners import NeedsRealRun
+from dl_depth.engine.figures.counts import Counts
 from dl_depth.engine.figures.depth.topology import Topology
 from dl_depth.engine.figures.layers import LayerTable
 from dl_depth.engine.graph.faults import Edit, Failure, Fault, Fix, Place
 from dl_depth.engine.graph.trace import Kind, Trace
-from dl_depth.features.profile.report import Report
-from dl_depth.features.profile.reporting import build_report
 from dl_depth.features.shapes.merges import MergeFinder, Problem
 from dl_depth.features.shapes.repair import divisors
 from dl_depth.features.shapes.repair.diagnosis import Diagnoser
 from dl_depth.features.shapes.repair.editing import EditFails
+from dl_depth.features.shapes.result import Shapes
 from dl_depth.features.train_step.losses import LABEL_NAMES
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.interpreter import replaced
@@ -50,36 +50,50 @@ class Attempt(NamedTuple):
     after: Run
 
 
-def mended(model: OpenModel, report: Report | None, *, training: bool = False) -> Report:
-    """With a fix for each problem, and with `training` the problems of that mode too. A failed pass has no report."""
-    found = report
+class Findings(NamedTuple):
+    """What is known of a model's shapes."""
+
+    trace: Trace  # of its pass in eval mode; if that fails, as it runs once each mismatch is fixed
+    shapes: Shapes
+    notes: tuple[str, ...] = ()  # on what was not checked
+
+    def with_problems(self, problems: list[Problem], stopped: str | None) -> "Findings":
+        return self._replace(shapes=self.shapes._replace(ok=not problems, problems=problems, stopped=stopped))
+
+
+def add_fixes(model: OpenModel, known: Findings | None, *, training: bool = False) -> Findings:
+    """Returns the findings with a fix for each problem, and with `training` the problems of that mode too.
+
+    Nothing is `known` of a pass that failed.
+    """
+    found = known
 
     def work(build: Build) -> None:
         nonlocal found
-        mender = _Mender(model, build)
-        found = report if report and not report.shapes.problems else mender.in_eval_mode(report)
-        found = mender.in_training_mode(found) if training else found
+        mender, found = _Mender(model, build), known
+        if known is None or known.shapes.problems:
+            found = mender.in_eval_mode(known)
+        if training and found:
+            found = mender.in_training_mode(found)
 
     try:
         model.run(work, f"Checking {model.name}")
     except DlDepthError as error:
         if found is None:
             raise
-        found = found._replace(notes=[f"Training mode was not checked. {error}"]) if training else found
-    return cast(Report, found)
+        if training:
+            found = found._replace(notes=(f"Training mode was not checked. {error}",))
+    return cast(Findings, found)
 
 
-def explained(model: OpenModel, failure: PassFailed, *, training: bool = False) -> Report:
-    """A report of the model as if each mismatch had been fixed. Any other failure is raised."""
+def explain_failure(model: OpenModel, failure: PassFailed, *, training: bool = False) -> Findings:
+    """Returns the mismatches that made a pass fail, with their fixes. Raises the failure if it has another cause."""
     trace = failure.trace or Recorder(torch.nn.Module(), model.sources).finish([])
     with suppress(DlDepthError), divisors.nearest_taken(model.sources), replaced(model, "traces", {"forward": trace}):
-        if (report := mended(model, None, training=training)).mismatches:
-            return report
+        found = add_fixes(model, None, training=training)
+        if any(problem.kind == "mismatch" for problem in found.shapes.problems):
+            return found
     raise failure
-
-
-def _with_problems(report: Report, problems: list[Problem], stopped: str | None) -> Report:
-    return report._replace(shapes=report.shapes._replace(ok=not problems, problems=problems, stopped=stopped))
 
 
 class _Mender:
@@ -90,23 +104,23 @@ class _Mender:
         self._training, self._fills, self._runs = False, model.fills, 0
         self._batching: Batching = lambda arguments: arguments
 
-    def in_eval_mode(self, report: Report | None = None) -> Report:
-        first = self._run((), repairs=not report)
-        if report and first.trace.failure and self._build.runner.skips:  # it has run, so skipping broke it
+    def in_eval_mode(self, findings: Findings | None = None) -> Findings:
+        first = self._run((), repairs=not findings)
+        if findings and first.trace.failure and self._build.runner.skips:  # it has run, so skipping broke it
             raise NeedsRealRun
         problems, last = self._mend(first)
         if first.trace.failures and all(problem.kind != "mismatch" for problem in problems):
             problems[0] = problems[0]._replace(kind="mismatch")  # it runs itself, but a later operator fails by it
-        report = report or build_report(first.trace, self._model.name, self._model.args)
+        findings = findings or Findings(first.trace, Shapes(False, MergeFinder(Counts(first.trace).table).merges, []))
         failed = {it.place[:2] for it in first.trace.failures}  # those ran only as they were mended
-        merges = [merge for merge in report.shapes.merges if (merge.module, merge.source) not in failed]
-        report = report._replace(shapes=report.shapes._replace(merges=merges))
-        return _with_problems(report, problems, last.trace.failure)
+        merges = [merge for merge in findings.shapes.merges if (merge.module, merge.source) not in failed]
+        findings = findings._replace(shapes=findings.shapes._replace(merges=merges))
+        return findings.with_problems(problems, last.trace.failure)
 
-    def in_training_mode(self, report: Report) -> Report:
+    def in_training_mode(self, findings: Findings) -> Findings:
         """The first run repairs nothing, because a model may catch its own shape errors."""
-        if report.shapes.stopped:
-            return report
+        if findings.shapes.stopped:
+            return findings
         # Tokens may be labels too, so they are spread over their table, unless the model cannot take that.
         self._training, self._fills = True, spread_fills(self._trace) | self._fills
         run = self._run((), repairs=False)
@@ -114,11 +128,11 @@ class _Mender:
             self._fills = self._model.fills
             run = self._run((), repairs=False)
         found, last = self._mend(self._run(()) if run.trace.failure else run)
-        problems = [*report.shapes.problems, *(it._replace(in_training=True) for it in found)]
+        problems = [*findings.shapes.problems, *(it._replace(in_training=True) for it in found)]
         if last.trace.failure and not (found and not found[-1].fix["known"]):
             note = f"In training mode it was checked only up to an error. {last.trace.failure.splitlines()[0]}"
-            return _with_problems(report, problems, None)._replace(notes=[note])
-        return _with_problems(report, problems, last.trace.failure)._replace(notes=self._unchecked_loss())
+            return findings.with_problems(problems, None)._replace(notes=(note,))
+        return findings.with_problems(problems, last.trace.failure)._replace(notes=tuple(self._unchecked_loss()))
 
     def _unchecked_loss(self) -> list[str]:
         """A guess at the labels' shape could be the only mistake, so none are made up."""

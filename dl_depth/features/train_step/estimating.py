@@ -7,13 +7,14 @@ from itertools import accumulate
 
 from dl_depth.engine.capture.devices import CPU
 from dl_depth.engine.capture.open_model import Build, OpenModel
+from dl_depth.engine.figures.blocks import Blocks
+from dl_depth.engine.figures.layers import Layer
 from dl_depth.engine.figures.traffic import Cost, costs_of
 from dl_depth.engine.graph.card import Hardware
 from dl_depth.engine.graph.shapes import is_tokens
 from dl_depth.engine.graph.trace import Node, Phase, Trace
 from dl_depth.features.hardware.forecast import Forecast
 from dl_depth.features.hardware.roofline import Roofline, estimates_of
-from dl_depth.features.profile.report import Report
 from dl_depth.features.train_step.fit.mixing import where_samples_meet
 from dl_depth.features.train_step.fit.remedies import find_remedies
 from dl_depth.features.train_step.fit.search import largest_batch
@@ -27,10 +28,14 @@ from dl_depth.features.train_step.turn import Turn
 from dl_depth.support.records import grouped
 
 
-def estimate_step(model: OpenModel, settings: StepSettings, report: Report, found: BatchFit | None = None) -> TrainStep:
-    """`report` is that of the model's forward pass in eval mode. `found` is the largest value of a symbol."""
+def estimate_step(
+    model: OpenModel, settings: StepSettings, layers: list[Layer], blocks: Blocks, found: BatchFit | None = None
+) -> TrainStep:
+    """`layers` and `blocks` are those of the pass in eval mode. `found` is the largest value of a symbol."""
     turn = Turn(model, settings)
-    step = model.run(lambda build: _estimate(turn, build, report, found), f"A training step of {model.name}", CPU)
+    step = model.run(
+        lambda build: _estimate(turn, build, layers, blocks, found), f"A training step of {model.name}", CPU
+    )
     if model.device is None:
         return step
     from dl_depth.features.train_step.real_step import measure_step
@@ -38,8 +43,8 @@ def estimate_step(model: OpenModel, settings: StepSettings, report: Report, foun
     return step._replace(measured=measure_step(turn, model.device, step.memory.peak_bytes))
 
 
-def _estimate(turn: Turn, build: Build, report: Report, fit: BatchFit | None) -> TrainStep:
-    steps, settings = Steps(turn, build, report.blocks), turn.settings
+def _estimate(turn: Turn, build: Build, layers: list[Layer], blocks: Blocks, fit: BatchFit | None) -> TrainStep:
+    steps, settings = Steps(turn, build, blocks), turn.settings
     step, timeline = steps.first, steps.first_timeline
     trace = turn.model.traces["train_step"] = step.trace
     tokens = next((math.prod(item.shape) for item in trace.input_specs[:1] if is_tokens(item)), None) or None
@@ -62,7 +67,7 @@ def _estimate(turn: Turn, build: Build, report: Report, fit: BatchFit | None) ->
         batch=step.batch,
         tokens=tokens,
         macs=_macs_of(trace, step.batch, tokens, settings.accumulate),
-        memory=timeline.summary(report.layers),
+        memory=timeline.summary(layers),
         checkpointed=step.checkpointed,
         without_gradient=[own.name for own, weight in pairs if own.trainable and not weight.gradient],
         differs_on_cpu=step.differs_on_cpu,

@@ -73,7 +73,7 @@ class Study:
     @contextmanager
     def _opened(self, index: int, data: ImageData) -> Iterator[tuple[OpenModel, Trace]]:
         fit = Fit(len(data.classes), self.protocol.size)
-        with open_model(self.plans[index], fit) as model:
+        with open_model(self.plans[index].request, fit) as model:
             yield model, forward_trace(model)
 
     def _profiles(self, data: ImageData) -> tuple[list[Report], list[dict[str, str]]]:

@@ -9,8 +9,8 @@ from torch._subclasses import FakeTensorMode
 
 import dl_depth
 from dl_depth.engine.capture import devices, isolation
+from dl_depth.engine.capture.request import ModelRequest
 from dl_depth.engine.loaders.loading import open_model
-from dl_depth.features.profile.plan import Plan
 from dl_depth.features.training.loop import prefer_repeatable_kernels
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -42,7 +42,11 @@ def fake_gpu(monkeypatch):
 
 
 def test_a_plain_attribute_goes_to_the_gpu_that_was_asked_for(write, fake_gpu):
-    with open_model(Plan(str(write("net.py", NAMES_A_GPU)), ["1x4"])) as subject, fake_gpu, subject.running_on(GPU):
+    with (
+        open_model(ModelRequest(str(write("net.py", NAMES_A_GPU)), ["1x4"])) as subject,
+        fake_gpu,
+        subject.running_on(GPU),
+    ):
         subject.reimport()
         model = subject.loaded.build()
     assert (model.scale.device, model.offset.device) == (GPU, GPU)
@@ -67,7 +71,7 @@ def test_a_module_on_a_gpu_runs_there_within_that_gpus_memory(fake_gpu):
     with fake_gpu:
         model = nn.Module()
         model.weight = nn.Parameter(torch.empty(4, 4, device=GPU))
-    with open_model(Plan(model, ["1x4"])) as subject:
+    with open_model(ModelRequest(model, ["1x4"])) as subject:
         runner = subject.with_build(lambda build: build.runner)
     assert (runner.device, runner.budget, runner.skips) == (GPU, 10**9, False)
 

@@ -4,9 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from dl_depth.features.bottleneck.result import Bottlenecks
 from dl_depth.features.profile.metrics import METRICS, Metric, Totals
-from dl_depth.features.profile.report import Report
+from dl_depth.features.profile.views.estimates import Estimated
 from dl_depth.output.document import Cell, Number
 from dl_depth.support.units import BYTES, PARAMS, TIME, prefix_for
 
@@ -59,7 +58,7 @@ def headed_column(name: str, totals: Sequence[Totals]) -> tuple[str, list[Cell]]
     return with_unit if unit else heading, cells
 
 
-def with_totals(records: list[dict[str, Any]], result: Report | Bottlenecks) -> list[dict[str, Any]]:
+def with_totals(records: list[dict[str, Any]], result: Estimated) -> list[dict[str, Any]]:
     """A CSV has only rows, so what was measured of the whole model is repeated in each, in columns named `model_*`."""
     totals: dict[str, Any] = {}
     if latency := result.latency:

@@ -8,12 +8,13 @@ from dl_depth.engine.figures.layers import Layer
 from dl_depth.engine.figures.receptive_field.fields import ReceptiveField
 from dl_depth.engine.graph.shapes import show_shape
 from dl_depth.features.gradients.charts import path_lengths
-from dl_depth.features.hardware.view import forecast_blocks, parts_of, roofline_blocks, show_forecast, with_roofline
+from dl_depth.features.hardware.view import show_forecast, with_roofline
 from dl_depth.features.profile import stages
 from dl_depth.features.profile.report import Opinion, Report
 from dl_depth.features.profile.stages import Stage
 from dl_depth.features.profile.views import charts
 from dl_depth.features.profile.views.columns import with_totals
+from dl_depth.features.profile.views.estimates import forecast_blocks, parts_of, roofline_blocks
 from dl_depth.features.profile.views.fit import fit_blocks
 from dl_depth.features.profile.views.headline import facts, show_field
 from dl_depth.features.profile.views.summary import summary

@@ -1,0 +1,29 @@
+"""What the engine must know to open a model. This file needs no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dl_depth.engine.graph.card import Hardware
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    """Which model to open, with which arguments, and on which inputs. A `Plan` makes one from the user's options."""
+
+    model: Any  # a MODEL string without its label, arguments or inputs; or a module, its class or its factory
+    inputs: Any = None
+    args: Mapping[str, Any] | None = None
+    positional: tuple[Any, ...] = ()  # arguments without names
+    swept: tuple[str, ...] = ()  # the arguments that a sweep has set
+    inputs_from: str | None = None
+    symbol: str | None = None  # in the shapes of the inputs, for --fit to vary
+    label: str | None = None  # shown in place of the model's name
+    device: str | None = None  # where the user wants it run for real
+    dtype: str | None = None  # what the model is cast to
+    lora: int | None = None  # the rank of the adapters that it gets
+    card: Hardware | None = None  # what the CPU stands for
+    amp: str | None = None  # the autocast that its forward passes run under
+    is_fitting: bool = False  # so its passes may be far too large to compute
+    is_compared: bool = False  # so the forward pass reads its constants
+    earlier_paths: bool = False  # as in `Trace`
