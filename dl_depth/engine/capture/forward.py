@@ -61,7 +61,6 @@ def record_call(
 
     Those end with what `effects` gives, which is called with the module's result.
     """
-    recorder.earlier_paths = model.earlier_paths
     held = HeldTensors(module, recorder)
     try:
         with held.noting_assignments():

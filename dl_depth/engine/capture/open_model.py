@@ -86,11 +86,7 @@ class OpenModel:
     _is_used: bool = False
 
     def __post_init__(self, request: ModelRequest) -> None:
-        self.name, self.lora, self.earlier_paths = (
-            request.label or self.loaded.name,
-            request.lora,
-            request.earlier_paths,
-        )
+        self.name, self.lora = request.label or self.loaded.name, request.lora
         self.card = request.card  # what the CPU stands for
         self.capability = request.card.capability if request.card else None
         self.amp = request.amp  # the autocast that its forward passes run under

@@ -59,7 +59,6 @@ class Recorder:
         self.values: list[Value] = []
         self.nodes: list[Node] = []
         self.called_as = ""
-        self.earlier_paths = False
         self.has_read_numbers = False  # Python has seen more of the data than a truth value
         self._allocations: list[list[Any]] = []  # the fields of each, while they may still change
         self._parameters: list[trace.Parameter] = []
@@ -111,7 +110,6 @@ class Recorder:
             masks=self.masks,
             zeros=frozenset(self._lineages.zeros),
             read=frozenset(self._lineages.read),
-            earlier_paths=self.earlier_paths,
         )
 
     def value_of(self, tensor: torch.Tensor) -> Value:
@@ -235,7 +233,7 @@ class Recorder:
         selectors = self._numbers_of(work.selectors) if work.selectors else ()
         extras = self._numbers_of(work.extras) if work.extras else ()
         carriers, lineage = self._lineages.through(kind, inputs, selectors, extras)
-        if is_zero := not self.earlier_paths and self._lineages.gives_zeros(call, inputs):
+        if is_zero := self._lineages.gives_zeros(call, inputs):
             carriers, lineage = (), Lineage(origins=lineage.origins)
         if self._freed:
             self._note_freed()

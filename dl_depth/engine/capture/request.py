@@ -26,4 +26,3 @@ class ModelRequest:
     amp: str | None = None  # the autocast that its forward passes run under
     is_fitting: bool = False  # so its passes may be far too large to compute
     is_compared: bool = False  # so the forward pass reads its constants
-    earlier_paths: bool = False  # as in `Trace`

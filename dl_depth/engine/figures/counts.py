@@ -25,7 +25,7 @@ class Counts:
     @cached_property
     def _live(self) -> tuple[int, int] | tuple[None, None]:
         """Unknown for a pass that stopped early, or that returns no tensor."""
-        return _find_live(self.trace) if self.trace.outputs and not self.trace.earlier_paths else (None, None)
+        return _find_live(self.trace) if self.trace.outputs else (None, None)
 
     params = property(lambda self: sum(parameter.elements for parameter in self.trace.parameters))
     trainable_params = property(lambda self: sum(it.elements for it in self.trace.parameters if it.trainable))

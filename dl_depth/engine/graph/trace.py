@@ -210,8 +210,6 @@ class Trace(NamedTuple):
     zeros: frozenset[int] = frozenset()  # values that are zero whatever the inputs and the weights
     read: frozenset[int] = frozenset()  # values of data or weights that Python saw
     attribute_bytes: int = 0  # the part of a forward pass's `buffer_bytes` that is not registered
-    # As in files without live totals: zeros carry paths, and an activation before a projection does not undo it.
-    earlier_paths: bool = False
     # These are noted only for a pass that is to be compared with another.
     constants: Mapping[int, Constant] = {}  # by value
     unsteady: frozenset[int] = frozenset()  # values that are drawn at random, left unwritten, or running statistics

@@ -18,8 +18,6 @@ from dl_depth.support.errors import DlDepthError
 from dl_depth.support.files import replacing
 from dl_depth.support.progress import ONE_AT_A_TIME, Progress, silent
 
-_EARLIER_PATHS = "Its paths are counted as its baseline has them, and not by today's rules for zeros and projections."
-
 
 @contextmanager
 def _working_in(folder: Path) -> Iterator[None]:
@@ -32,10 +30,10 @@ def _working_in(folder: Path) -> Iterator[None]:
             os.chdir(before)
 
 
-def profile_entry(entry: Entry, folder: Path, *, is_compared: bool = True, earlier_paths: bool = False) -> Report:
+def profile_entry(entry: Entry, folder: Path, *, is_compared: bool = True) -> Report:
     """Even if its shapes do not fit."""
     options = entry.model_dump(include={"inputs_from", "dtype", "weights"}) | dict(entry.train_step or {})
-    options |= {"hardware": entry.hardware, "behaviour": is_compared, "earlier_paths": earlier_paths}
+    options |= {"hardware": entry.hardware, "behaviour": is_compared}
     metrics = [limit.metric for limit in entry.limits.parsed()]
     with _working_in(folder):
         report = examine(Plan(entry.model, entry.input, entry.args, **options, metrics=metrics))
@@ -67,11 +65,6 @@ def check(
             if update and entry.baseline:
                 texts[path.parent / entry.baseline] = baseline_text(architecture_of(report.unbroken()))
             outcome = judge.verdict(report, past)
-            lacks_live_totals = outcome.baseline_totals and outcome.baseline_totals.live_macs is None
-            if outcome.is_outdated and outcome.changes and lacks_live_totals:
-                earlier = judge.verdict(profile_entry(entry, path.parent, earlier_paths=True), past)
-                if earlier.changes != outcome.changes:
-                    outcome = earlier._replace(is_outdated=True, warnings=[*earlier.warnings, _EARLIER_PATHS])
             checks.append(outcome)
         except DlDepthError as error:
             checks.append(judge.blank._replace(error=str(error)))

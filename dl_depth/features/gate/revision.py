@@ -21,7 +21,7 @@ from dl_depth.support.errors import DlDepthError, listed
 # The working directory is dropped from the path, so that none of the working tree's modules can be met there.
 _WORKER = (
     "import sys; sys.path[0] = sys.argv[1]; import dl_depth; del sys.path[0]; "
-    "from dl_depth.gate.revision_worker import main; main(*sys.argv[2:])"
+    "from dl_depth.features.gate.revision_worker import main; main(*sys.argv[2:])"
 )
 _RESOLVE = ("rev-parse", "--verify", "--quiet", "--end-of-options")
 _NOT_SPARSE = ("-c", "core.sparseCheckout=false", "-c", "index.sparse=false")

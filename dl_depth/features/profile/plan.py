@@ -40,7 +40,6 @@ def _is_given(inputs: Any) -> bool:
 class Plan(Options):
     metrics: Sequence[Metric] = ()  # that something other than `fail_on` reads
     behaviour: bool = False  # it is to be compared, so all that it does is recorded
-    earlier_paths: bool = False  # as in `Trace`, to be held to a file that has those
     label: str | None = None  # shown in place of the model's name
     positional: tuple[Any, ...] = ()  # arguments without names
     swept: tuple[str, ...] = ()  # the arguments that a sweep has set
@@ -166,7 +165,6 @@ class Plan(Options):
             amp=self.inference_amp,
             is_fitting=self.fit is not None,
             is_compared=self.behaviour,
-            earlier_paths=self.earlier_paths,
         )
 
     @property

@@ -159,7 +159,7 @@ class _Sums:
     def is_activated_for(self, layer: Node) -> bool:
         """Whether an activation feeds this layer alone. One that another branch reads too is in neither's term."""
         topology, value = self._topology, self._topology.carriers(layer)[0]
-        while len(self._readers[value]) == 1 and not topology.trace.earlier_paths:
+        while len(self._readers[value]) == 1:
             index = topology.trace.values[value].producer
             if index is None or index in topology.vertex_of or index in topology.merging:
                 break
