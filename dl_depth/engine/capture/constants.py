@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from dl_depth.engine.capture.interception import Interceptor
+from dl_depth.engine.capture.observers import Observer
+from dl_depth.engine.capture.recorder import Recorder
 from dl_depth.engine.capture.skipping import deferral
 from dl_depth.engine.capture.skipping.runners import RealRunner
 from dl_depth.engine.graph.constants import Constant
@@ -60,22 +62,23 @@ def held_constants(module: nn.Module, runner: RealRunner) -> dict[str, Constant 
     return {name: None if name.endswith(RUNNING_STATISTICS) else constant_of(it, runner, name) for name, it in held}
 
 
-class ConstantReader(Interceptor):
+class ConstantReader(Observer):
     """Reads each constant where it meets an input or a weight."""
 
     def __init__(self, runner: RealRunner, module: nn.Module) -> None:
-        super().__init__(runner)
+        self._runner = runner
         self.held = held_constants(module, runner)
         self._names = {id(tensor): name for name, tensor in held_tensors(module).items()}
         self._found: dict[int, Constant | None] = {}
         self._drawn: set[int] = set()
         self._by_chance: set[int] = set()  # those, and the constants that are computed from them
+        self._is_call_by_chance: dict[int, bool] = {}  # by the id of each call that is running
         self.choices: list[torch.Tensor] = []  # random values that Python has read, as to skip a layer
 
-    def _handle(self, call: Invocation, *more: Any) -> Any:
-        recorder, entry = self.recorder, call.operator.entry
+    def before_operator(self, call: Invocation, recorder: Recorder | None) -> None:
+        entry = call.operator.entry
         if not recorder or not call.operator.is_whole:
-            return super()._handle(call, *more)
+            return
         values = {recorder.number_of(tensor): tensor for tensor in call.tensors}
         fixed = [it for it in values if not recorder.values[it].varies and not recorder.values[it].learned]
         is_used = (len(fixed) < len(values) or entry.kind in MULTIPLYING) and call.operator.touches_elements
@@ -84,21 +87,25 @@ class ConstantReader(Interceptor):
                 self._found[number] = self.held[name]
                 self._drawn.update(() if self.held[name] else [number])
             elif is_used and number not in self._by_chance:
-                self._found[number] = constant_of(values[number], self.runner)
+                self._found[number] = constant_of(values[number], self._runner)
         is_by_chance = len(fixed) == len(values) and not self._by_chance.isdisjoint(fixed)
         self.choices += entry.reads(call) if is_by_chance and entry.reads else []
-        result = super()._handle(call, *more)
+        self._is_call_by_chance[id(call)] = is_by_chance
+
+    def after_operator(self, call: Invocation, recorder: Recorder | None, result: Any) -> None:
+        if not recorder or not call.operator.is_whole:
+            return
+        entry, is_by_chance = call.operator.entry, self._is_call_by_chance.pop(id(call))
         if call.generator or is_by_chance:
             self._by_chance.update(map(recorder.number_of, call.outputs))
         is_from_data = call.name == "lift_fresh" and recorder.has_read_numbers
         if call.generator or entry.role is Role.ALLOCATES or is_from_data:
             self._drawn.update(map(recorder.number_of, call.outputs))
-        return result
 
     def added_to(self, trace: Trace, outputs: list[torch.Tensor]) -> Trace:
         for number, tensor in zip(trace.outputs, outputs, strict=True):  # such as a grid of anchors
             if not trace.values[number].varies and not trace.values[number].learned and number not in self._found:
-                self._found[number] = constant_of(tensor, self.runner, self._names.get(id(tensor), ""))
+                self._found[number] = constant_of(tensor, self._runner, self._names.get(id(tensor), ""))
         found = {number: constant for number, constant in self._found.items() if constant}
         return trace._replace(constants=found, unsteady=frozenset(self._drawn))
 

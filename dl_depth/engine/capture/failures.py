@@ -21,6 +21,10 @@ class PassFailed(DlDepthError):
     trace: Trace | None = None
 
 
+class TooFewSamples(PassFailed):
+    """A norm in training mode got one value per channel. A batch of two would cure that."""
+
+
 class TooCostly(DlDepthError):
     """A pass has to be computed for real, and would take more memory than --fit may."""
 
@@ -54,6 +58,11 @@ def sentence(error: BaseException) -> str:
 def is_about_shapes(error: BaseException | None) -> bool:
     is_candidate = isinstance(error, SHAPE_ERRORS) and not isinstance(error, NotImplementedError)
     return isinstance(error, IndexOutOfTable) or bool(error and is_candidate and _ABOUT_SHAPES.search(_words(error)))
+
+
+def is_about_one_sample(error: BaseException) -> bool:
+    """Returns whether this is torch's refusal to take a norm's statistics from one value. It has no type."""
+    return "more than 1 value per channel" in str(error)
 
 
 def input_advice(error: BaseException, method: str, is_accepted: bool) -> str:

@@ -13,14 +13,12 @@ from dl_depth.engine.capture.failures import BuiltDifferently, PassFailed, Weigh
 from dl_depth.engine.capture.held_tensors import HeldTensors
 from dl_depth.engine.capture.integers import Fills, with_valid_integers
 from dl_depth.engine.capture.interception import Interceptor
-from dl_depth.engine.capture.masks import MaskReader
 from dl_depth.engine.capture.open_model import Build, OpenModel, bytes_to_run
 from dl_depth.engine.capture.recorder import Recorder
 from dl_depth.engine.capture.skipping.runners import NeedsRealRun
 from dl_depth.engine.capture.skipping.storages import TooLarge
 from dl_depth.engine.graph.trace import Trace
 from dl_depth.support.errors import DlDepthError
-from dl_depth.support.interpreter import replaced
 from dl_depth.support.units import show_bytes
 
 # A real run rules out that skipping caused a failure. Past this size it would take minutes, for the same error.
@@ -37,16 +35,17 @@ def forward_trace(model: OpenModel, *, on_device: bool = False, always_spread: b
             return _Attempts(model, fills, on_device).trace()
 
     if "forward" not in model.traces or always_spread:
-        model.traces["forward"], model.fills = with_valid_integers(
-            record, always_spread=always_spread, can_fill=lambda: model.makes_up_inputs
+        trace, model.history.fills = with_valid_integers(
+            record, always_spread=always_spread, can_fill=lambda: model.history.makes_up_inputs
         )
+        model.keep_trace("forward", trace)
     return model.traces["forward"]
 
 
 def autocast_trace(model: OpenModel, amp: str) -> Trace:
     """The forward pass once more, under autocast."""
-    with model.within_memory(model.name), replaced(model, "amp", amp):
-        return _Attempts(model, model.fills, on_device=False).trace()
+    with model.within_memory(model.name):
+        return _Attempts(model.with_settings(amp=amp), model.fills, on_device=False).trace()
 
 
 def record_call(
@@ -68,7 +67,7 @@ def record_call(
     except PassFailed as failure:
         failure.trace = recorder.finish([], failure=str(failure))
         raise
-    model.names_a_gpu |= interceptor.functions.was_needed
+    model.history.names_a_gpu |= interceptor.functions.was_needed
     keyed = containers.keyed_tensors(result) + effects(result)
     outputs = [tensor for _, tensor in keyed]
     return held.added_to(recorder.finish(outputs, keys=[key for key, _ in keyed])), outputs
@@ -97,7 +96,7 @@ class _Attempts:
         except TooLarge:
             if self._device in (None, devices.CPU):
                 raise
-        needed, device = max(self._needed, self._model.skipped_weight_bytes), self._device or devices.CPU
+        needed, device = max(self._needed, self._model.history.skipped_weight_bytes), self._device or devices.CPU
         if failure and self._device is None and needed > _WORTH_CONFIRMING:
             raise failure
         if needed > (budget := devices.memory_budget(device)):
@@ -107,7 +106,9 @@ class _Attempts:
                 f"and {show_bytes(budget)} may be used. {remedy}"
             )
         if device != devices.CPU:
-            self._model.require_room(self._model.skipped_weight_bytes, devices.CPU, f"Building {self._model.name}")
+            self._model.require_room(
+                self._model.history.skipped_weight_bytes, devices.CPU, f"Building {self._model.name}"
+            )
         try:
             real = self._attempt(real=True)
         except (TooLarge, Weightless):
@@ -122,9 +123,9 @@ class _Attempts:
         try:
             return self._model.with_build(self._record, real=real, device=self._device if real else None)
         except PassFailed:
-            if not self._calls_autograd or self._model.needs_gradients:
+            if not self._calls_autograd or self._model.history.needs_gradients:
                 raise
-        self._model.needs_gradients = True
+        self._model.history.needs_gradients = True
         return self._attempt(real=real)
 
     def _record(self, build: Build) -> Trace:
@@ -132,8 +133,7 @@ class _Attempts:
         with model.prepared(build, lambda: model.make_inputs(module, self._fills)) as arguments:
             recorder = Recorder(module, model.sources)
             reader = ConstantReader(runner, module) if model.is_compared else None
-            interceptor = reader or Interceptor(runner)
-            interceptor.masks = MaskReader(runner)
+            interceptor = Interceptor(runner, [reader] if reader else [], reads_masks=True)
             try:
                 trace, outputs = record_call(model, module, arguments, interceptor, recorder)
             except BaseException:
@@ -142,6 +142,6 @@ class _Attempts:
                 raise
             if reader:
                 trace = reader.added_to(trace, outputs)
-                model.held, model.state = reader.held, state_shapes(module, runner)
+                model.history.held, model.history.state = reader.held, state_shapes(module, runner)
         self._needed = bytes_to_run(trace, has_weights=model.is_borrowed) if self._device else 0
         return trace

@@ -4,7 +4,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from dl_depth.engine.capture.attention import ATTENTION, describe_attention
 from dl_depth.engine.capture.containers import Arguments
 from dl_depth.engine.capture.devices import REDIRECTED, Redirection
 from dl_depth.engine.capture.masks import MASKING_OPERATORS, MaskReader
+from dl_depth.engine.capture.observers import Observer, overriding_methods
 from dl_depth.engine.capture.patches import patched
 from dl_depth.engine.capture.recorder import Recorder
 from dl_depth.engine.capture.skipping.runners import RealRunner
@@ -26,20 +27,22 @@ from dl_depth.support.interpreter import replaced, with_stack_room
 
 T = TypeVar("T")
 DROPOUTS = frozenset(("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"))
-# Given a call, the nodes recorded for it and its result, returns the result that the model gets.
-Tap = Callable[[Invocation, range, Any], Any]
 
 
 class Interceptor(torch_private.OperatorMode):
     is_above_autograd = True  # and so records operators as the model calls them
 
-    def __init__(self, runner: RealRunner, *, tap: Tap | None = None) -> None:
+    def __init__(self, runner: RealRunner, observers: Sequence[Observer] = (), *, reads_masks: bool = False) -> None:
         super().__init__()
         self.runner = runner
         self.recorder: Recorder | None = None
         self.functions = _Functions(self)
-        self.masks: MaskReader | None = None  # if set, attention's masks are read
-        self._tap = tap
+        self._masks = MaskReader(runner) if reads_masks else None
+        self._before_operator = overriding_methods(observers, Observer.before_operator)
+        self._after_recording = overriding_methods(observers, Observer.after_recording)
+        self._after_operator = overriding_methods(observers, Observer.after_operator)
+        self._on_failure = overriding_methods(observers, Observer.on_failure)
+        self._is_observed = bool(self._before_operator or self._after_operator or self._on_failure)
         self._outer: Invocation | None = None  # the operator whose parts are running
 
     @contextmanager
@@ -98,6 +101,8 @@ class Interceptor(torch_private.OperatorMode):
             autocast = self._autocast(func) if operator.signature.is_composite else None
             self._outer = call = Invocation(operator, args, kwargs or {}, autocast)
             try:
+                if self._is_observed:
+                    return self._handle_observed(call, has_subclass, is_again)
                 return self._handle(call, has_subclass, is_again)
             finally:
                 self._outer = outer
@@ -110,6 +115,20 @@ class Interceptor(torch_private.OperatorMode):
     def _autocast(self, func: Any) -> Autocast | None:
         autocast = self._outer.autocast if self._outer else torch_private.callers_autocast()
         return None if autocast is None or torch_private.is_cast_whole(func, autocast) else autocast
+
+    def _handle_observed(self, call: Invocation, has_subclass: bool, is_again: bool) -> Any:
+        """Handles the call, and tells the observers before and after."""
+        for notify in self._before_operator:
+            notify(call, self.recorder)
+        try:
+            result = self._handle(call, has_subclass, is_again)
+        except Exception as error:
+            for notify in self._on_failure:
+                notify(call, self.recorder, error)
+            raise
+        for notify in self._after_operator:
+            notify(call, self.recorder, result)
+        return result
 
     def _handle(self, call: Invocation, has_subclass: bool, is_again: bool) -> Any:
         operator, recorder, runner = call.operator, self.recorder, self.runner
@@ -163,9 +182,13 @@ class Interceptor(torch_private.OperatorMode):
         recorder.record(call)
         if call.name == ATTENTION and len(recorder.nodes) > first:
             recorder.nodes[-1] = recorder.nodes[-1]._replace(attention=describe_attention(call))
-        if self.masks and call.name in MASKING_OPERATORS and len(recorder.nodes) > first:
-            recorder.note_mask(self.masks.mask_of(call, recorder.value_of))
-        return self._tap(call, range(first, len(recorder.nodes)), result) if self._tap else result
+        if self._masks and call.name in MASKING_OPERATORS and len(recorder.nodes) > first:
+            recorder.note_mask(self._masks.mask_of(call, recorder.value_of))
+        if self._after_recording:
+            nodes = range(first, len(recorder.nodes))
+            for notify in self._after_recording:
+                result = notify(call, nodes, result)
+        return result
 
     def as_one_operator(self, func: Any, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Records a function that a tensor subclass implements itself as the operator that it stands for."""

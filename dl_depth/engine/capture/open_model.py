@@ -4,9 +4,9 @@ import copy
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import InitVar, dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from types import GeneratorType
 from typing import Any, NamedTuple, TypeVar, cast
@@ -21,9 +21,11 @@ from dl_depth.engine.capture.failures import (
     BuiltDifferently,
     PassFailed,
     TooCostly,
+    TooFewSamples,
     Weightless,
     drop_frames,
     input_advice,
+    is_about_one_sample,
 )
 from dl_depth.engine.capture.integers import Fills
 from dl_depth.engine.capture.interception import Interceptor
@@ -32,7 +34,7 @@ from dl_depth.engine.capture.lora import add_adapters
 from dl_depth.engine.capture.module_calls import shape_of
 from dl_depth.engine.capture.patches import patched
 from dl_depth.engine.capture.recorder import Recorder
-from dl_depth.engine.capture.request import ModelRequest
+from dl_depth.engine.capture.request import ModelRequest, PassSettings
 from dl_depth.engine.capture.skipping import deferral
 from dl_depth.engine.capture.skipping.runners import NeedsRealRun, RealRunner, SkippingRunner
 from dl_depth.engine.capture.skipping.storages import TooLarge
@@ -63,37 +65,106 @@ class Build(NamedTuple):
 
 
 @dataclass
-class OpenModel:
-    loaded: Loaded
-    request: InitVar[ModelRequest]
-    args: dict[str, Any]
-    make_inputs: Callable[..., Arguments]  # given the module, its `Fills`, and perhaps a `Fit`
-    reimport: Callable[[], None]
+class PassHistory:
+    """What the passes of a model have shown so far, which later ones need too, whatever their settings."""
+
     makes_up_inputs: bool  # some are given only as shapes
-    dtype: torch.dtype | None = None  # what the model is cast to
-    device: torch.device | None = None  # where the user wants it run for real
-    builds_plainly: bool = False  # its weights are expected to be small; if one is not, the build fails
-    symbol_value: int | None = None  # of the symbol in the shapes of its inputs
-    traces: dict[str, Trace] = field(default_factory=dict)  # by the name of the pass
-    # The forward pass notes these two if it `is_compared`.
-    held: dict[str, Constant | None] = field(default_factory=dict)  # buffers and plain attributes, as they were built
-    state: dict[str, list[int]] = field(default_factory=dict)  # the shapes in its state dict
-    # What the passes so far have shown, which later ones need too.
-    fills: Fills = field(default_factory=dict)
+    fills: Fills = field(default_factory=dict)  # the integers that those accept
     needs_gradients: bool = False  # the forward pass takes a derivative
     names_a_gpu: bool = False
     skipped_weight_bytes: int = 0
-    _is_used: bool = False
+    was_built: bool = False
+    # The forward pass notes these two if the model `is_compared`.
+    held: dict[str, Constant | None] = field(default_factory=dict)  # buffers and plain attributes, as they were built
+    state: dict[str, list[int]] = field(default_factory=dict)  # the shapes in its state dict
 
-    def __post_init__(self, request: ModelRequest) -> None:
-        self.name, self.lora = request.label or self.loaded.name, request.lora
+
+class OpenModel:
+    """A loaded model, from which each pass gets a fresh build and inputs.
+
+    A pass assigns none of its fields. One that needs other settings runs on `with_settings(...)`; what it learns
+    goes to `history`, and its trace to `keep_trace`.
+    """
+
+    def __init__(
+        self,
+        loaded: Loaded,
+        request: ModelRequest,
+        args: dict[str, Any],
+        input_maker: Callable[..., Arguments],
+        reimport: Callable[[], None],
+        makes_up_inputs: bool,
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        """`input_maker` is given the module, its fills, the value of the symbol, and a `Fit` or None."""
+        self.loaded = loaded
+        self.name = request.label or loaded.name
+        self.args = args
+        self.dtype = dtype  # what the model is cast to
+        self.device = device  # where the user wants it run for real
+        self.lora = request.lora
         self.card = request.card  # what the CPU stands for
         self.capability = request.card.capability if request.card else None
-        self.amp = request.amp  # the autocast that its forward passes run under
         self.is_fitting = request.is_fitting  # so its passes may be far too large to compute
         self.is_compared = request.is_compared  # so the forward pass reads its constants
-        self.sources = SourceFinder(self.loaded.file)
-        self.is_borrowed = self.loaded.borrowed and not (self.dtype or self.lora)  # one that is changed is a copy
+        self.is_borrowed = loaded.borrowed and not (dtype or request.lora)  # one that is changed is a copy
+        self.sources = SourceFinder(loaded.file)
+        self.history = PassHistory(makes_up_inputs)
+        self._settings = PassSettings(amp=request.amp)
+        self._traces: dict[str, Trace] = {}
+        self._input_maker = input_maker
+        self._reimport = reimport
+
+    @property
+    def settings(self) -> PassSettings:
+        """The settings that its passes run under."""
+        return self._settings
+
+    @property
+    def traces(self) -> Mapping[str, Trace]:
+        """The traces that passes have kept, by the name of the pass: forward, train_step or decode."""
+        return self._traces
+
+    @property
+    def fills(self) -> Fills:
+        """The integers that its made-up inputs are filled with."""
+        return self.history.fills
+
+    @property
+    def makes_up_inputs(self) -> bool:
+        """Whether some inputs are given only as shapes."""
+        return self.history.makes_up_inputs
+
+    @property
+    def needs_gradients(self) -> bool:
+        """Whether the forward pass takes a derivative."""
+        return self.history.needs_gradients
+
+    @property
+    def names_a_gpu(self) -> bool:
+        """Whether its code has asked for a GPU, as with `.cuda()`."""
+        return self.history.names_a_gpu
+
+    def with_settings(self, **changes: Any) -> "OpenModel":
+        """Returns the same model with these fields of its `PassSettings` changed. The two share their traces."""
+        other = copy.copy(self)
+        other._settings = replace(self._settings, **changes)
+        return other
+
+    def with_traces(self, **traces: Trace) -> "OpenModel":
+        """Returns the same model with only these traces. What its passes keep is not seen by this one."""
+        other = copy.copy(self)
+        other._traces = traces
+        return other
+
+    def keep_trace(self, name: str, trace: Trace) -> None:
+        """Keeps the trace of a pass, for the passes and reports that follow."""
+        self._traces[name] = trace
+
+    def make_inputs(self, module: nn.Module, fills: Fills, fit: Any = None) -> Arguments:
+        """Returns fresh inputs for a build. `fit` is a loader's `Fit`, which resizes them."""
+        return self._input_maker(module, fills, self._settings.symbol_value, fit)
 
     def with_build(
         self, work: Callable[[Build], T], *, real: bool = False, device: torch.device | None = None, seed: int = SEED
@@ -174,10 +245,10 @@ class OpenModel:
     def _build(self, real: bool, device: torch.device | None, seed: int = SEED, *, is_private: bool = False) -> Build:
         """Each build imports the user's code afresh, so that none sees what another changed."""
         isolation.seed_everything(seed, device)
-        if self._is_used or device not in (None, CPU):
+        if self.history.was_built or device not in (None, CPU):
             with self.running_on(device or CPU):
-                self.reimport()
-        self._is_used = True
+                self._reimport()
+        self.history.was_built = True
         isolation.seed_everything(seed, device)
         if not real:
             return self._skipping_build(device)
@@ -195,15 +266,15 @@ class OpenModel:
         runner = SkippingRunner()
         if self.is_borrowed:
             module = self._module()
-        elif self.builds_plainly:
+        elif self.settings.builds_plainly:
             module = build_if_small(self._module)
         else:
             try:
                 with runner.building(), (interceptor := Interceptor(runner)).intercepting():
                     module = self._module()
             finally:
-                self.skipped_weight_bytes = deferral.pending_weight_bytes()
-            self.names_a_gpu |= interceptor.functions.was_needed
+                self.history.skipped_weight_bytes = deferral.pending_weight_bytes()
+            self.history.names_a_gpu |= interceptor.functions.was_needed
         elsewhere = [tensor for tensor in snapshots.own_tensors(module) if tensor.device != device] if device else []
         if elsewhere or (self.is_borrowed and _is_lazy(module)):
             with Interceptor(runner).intercepting():  # the copy of a meta tensor is a skipped one
@@ -255,7 +326,7 @@ class OpenModel:
         """Seeds one pass and gives its inputs. A module that is borrowed, or is to run `again`, is put back after."""
         module, runner = build
         with ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(self.needs_gradients))
+            stack.enter_context(torch.set_grad_enabled(self.history.needs_gradients))
             if _is_lazy(module):
                 with Interceptor(runner).intercepting():
                     set_mode(module, training=False)
@@ -269,7 +340,7 @@ class OpenModel:
                 stack.enter_context(torch.enable_grad())
             if self.is_fitting:
                 stack.enter_context(runner.computing_at_most(MOST_COMPUTED))
-            if (training or self.card or self.amp) and runner.device == CPU:
+            if (training or self.card or self.settings.amp) and runner.device == CPU:
                 stack.enter_context(autocast.as_on_cuda())
             stack.enter_context(collector_paused())  # it runs when it likes, and lifetimes must not depend on that
             with Interceptor(runner).intercepting():
@@ -286,7 +357,7 @@ class OpenModel:
             with redirection.applied():
                 yield
         finally:
-            self.names_a_gpu |= redirection.was_needed
+            self.history.names_a_gpu |= redirection.was_needed
 
     def entry_point(self, module: nn.Module) -> Callable[..., Any]:
         """It is given the user's plain values, such as `forward.iters=32`."""
@@ -315,7 +386,7 @@ class OpenModel:
             return self.call(module, arguments)
 
     def autocast(self) -> AbstractContextManager[object]:
-        return autocast.amp_block(self.device or CPU, self.amp) if self.amp else nullcontext()
+        return autocast.amp_block(self.device or CPU, self.settings.amp) if self.settings.amp else nullcontext()
 
     def call(self, module: nn.Module, arguments: Arguments) -> Any:
         with ExitStack() as stack:
@@ -344,7 +415,8 @@ class OpenModel:
                 raise MemoryError from error
             module, line = recorder and recorder.modules.raiser_of(error), self.sources.of_error(error)
             place = (f" in {module}" if module else "") + (f" at {line}" if line else "")
-            raise PassFailed(f"{what} failed{place}: {_cause(error)}\n{advice(error)}".strip()) from error
+            failure_type = TooFewSamples if is_about_one_sample(error) else PassFailed
+            raise failure_type(f"{what} failed{place}: {_cause(error)}\n{advice(error)}".strip()) from error
 
 
 def bytes_to_run(trace: Trace, *, has_weights: bool = False, backward: bool = False, times: int = 1) -> int:

@@ -279,8 +279,9 @@ class Recorder:
         if storage is not None and tensor.numel() * tensor.itemsize < storage.nbytes() and contents.latest != value:
             whole = self.values[contents.latest]
             steps = [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
-            place = f"write.{tensor.storage_offset()}{steps}"
-            lineage = self._add_plain_node("write", Kind.VIEW, (contents.latest, value), place)
+            offset = int(tensor.storage_offset())
+            place = f"write.{offset}{steps}"
+            lineage = self._add_plain_node("write", Kind.VIEW, (contents.latest, value), place, offset)
             self.values.append(Value(whole.shape, whole.dtype, lineage, len(self.nodes) - 1, whole.allocation))
             contents.latest = len(self.values) - 1
         else:
@@ -313,13 +314,29 @@ class Recorder:
     def _is_new_array(self, tensor: torch.Tensor) -> bool:
         return tensor.is_floating_point() and tensor.dim() > 0 and self._contents(tensor) is None
 
-    def _add_plain_node(self, op: str, kind: Kind, inputs: tuple[int, ...], called_as: str = "") -> Lineage:
+    def _add_plain_node(
+        self, op: str, kind: Kind, inputs: tuple[int, ...], called_as: str = "", write_offset: int = 0
+    ) -> Lineage:
         """Adds a node that no operator stands for. Its result is the next value."""
         carriers, lineage = self._lineages.through(kind, inputs)
         call, source = self.modules.stack[-1], self.sources.current()
         self._note_freed()
         self.nodes.append(
-            Node(op, kind, inputs, (), (), carriers, (len(self.values),), 0, None, call, source, called_as)
+            Node(
+                op,
+                kind,
+                inputs,
+                (),
+                (),
+                carriers,
+                (len(self.values),),
+                0,
+                None,
+                call,
+                source,
+                called_as,
+                write_offset=write_offset,
+            )
         )
         return lineage
 

@@ -8,6 +8,15 @@ from dl_depth.engine.graph.card import Hardware
 
 
 @dataclass(frozen=True)
+class PassSettings:
+    """What may differ from one pass of an open model to the next. See `OpenModel.with_settings`."""
+
+    amp: str | None = None  # the autocast that the forward pass runs under
+    symbol_value: int | None = None  # of the symbol in the shapes of the inputs
+    builds_plainly: bool = False  # the weights are expected to be small; if one is not, the build fails
+
+
+@dataclass(frozen=True)
 class ModelRequest:
     """Which model to open, with which arguments, and on which inputs. A `Plan` makes one from the user's options."""
 

@@ -134,6 +134,7 @@ class Node(Record, frozen=True, gc=False):
     phase: Phase = Phase.FORWARD
     skipped: float = 0  # the share of its MACs that are masked, and that its kernel leaves out
     attention: AttentionCall | None = None  # where it is still open whether CUDA would fuse it
+    write_offset: int = 0  # of a "write" into part of a storage: the element at which that part starts
 
     @property
     def operands(self) -> tuple[int, ...]:

@@ -58,20 +58,21 @@ def open_model(request: ModelRequest, fit: Fit = _AS_GIVEN) -> Iterator[OpenMode
             if inputs_from:
                 _supplier(inputs_from, imports)  # a mistake in it shows before anything is built
 
-        def make_inputs(module: nn.Module, fills: Fills, fit: Fit = fit) -> Arguments:
+        def make_inputs(module: nn.Module, fills: Fills, symbol_value: int | None, other_fit: Fit | None) -> Arguments:
             if inputs_from:
                 with model.blamed(inputs_from):
                     found = _supplier(inputs_from, imports)
                     return containers.cast_floats(as_arguments(found() if callable(found) else found), dtype)
-            defaults, given = loaded.default_inputs, given_at(model.symbol_value)
-            wanted = fit.applied_to(with_defaults(given, defaults(module)) if defaults else given)
+            defaults, given = loaded.default_inputs, given_at(symbol_value)
+            chosen_fit = fit if other_fit is None else other_fit
+            wanted = chosen_fit.applied_to(with_defaults(given, defaults(module)) if defaults else given)
             if not wanted.args and not wanted.kwargs:
                 raise DlDepthError(
                     f"{loaded.name} has no default input. Give its shape, as in -i 1x3x224x224, or use --inputs-from."
                 )
             if loaded.complete_inputs:
                 wanted = loaded.complete_inputs(module, wanted, given)
-                model.makes_up_inputs = _has_shapes(wanted)
+                model.history.makes_up_inputs = _has_shapes(wanted)
             return make_tensors(containers.cast_floats(wanted, dtype), module, fills)
 
         makes_up_inputs = not inputs_from and (_has_shapes(given) or not has_inputs)

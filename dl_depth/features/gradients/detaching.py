@@ -13,6 +13,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from dl_depth.engine.capture import containers
 from dl_depth.engine.capture.forward import record_call
 from dl_depth.engine.capture.interception import Interceptor
+from dl_depth.engine.capture.observers import Observer
 from dl_depth.engine.capture.open_model import Arguments, OpenModel
 from dl_depth.engine.capture.recorder import Recorder
 from dl_depth.engine.capture.skipping.runners import RealRunner
@@ -62,7 +63,7 @@ def _channels_last(gradient: torch.Tensor | None) -> torch.Tensor | None:
     return None if gradient is None else gradient.contiguous(memory_format=torch.channels_last)
 
 
-class DetachedPass:
+class DetachedPass(Observer):
     def __init__(self, model: OpenModel, module: nn.Module, arguments: Arguments, device: torch.device) -> None:
         self.points: list[DetachPoint] = []
         self.calls: list[DetachedCall] = []
@@ -76,7 +77,7 @@ class DetachedPass:
         )
         # Taken now, since the model may write into its input.
         edges = [get_gradient_edge(tensor) if tensor.requires_grad else None for tensor, _ in arguments.named_tensors()]
-        interceptor = Interceptor(RealRunner(device), tap=self._tap)
+        interceptor = Interceptor(RealRunner(device), [self])
         self.trace, self.outputs = record_call(model, module, arguments, interceptor, self._recorder)
         for value, edge in zip(self.trace.inputs, edges, strict=True):
             self._entries += [self._add_point(value, None, edge)] if edge else []
@@ -85,7 +86,7 @@ class DetachedPass:
         self.points.append(DetachPoint(value, before, after))
         return len(self.points) - 1
 
-    def _tap(self, call: Invocation, recorded: range, result: Any) -> Any:
+    def after_recording(self, call: Invocation, recorded: range, result: Any) -> Any:
         recorder = self._recorder
         if call.name == "avg_pool2d" and result.is_cpu and result.requires_grad and result.dim() == 4:
             result.register_hook(_channels_last)

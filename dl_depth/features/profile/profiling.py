@@ -30,7 +30,9 @@ def examine(plan: Plan) -> Report:
     """A report even of a model whose shapes do not fit."""
     if not plan.is_saved:
         with opened(plan) as model:
-            found = _settle_symbol(model, plan) if plan.symbol else None
+            found = None
+            if plan.symbol:
+                model, found = _settle_symbol(model, plan)
             report = with_passes(forward_report(model, plan), model, plan, plan.passes, found)
         return report._replace(checkpoint=checkpoint_of(plan))
     if plan.latency:
@@ -40,26 +42,33 @@ def examine(plan: Plan) -> Report:
     return saved_reports(plan)[0]
 
 
-def _settle_symbol(model: "OpenModel", plan: Plan) -> BatchFit | None:
-    """Gives the symbol in the inputs its largest value at which a step fits, or else one at which the model runs."""
+def _settle_symbol(model: "OpenModel", plan: Plan) -> tuple["OpenModel", BatchFit | None]:
+    """Returns the model with a value for the symbol in its inputs, and what the search for the largest one found.
+
+    The value is the largest at which a step fits, or else one at which the model runs.
+    """
     from dl_depth.features.train_step.fit.search import largest_value
 
     failures = []
-    for model.symbol_value in (size for size in _USUAL_SIZES if size <= (model.loaded.positions or size)):
+    for value in (size for size in _USUAL_SIZES if size <= (model.loaded.positions or size)):
+        sized = _with_symbol_at(model, value)
         try:
-            blocks = forward_report(model, plan).unbroken().blocks
+            blocks = forward_report(sized, plan).unbroken().blocks
             break
         except DlDepthError as failure:
             failures.append(failure)
-            model.traces.clear()
     else:
         tried = listed(map(str, _USUAL_SIZES), "or")
         raise DlDepthError(f"--fit starts from {plan.symbol}={tried}, and none runs. {failures[0]}") from failures[0]
-    found = largest_value(model, plan.step, str(plan.symbol), blocks) if plan.step else None
+    found = largest_value(sized, plan.step, str(plan.symbol), blocks) if plan.step else None
     if found and found.value and not found.is_extrapolated:
-        model.symbol_value = found.value
-        model.traces.clear()
-    return found
+        return _with_symbol_at(model, found.value), found
+    return sized, found
+
+
+def _with_symbol_at(model: "OpenModel", value: int) -> "OpenModel":
+    """Returns the model with this value for the symbol in its inputs, and no traces, since those depend on it."""
+    return model.with_settings(symbol_value=value).with_traces()
 
 
 def checkpoint_of(plan: Plan) -> Checkpoint | None:
@@ -78,7 +87,8 @@ def opened(plan: Plan) -> Iterator["OpenModel"]:
 
         with open_model(plan.request) as model:
             yield model
-        if sum(it.nbytes for trace in model.traces.values() for it in trace.allocations) > _WORTH_RELEASING:
+        traced_bytes = sum(allocation.nbytes for trace in model.traces.values() for allocation in trace.allocations)
+        if traced_bytes > _WORTH_RELEASING or plan.symbol:  # the passes at a symbol's values keep their own traces
             release_free_memory()
 
 
@@ -104,7 +114,11 @@ def forward_report(model: "OpenModel", plan: Plan) -> Report:
         cache_bytes=round((report.memory.cache_bytes or 0) * model.loaded.cache_share) or None
     )
     return report._replace(
-        memory=memory, dtype=plan.dtype, lora=plan.lora, amp=model.amp, notes=list(dict.fromkeys(model.loaded.notes))
+        memory=memory,
+        dtype=plan.dtype,
+        lora=plan.lora,
+        amp=model.settings.amp,
+        notes=list(dict.fromkeys(model.loaded.notes)),
     )
 
 

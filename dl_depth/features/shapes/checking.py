@@ -10,7 +10,9 @@ import torch
 
 from dl_depth.engine.capture import containers
 from dl_depth.engine.capture.interception import Interceptor
+from dl_depth.engine.capture.observers import Observer
 from dl_depth.engine.capture.open_model import Build, OpenModel
+from dl_depth.engine.capture.recorder import Recorder
 from dl_depth.engine.capture.skipping.deferral import NoWeights
 from dl_depth.engine.capture.skipping.runners import IndexOutOfTable, NeedsRealRun
 from dl_depth.engine.capture.skipping.storages import TooLarge
@@ -59,13 +61,13 @@ def _probe(
     model: OpenModel, build: Build, given: containers.Arguments, inputs: Sequence[Input], hints: dict[int, None]
 ) -> Outcome:
     """An error often says which size was wanted, so its other numbers go to `hints`."""
-    prober, shapes = _Prober(build.runner), (item.shape for item in inputs)
+    prober, shapes = _Prober(), (item.shape for item in inputs)
 
     def like(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clone() if tensor.shape == (shape := next(shapes)) else tensor.new_ones(shape)
 
     try:
-        with prober.intercepting():
+        with Interceptor(build.runner, [prober]).intercepting():
             outputs = containers.find_tensors(model.forward(build.module, containers.with_tensors(given, like)))
     except _FAILURES as error:
         numbers = map(int, re.findall(r"(?<![0-9.])[1-9][0-9]{1,4}(?![0-9])", str(error.__cause__)))
@@ -78,21 +80,19 @@ def _probe(
     return Outcome.FITS
 
 
-class _Prober(Interceptor):
+class _Prober(Observer):
     """Compares what an operator gets with what it is made for."""
 
     outcome = Outcome.FAILS
     cut_rows: tuple[int, Outcome] | None = None  # of a reshape that ran, but did not keep the batch
 
-    def _handle(self, call: Invocation, *more: Any) -> Any:
-        try:
-            result = super()._handle(call, *more)
-        except (RuntimeError, ValueError, IndexOutOfTable) as error:
+    def on_failure(self, call: Invocation, recorder: Recorder | None, error: Exception) -> None:
+        if isinstance(error, RuntimeError | ValueError | IndexOutOfTable):
             self.outcome = Outcome.TOO_LARGE if isinstance(error, IndexOutOfTable) else _direction(call)
-            raise
+
+    def after_operator(self, call: Invocation, recorder: Recorder | None, result: Any) -> None:
         if call.name in RESHAPES and result.dim() == 2 < call.args[0].dim() and len(result) != len(call.args[0]):
             self.cut_rows = len(result), _direction(call)
-        return result
 
 
 def _direction(call: Invocation) -> Outcome:

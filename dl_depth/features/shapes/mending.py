@@ -9,7 +9,7 @@ import torch
 
 from dl_depth.engine.capture import containers
 from dl_depth.engine.capture.batches import batch_of, with_batch
-from dl_depth.engine.capture.failures import PassFailed, drop_frames
+from dl_depth.engine.capture.failures import PassFailed, TooFewSamples, drop_frames
 from dl_depth.engine.capture.forward import record_call
 from dl_depth.engine.capture.integers import spread_fills
 from dl_depth.engine.capture.open_model import Build, OpenModel
@@ -27,7 +27,6 @@ from dl_depth.features.shapes.repair.editing import EditFails
 from dl_depth.features.shapes.result import Shapes
 from dl_depth.features.train_step.losses import LABEL_NAMES
 from dl_depth.support.errors import DlDepthError
-from dl_depth.support.interpreter import replaced
 
 _MOST_RUNS = 200
 _MOST_COMPLETIONS = 4
@@ -89,8 +88,8 @@ def add_fixes(model: OpenModel, known: Findings | None, *, training: bool = Fals
 def explain_failure(model: OpenModel, failure: PassFailed, *, training: bool = False) -> Findings:
     """Returns the mismatches that made a pass fail, with their fixes. Raises the failure if it has another cause."""
     trace = failure.trace or Recorder(torch.nn.Module(), model.sources).finish([])
-    with suppress(DlDepthError), divisors.nearest_taken(model.sources), replaced(model, "traces", {"forward": trace}):
-        found = add_fixes(model, None, training=training)
+    with suppress(DlDepthError), divisors.nearest_taken(model.sources):
+        found = add_fixes(model.with_traces(forward=trace), None, training=training)
         if any(problem.kind == "mismatch" for problem in found.shapes.problems):
             return found
     raise failure
@@ -220,6 +219,7 @@ class _Mender:
     def _run(self, edits: Edits, batching: Batching | None = None, *, repairs: bool = True) -> Run:
         model, (module, runner) = self._model, self._build
         self._runs += 1
+        needs_two_samples = False
 
         def inputs() -> containers.Arguments:
             given = self._batching(model.make_inputs(module, self._fills))
@@ -233,8 +233,9 @@ class _Mender:
             except PassFailed as failure:
                 run.note_failure(failure.__cause__)
                 trace = cast(Trace, failure.trace)
+                needs_two_samples = isinstance(failure, TooFewSamples)
                 drop_frames(failure)
-        if "more than 1 value per" in (trace.failure or "") and batch == 1 and not batching:  # says a norm in training
+        if needs_two_samples and batch == 1 and not batching:
             self._batching = lambda arguments: with_batch(arguments, 2)
             return self._run(edits, self._batching, repairs=repairs)
         trace = trace._replace(failures=tuple(run.failures))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from dl_depth.engine.capture.observers import Observer
 from dl_depth.engine.capture.skipping import deferral
 from dl_depth.engine.operators import torch_private
 from dl_depth.engine.operators.invocation import Invocation
@@ -17,7 +18,7 @@ _UNIFORM = {True: 1 - 2**-8, False: 2**-10}  # under 1 in bfloat16 too
 _MOST_ELEMENTS = 1024  # a draw for each layer has fewer, and a mask more
 
 
-class PinnedDraws:
+class PinnedDraws(Observer):
     """For `random`, NumPy's global generator, and torch's draws of one number or one row."""
 
     def __init__(self, *, high: bool) -> None:
@@ -36,7 +37,7 @@ class PinnedDraws:
             numpy_state: Any = np.random.get_state()
             self.by_python = bool(random.getstate()[1][-1] or numpy_state[2])
 
-    def tap(self, call: Invocation, _: range, result: Any) -> Any:
+    def after_recording(self, call: Invocation, nodes: range, result: Any) -> Any:
         if call.name not in ("rand", "rand_like", "uniform", "bernoulli") or self.by_torch >= _WORDS // 2:
             return result
         is_whole = result.numel() * result.itemsize == result.untyped_storage().nbytes()

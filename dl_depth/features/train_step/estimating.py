@@ -46,7 +46,8 @@ def estimate_step(
 def _estimate(turn: Turn, build: Build, layers: list[Layer], blocks: Blocks, fit: BatchFit | None) -> TrainStep:
     steps, settings = Steps(turn, build, blocks), turn.settings
     step, timeline = steps.first, steps.first_timeline
-    trace = turn.model.traces["train_step"] = step.trace
+    trace = step.trace
+    turn.model.keep_trace("train_step", trace)
     tokens = next((math.prod(item.shape) for item in trace.input_specs[:1] if is_tokens(item)), None) or None
     largest = None
     if settings.fit_bytes is not None:

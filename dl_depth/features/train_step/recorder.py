@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from dl_depth.engine.capture import parameters, snapshots
-from dl_depth.engine.capture.interception import Interceptor, Tap
+from dl_depth.engine.capture.interception import Interceptor
+from dl_depth.engine.capture.observers import Observer
 from dl_depth.engine.capture.recorder import Recorder
 from dl_depth.engine.capture.skipping.runners import RealRunner
 from dl_depth.engine.capture.sources import SourceFinder, is_users
@@ -173,8 +174,8 @@ class StepRecorder(Recorder):
 class StepInterceptor(Interceptor):
     is_above_autograd = False
 
-    def __init__(self, runner: RealRunner, recorder: StepRecorder, tap: Tap) -> None:
-        super().__init__(runner, tap=tap)
+    def __init__(self, runner: RealRunner, recorder: StepRecorder, observers: Sequence[Observer]) -> None:
+        super().__init__(runner, [_StepOnlyRules(), *observers])
         self._step_recorder = recorder
 
     @contextmanager
@@ -187,7 +188,10 @@ class StepInterceptor(Interceptor):
         self._step_recorder.is_autograds_own = torch_private.is_called_by_autograd(sys._getframe(1))
         return super().__torch_dispatch__(func, types, args, kwargs)
 
-    def _handle(self, call: Invocation, *more: Any) -> Any:
+
+class _StepOnlyRules(Observer):
+    """Gives their rules to the operators that are known only in a training step."""
+
+    def before_operator(self, call: Invocation, recorder: Recorder | None) -> None:
         if call.name in ONLY_IN_STEPS and not call.operator.entry.kind:
             call.operator = replace(call.operator, entry=ONLY_IN_STEPS[call.name])
-        return super()._handle(call, *more)

@@ -111,7 +111,7 @@ def _weights_cast(turn: Turn, build: Build) -> Iterator[None]:
 def _record_iteration(turn: Turn, build: Build, arguments: Arguments, recorder: StepRecorder) -> Recording:
     module, name, called = build.module, turn.model.name, set[str]()
     draws = PinnedDraws(high=turn.draws_high)
-    interceptor = StepInterceptor(build.runner, recorder, draws.tap)
+    interceptor = StepInterceptor(build.runner, recorder, [draws])
     kernels = GpuKernels(interceptor, recorder, turn.model.capability)
     _clear_gradients(module, arguments)
     noting = patched({"torch.autograd.function.BackwardCFunction.apply": recorder.noting_functions})

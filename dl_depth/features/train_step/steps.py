@@ -58,4 +58,4 @@ class Steps:
     @staticmethod
     def _key(turn: Turn, batch: int | None) -> tuple[Any, ...]:
         """The other settings change no operator."""
-        return turn.weight_dtype, turn.settings.amp, *turn.settings.checkpoint, batch, turn.model.symbol_value
+        return turn.weight_dtype, turn.settings.amp, *turn.settings.checkpoint, batch, turn.model.settings.symbol_value

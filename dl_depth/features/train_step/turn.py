@@ -11,7 +11,7 @@ from torch import nn
 from dl_depth.engine.capture.autocast import amp_block
 from dl_depth.engine.capture.batches import batch_of, with_batch
 from dl_depth.engine.capture.containers import cast_floats, find_tensors
-from dl_depth.engine.capture.failures import PassFailed
+from dl_depth.engine.capture.failures import PassFailed, is_about_one_sample
 from dl_depth.engine.capture.open_model import Arguments, Build, OpenModel
 from dl_depth.engine.graph.shapes import Shape
 from dl_depth.engine.graph.trace import Phase
@@ -42,7 +42,7 @@ class Turn:
         plain = cast_floats(given, getattr(torch, self.weight_dtype)) if self.weight_dtype else given
 
         def scores() -> Shape:
-            if self.model.symbol_value is None:
+            if self.model.settings.symbol_value is None:
                 return scores_of(self.model)
             with torch.no_grad():
                 return tuple(find_tensors(self.model.forward(module, plain))[0].shape)
@@ -78,7 +78,7 @@ class Turn:
 
     def _remedy(self, error: BaseException, is_backward: bool) -> str:
         text = str(error)
-        if "more than 1 value per channel" in text:
+        if is_about_one_sample(error):
             return "Batch norm cannot train on one sample. Give a batch of 2 or more with -i."
         if "inplace" in text or "in-place" in text:
             remedy = "Make that operation out of place, as with inplace=False, or x = x + y for x += y."

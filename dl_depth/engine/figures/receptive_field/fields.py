@@ -196,8 +196,7 @@ class ReceptiveFields:
         values, (whole, part) = self._trace.values, node.inputs
         layout = self._wholes[node.outputs[0]] = self._wholes.pop(whole, values[whole])
         old, new = self._fields[whole] or _NOTHING, self._fields[part]
-        offset = int(node.called_as.removeprefix("write.").partition("[")[0])
-        return self._shared(rules.field_after_write(old, new, layout, values[part], offset)) if new else old
+        return self._shared(rules.field_after_write(old, new, layout, values[part], node.write_offset)) if new else old
 
     def _looked_up(self, node: Node, result: Shape) -> Field:
         """A look-up in a table, or a choice between constants, keeps the axes of its indices."""

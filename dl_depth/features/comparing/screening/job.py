@@ -114,12 +114,10 @@ class Job:
 
     def _measured(self, plan: Plan, *, plainly: bool) -> Row:
         from dl_depth.engine.capture.forward import forward_trace
-        from dl_depth.support.interpreter import replaced
 
         with opened(plan) as model:
-            with replaced(model, "builds_plainly", plainly):
-                trace = forward_trace(model, on_device=True)
-            self._are_small = not (model.skipped_weight_bytes or model.names_a_gpu)
+            trace = forward_trace(model.with_settings(builds_plainly=plainly), on_device=True)
+            self._are_small = not (model.history.skipped_weight_bytes or model.history.names_a_gpu)
             if all(hasattr(Counts, name) for name in self.metrics):
                 counts = Counts(trace)
                 return self._judged({name: getattr(counts, name) for name in self.metrics}, trace.uncounted)

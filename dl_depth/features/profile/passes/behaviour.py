@@ -7,9 +7,10 @@ import torch
 
 from dl_depth.engine.capture.constants import RUNNING_STATISTICS, ConstantReader, held_constants
 from dl_depth.engine.capture.devices import CPU
-from dl_depth.engine.capture.failures import PassFailed
+from dl_depth.engine.capture.failures import PassFailed, TooFewSamples
 from dl_depth.engine.capture.forward import record_call
-from dl_depth.engine.capture.interception import DROPOUTS
+from dl_depth.engine.capture.interception import DROPOUTS, Interceptor
+from dl_depth.engine.capture.observers import Observer
 from dl_depth.engine.capture.open_model import SEED, Build, OpenModel
 from dl_depth.engine.capture.recorder import Recorder
 from dl_depth.engine.capture.skipping.runners import NeedsRealRun
@@ -47,7 +48,7 @@ def with_behaviour(report: Report, model: OpenModel) -> Report:
     except DlDepthError as failure:
         error = " ".join(str(failure).split())
         can_train = False if isinstance(failure, PassFailed) else None
-    changing = {name for name, it in model.held.items() if name in held and not _are_alike(it, held[name])}
+    changing = {name for name, it in model.history.held.items() if name in held and not _are_alike(it, held[name])}
     if error is None:
         table, returned = _table(forward, changing)
         reached = {step.values[weight].parameter for weight, _ in step.gradients}
@@ -55,7 +56,7 @@ def with_behaviour(report: Report, model: OpenModel) -> Report:
         training = TrainingPass(table.layers, table.outputs, returned, gradient_rules(step), idle)
     table, returned = _table(model.traces["forward"], changing)
     return report._replace(
-        layers=table.layers, returned=returned, behaviour=Behaviour(model.state, training, can_train, error)
+        layers=table.layers, returned=returned, behaviour=Behaviour(model.history.state, training, can_train, error)
     )
 
 
@@ -74,12 +75,11 @@ def _both_passes(turn: Turn, build: Build) -> tuple[Trace, Trace]:
     model, module, batch = turn.model, build.module, None
     try:
         step = first_step(turn, build)
-    except PassFailed as failure:
-        if "more than 1 value per channel" not in str(failure):
-            raise
+    except TooFewSamples:
         step = first_step(turn, build, batch := 2)
     with turn.prepared(build, batch) as arguments:
-        reader, recorder = _WholeDropouts(build.runner, module), Recorder(module, model.sources)
+        reader, recorder = ConstantReader(build.runner, module), Recorder(module, model.sources)
+        interceptor = Interceptor(build.runner, [_WholeDropouts(), reader])
 
         def effects(_: Any) -> list[tuple[str, torch.Tensor]]:
             """What later passes depend on, such as a moving average. They are numbered, so that renames pass."""
@@ -89,7 +89,7 @@ def _both_passes(turn: Turn, build: Build) -> tuple[Trace, Trace]:
             return [(f"{kind} {number}", it) for kind, own in kinds.items() for number, it in enumerate(own, 1)]
 
         try:
-            forward, outputs = record_call(model, module, arguments, reader, recorder, effects)
+            forward, outputs = record_call(model, module, arguments, interceptor, recorder, effects)
         except PassFailed:
             if build.runner.skips:  # the step ran, so it wants autograd, as a hook on a tensor does
                 raise NeedsRealRun from None
@@ -97,10 +97,9 @@ def _both_passes(turn: Turn, build: Build) -> tuple[Trace, Trace]:
         return reader.added_to(forward, outputs), step.trace
 
 
-class _WholeDropouts(ConstantReader):
+class _WholeDropouts(Observer):
     """Records each dropout as one layer with its rate, where torch would spell it as a draw and two products."""
 
-    def _handle(self, call: Invocation, *more: Any) -> Any:
+    def before_operator(self, call: Invocation, recorder: Recorder | None) -> None:
         if call.name in DROPOUTS and call["train"] and call["p"]:
             call.operator = replace(call.operator, entry=elementwise(Kind.OTHER), is_whole=True)
-        return super()._handle(call, *more)

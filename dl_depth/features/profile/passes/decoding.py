@@ -25,7 +25,6 @@ from dl_depth.features.hardware.roofline import estimates_of
 from dl_depth.features.profile.plan import Plan
 from dl_depth.features.profile.report import ContextFit, Decode, Report
 from dl_depth.support.errors import DlDepthError
-from dl_depth.support.interpreter import replaced
 from dl_depth.support.search import largest_within
 
 _LONGEST = 2**22  # tokens
@@ -54,13 +53,13 @@ def with_decoding(report: Report, model: OpenModel, plan: Plan) -> Report:
 
     what = f"The next token of {model.name}"
     given, fit = model.run(measure, what)
-    model.traces["decode"] = given.token
+    model.keep_trace("decode", given.token)
     trace, roofline, forecast = find_routing(given.token).trace, None, None
     if (card := plan.card) and report.roofline:
         timed = trace
-        if plan.amp != model.amp:  # as with the forward pass, only the estimates are under a step's autocast
-            with replaced(model, "amp", plan.amp):
-                timed = find_routing(model.run(lambda build: _generate(model, build, 0), what).token).trace
+        if plan.amp != model.settings.amp:  # as with the forward pass, only the estimates are under a step's autocast
+            under_amp = model.with_settings(amp=plan.amp)
+            timed = find_routing(under_amp.run(lambda build: _generate(under_amp, build, 0), what).token).trace
         tokens, *cache = timed.inputs
         needs, count = given.needs(card.memory_bytes, card.capability), math.prod(timed.values[tokens].shape)
         costs = costs_of(as_held(timed, card.capability), cache)

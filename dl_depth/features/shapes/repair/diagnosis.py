@@ -1,6 +1,7 @@
 """A pass with edits, which notes the readings of each failure and carries on with the first that runs on the spot."""
 
 import functools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from dl_depth.engine.capture.failures import SHAPE_ERRORS, is_about_shapes, sentence
 from dl_depth.engine.capture.interception import Interceptor
+from dl_depth.engine.capture.observers import Observer
 from dl_depth.engine.capture.recorder import Recorder
 from dl_depth.engine.capture.skipping.runners import IndexOutOfTable, RealRunner
 from dl_depth.engine.capture.sources import SourceFinder
@@ -34,7 +36,7 @@ class Diagnoser(Interceptor):
     def __init__(
         self, runner: RealRunner, model: nn.Module, sources: SourceFinder, edits: Sequence[Edit], *, repairs: bool
     ) -> None:
-        super().__init__(runner)
+        super().__init__(runner, [_FailureListener(self)])
         self._edits, self._by_call, self._repairs = edits, grouped(edits, lambda edit: edit.call), repairs
         self.model = self._with_replacements(model)
         self._modules = _by_path(self.model)
@@ -99,15 +101,12 @@ class Diagnoser(Interceptor):
             return function.run()
         return self._carry_on(function, self.site().failure(faults), ValueError(faults[0].message))
 
-    def _handle(self, call: Invocation, *more: Any) -> Any:
-        try:
-            return super()._handle(call, *more)
-        except SHAPE_ERRORS:
-            if self.recorder and call.tensors and not self._of_operator:
-                values = list(map(self.recorder.number_of, call.tensors))
-                self._of_operator = mismatches.readings(call, self.site(), values)
-                self._is_by_element = bool(self._of_operator) and call.operator.entry.size is elementwise_size
-            raise
+    def note_failed_operator(self, call: Invocation) -> None:
+        """Notes the readings of the first operator that fails inside the running function."""
+        if self.recorder and call.tensors and not self._of_operator:
+            values = list(map(self.recorder.number_of, call.tensors))
+            self._of_operator = mismatches.readings(call, self.site(), values)
+            self._is_by_element = bool(self._of_operator) and call.operator.entry.size is elementwise_size
 
     def _call(self, function: Function) -> Any:
         """Each torch function as the model calls it, which is where an edit applies and a loss is checked."""
@@ -174,6 +173,17 @@ class Diagnoser(Interceptor):
             site = self.site()._replace(module=module, source=self.recording.sources.of_error(error))
             latest = [value for value, item in enumerate(site.values) if item.varies][-1:]
             self.failures.append(site.failure([_without_a_fix(site, latest, error)]))
+
+
+class _FailureListener(Observer):
+    """Tells a diagnoser of each operator that fails in a way that shapes could cause."""
+
+    def __init__(self, diagnoser: Diagnoser) -> None:
+        self._diagnoser: Diagnoser = weakref.proxy(diagnoser)  # a cycle would keep the model's skipped weights
+
+    def on_failure(self, call: Invocation, recorder: Recorder | None, error: Exception) -> None:
+        if isinstance(error, SHAPE_ERRORS):
+            self._diagnoser.note_failed_operator(call)
 
 
 class _Calls(TorchFunctionMode):

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from dl_depth.engine.capture.devices import CPU
 from dl_depth.engine.capture.failures import PassFailed, TooCostly
@@ -16,7 +17,6 @@ from dl_depth.features.train_step.result import BatchFit, StepSettings
 from dl_depth.features.train_step.steps import Steps
 from dl_depth.features.train_step.turn import Turn
 from dl_depth.support.errors import DlDepthError
-from dl_depth.support.interpreter import replaced
 from dl_depth.support.search import largest_within
 from dl_depth.support.units import show_bytes
 
@@ -45,12 +45,11 @@ def largest_batch(steps: Steps) -> BatchFit:
 
 def largest_value(model: OpenModel, settings: StepSettings, symbol: str, blocks: Blocks) -> BatchFit:
     """The model's symbol has a value at which it runs, and keeps that."""
-    start = model.symbol_value or 1
+    start = model.settings.symbol_value or 1
 
     def search(build: Build) -> BatchFit:
         def timeline_at(value: int) -> Timeline:
-            with replaced(model, "symbol_value", value):
-                return steps.timeline(steps.turn)
+            return steps.timeline(replace(steps.turn, model=model.with_settings(symbol_value=value)))
 
         steps = Steps(Turn(model, settings), build, blocks)
         sizes = _Sizes(steps, timeline_at, (start, 2 * start, 3 * start))
@@ -73,10 +72,11 @@ def _multiple_of(model: OpenModel, build: Build, start: int) -> int:
     """The step between the values that the model takes: 32 for many U-Nets, or the size of a patch."""
 
     def runs(value: int) -> bool:
-        prepared = model.prepared(build, lambda: model.make_inputs(build.module, model.fills), again=True)
-        with suppress(DlDepthError), replaced(model, "symbol_value", value), model.within_memory(model.name):
+        resized = model.with_settings(symbol_value=value)
+        prepared = resized.prepared(build, lambda: resized.make_inputs(build.module, model.fills), again=True)
+        with suppress(DlDepthError), model.within_memory(model.name):
             with prepared as arguments, Interceptor(build.runner).intercepting():
-                model.forward(build.module, arguments)
+                resized.forward(build.module, arguments)
             return True
         return False
 
