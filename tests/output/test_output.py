@@ -17,7 +17,7 @@ from nets import Block, Net, conv, tower
 from torch import nn
 
 import dl_depth
-from dl_depth.features.profile import stages
+from dl_depth.features.profile import cost_rows
 from dl_depth.features.profile.diagram.folding import diagram_of
 from dl_depth.features.profile.views.summary import summary
 from dl_depth.output.document import Detail
@@ -38,7 +38,7 @@ def test_the_summary_fits_one_screen_and_every_table_adds_up(name):
     report = dl_depth.profile(name)
     lines = render(report, "table").splitlines()
     assert len(lines) <= 24 and max(map(len, lines)) <= 80
-    for rows in (summary(report), *(stages.to_depth(report, depth) for depth in (1, 2, 3, None))):
+    for rows in (summary(report), *(cost_rows.to_depth(report, depth) for depth in (1, 2, 3, None))):
         assert (sum(row.params for row in rows), sum(row.macs for row in rows)) == (
             report.params.total,
             report.macs.total,

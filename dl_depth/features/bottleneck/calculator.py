@@ -3,7 +3,7 @@
 import math
 
 from dl_depth.engine.graph.shapes import Shape
-from dl_depth.features.bottleneck.reduction import Conv, parameter_count, reduced, separable, stacked
+from dl_depth.features.bottleneck.convolutions import Conv, parameter_count, reduced, separable, stacked
 from dl_depth.output.result import Result
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.records import Record
@@ -83,7 +83,7 @@ def reduction_table(
         size=list(grid) if grid else None,
         direct=design("Direct", [direct]),
         bottleneck=bottleneck,
-        reduction=bottleneck.reduction if bottleneck else None,
+        reduction=bottleneck.convolutions if bottleneck else None,
         break_even=break_even,
         sweep=[] if reduce else [with_reduction(width) for width in sorted(widths)],
         alternatives=alternatives,

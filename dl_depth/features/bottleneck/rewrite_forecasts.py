@@ -9,7 +9,7 @@ from dl_depth.engine.graph.card import Hardware
 from dl_depth.engine.graph.settings import Convolution, Settings
 from dl_depth.engine.graph.shapes import Shape
 from dl_depth.engine.graph.trace import Kind
-from dl_depth.features.bottleneck.reduction import Conv
+from dl_depth.features.bottleneck.convolutions import Conv
 from dl_depth.features.bottleneck.result import RewriteTime
 from dl_depth.features.bottleneck.rewrites import Rewrite, designs_for, shapes_through
 from dl_depth.features.hardware.forecast import launch_ms, milliseconds_of

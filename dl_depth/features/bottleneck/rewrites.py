@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dl_depth.engine.figures.blocks import spanning
 from dl_depth.engine.figures.layers import Layer, Ties
 from dl_depth.engine.graph.settings import window_count
-from dl_depth.features.bottleneck.reduction import Conv, reduced, separable, stacked
+from dl_depth.features.bottleneck.convolutions import Conv, reduced, separable, stacked
 from dl_depth.support.records import Record, grouped
 
 REDUCTION = 4  # as in ResNet's bottleneck

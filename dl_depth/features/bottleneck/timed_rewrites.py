@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from dl_depth.engine.capture.forward import forward_trace
 from dl_depth.engine.capture.open_model import OpenModel
 from dl_depth.engine.figures.layers import Layer
+from dl_depth.features.bottleneck.convolutions import Conv
 from dl_depth.features.bottleneck.layer_times import time_layers
 from dl_depth.features.bottleneck.ranking import find_bottlenecks, shown_rewrites
-from dl_depth.features.bottleneck.reduction import Conv
 from dl_depth.features.bottleneck.result import Bottlenecks, RewriteTime, added_up
 from dl_depth.features.bottleneck.rewrites import Rewrite, designs_for
 from dl_depth.features.hardware.latency import WARM_UP_RUNS, TimedPass, in_turns, milliseconds_of

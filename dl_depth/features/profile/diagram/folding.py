@@ -4,9 +4,9 @@ from collections.abc import Hashable, Mapping
 from itertools import chain, cycle, groupby
 from typing import NamedTuple
 
+from dl_depth.features.profile.cost_rows import child_of, span_name
 from dl_depth.features.profile.diagram.boxes import Box, boxes_of, collapsed
 from dl_depth.features.profile.report import Report
-from dl_depth.features.profile.stages import child_of, span_name
 
 MOST_BOXES = 300
 _LONGEST_PERIOD = 8

@@ -9,9 +9,9 @@ from dl_depth.engine.figures.receptive_field.fields import ReceptiveField
 from dl_depth.engine.graph.shapes import show_shape
 from dl_depth.features.gradients.charts import path_lengths
 from dl_depth.features.hardware.view import show_forecast, with_roofline
-from dl_depth.features.profile import stages
+from dl_depth.features.profile import cost_rows
+from dl_depth.features.profile.cost_rows import Stage
 from dl_depth.features.profile.report import Opinion, Report
-from dl_depth.features.profile.stages import Stage
 from dl_depth.features.profile.views import charts
 from dl_depth.features.profile.views.columns import with_totals
 from dl_depth.features.profile.views.estimates import forecast_blocks, parts_of, roofline_blocks
@@ -36,7 +36,7 @@ _ROOM_BESIDE_EXACT, _ROOM_BESIDE_SHARES = 20, 30  # letters of a name, on 80 col
 
 def document_of(report: Report, detail: doc.Detail) -> doc.Document:
     is_open = detail.layers or detail.depth is not None
-    shown = stages.to_depth(report, None if detail.layers else detail.depth) if is_open else summary(report)
+    shown = cost_rows.to_depth(report, None if detail.layers else detail.depth) if is_open else summary(report)
     warnings = [doc.Text(note, "warning") for note in warnings_about(report)]
     blocks: list[doc.Block] = [*forecast_blocks(report), facts(report, in_full=is_open), *warnings]
     blocks += [_diagram(report, detail), doc.PageOnly(lambda: doc.Text("Cost by stage", "heading"))]
@@ -99,7 +99,7 @@ def _rows(report: Report, shown: list[Stage], *, each: bool) -> list[tuple[Stage
         return f"{layer.module} {kind}" if each else kind
 
     idle = grouped((layer for layer in report.layers if layer.output_shape is None), name_of_idle)
-    every, saved = [*shown, *(Stage(name, "", own, None) for name, own in idle.items())], stages.saved_by_layer(report)
+    every, saved = [*shown, *(Stage(name, "", own, None) for name, own in idle.items())], cost_rows.saved_by_layer(report)
     rows = [(stage, stage.times * sum(saved.get(layer.name, 0) for layer in stage.layers)) for stage in every]
     if step := report.train_step:
         elsewhere = {"(training only)": step.memory.saved_in_training_only, "(loss)": step.memory.saved_by_loss}
@@ -195,7 +195,7 @@ def _opinion(opinion: Opinion) -> doc.Block:
 
 
 def _records(report: Report) -> list[dict[str, Any]]:
-    records, saved = list(map(_record, report.layers)), stages.saved_by_layer(report)
+    records, saved = list(map(_record, report.layers)), cost_rows.saved_by_layer(report)
     for record in records if report.train_step else ():
         record["saved_bytes"] = saved.get(record["name"], 0)
     return with_roofline(records, report.roofline)

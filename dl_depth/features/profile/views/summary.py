@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Callable
 
 from dl_depth.engine.figures.blocks import FEWEST_REPEATS
+from dl_depth.features.profile.cost_rows import Stage, opened, whole_model
 from dl_depth.features.profile.report import Report
-from dl_depth.features.profile.stages import Stage, opened, whole_model
 
 MOST_STAGES = 8  # of one module, if they have only numbers for names
 _MOST_NAMED = 24
