@@ -24,6 +24,7 @@ _WORDS_FOR_FALSE = ("no", "n", "off", "f", "falsch", "faux", "falso", "onwaar", 
 
 
 def from_instance(model: Any, context: Context) -> Loaded:
+    """Loads what a Python caller has passed: a module, one of its methods, or a class or factory."""
     if inspect.ismethod(model) and isinstance(model.__self__, nn.Module):
         name = f"{type(model.__self__).__name__}.{model.__name__}"
         return _from_object(lambda: model.__self__, name, context)._replace(method=model.__name__)
@@ -36,6 +37,7 @@ def from_instance(model: Any, context: Context) -> Loaded:
 
 
 def from_code(reference: str, context: Context) -> Loaded:
+    """Loads what `net.py:Net` or `package.module:build` names."""
     target, attribute = split_reference(reference)
     module = context.imports.module(target)
     path, method = _split_method(module, attribute or _only_model(module, target))
@@ -45,14 +47,21 @@ def from_code(reference: str, context: Context) -> Loaded:
     def find() -> Any:
         return containers.attribute(context.imports.module(target), path, target, advice)
 
-    for parameter in [] if isinstance(find(), nn.Module) else _parameters(find()) or []:
-        if context.positional and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
-            given = context.positional.pop(0)
-            context.args[parameter.name] = context.args[parameter.name] if parameter.name in context.swept else given
-        if parameter.name in _CLASS_COUNTS:
-            context.fit.set_classes(context.args, parameter.name)
+    if not isinstance(find(), nn.Module):
+        _name_arguments(_parameters(find()) or [], context)
     file = Path(target).expanduser() if target.lower().endswith(".py") else None
     return _from_object(find, reference, context)._replace(file=file, method=method)
+
+
+def _name_arguments(parameters: list[inspect.Parameter], context: Context) -> None:
+    """Moves the positional arguments into the named ones, and adds the number of classes that a data set asks for."""
+    for parameter in parameters:
+        if context.positional and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+            given = context.positional.pop(0)
+            if parameter.name not in context.swept:
+                context.args[parameter.name] = given
+        if parameter.name in _CLASS_COUNTS:
+            context.fit.set_classes(context.args, parameter.name)
 
 
 def _split_method(module: ModuleType, dotted: str) -> tuple[str, str | None]:
@@ -115,7 +124,7 @@ def _only_model(module: ModuleType, target: str) -> str:
 
 
 def _from_object(find: Callable[[], Any], name: str, context: Context) -> Loaded:
-    """`find` gives the model, class or factory as it is after the latest import."""
+    """Loads a model, class or factory. `find` gives it as it is after the latest import."""
     found, args = find(), context.args
     if isinstance(found, nn.Module | ExportedProgram):
         if args:
@@ -136,7 +145,7 @@ def _from_object(find: Callable[[], Any], name: str, context: Context) -> Loaded
 
 
 def _own_copy(argument: Any) -> Any:
-    """A constructor may change its arguments."""
+    """Returns a copy of an argument where that is possible, since a constructor may change it."""
     try:
         return copy.deepcopy(argument)
     except Exception:
@@ -144,14 +153,20 @@ def _own_copy(argument: Any) -> Any:
 
 
 def _parameters(factory: Any) -> list[inspect.Parameter] | None:
+    """Returns the parameters of a class or function, or None if Python cannot tell."""
     with suppress(ValueError, TypeError):
         return list(inspect.signature(factory).parameters.values())
     return None
 
 
 def _check_arguments(parameters: list[inspect.Parameter], name: str, args: dict[str, Any]) -> None:
-    named = {it.name: it for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)}
-    for key in () if any(it.kind is it.VAR_KEYWORD for it in parameters) else args.keys() - named.keys():
+    """Raises if an argument is unknown or missing, or is a word that a switch would misread."""
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    named = {parameter.name: parameter for parameter in parameters if parameter.kind not in variadic}
+    takes_any_name = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    unknown = [key for key in args if key not in named]
+    if unknown and not takes_any_name:
+        key = unknown[0]
         raise DlDepthError(
             f"{name} has no argument {key!r}.{did_you_mean(key, named)} It takes {listed(named) or 'none'}. "
             f"If it is for the forward pass, write --arg forward.{key}={args[key]}."
@@ -160,6 +175,6 @@ def _check_arguments(parameters: list[inspect.Parameter], name: str, args: dict[
         is_switch = key in named and (isinstance(named[key].default, bool) or named[key].annotation in (bool, "bool"))
         if is_switch and isinstance(value, str) and value.casefold() in _WORDS_FOR_FALSE:
             raise DlDepthError(f"{key} of {name} is a switch, and would take the text {value!r} for true. Write false.")
-    if missing := [key for key, it in named.items() if it.default is it.empty and key not in args]:
+    if missing := [key for key in named if named[key].default is inspect.Parameter.empty and key not in args]:
         flags = " ".join(f"--arg {key}=VALUE" for key in missing)
         raise DlDepthError(f"{name} needs {listed(missing)}. Add {flags}, or name a function that builds the model.")

@@ -30,15 +30,18 @@ class Keys(Record, frozen=True):
 
     @property
     def count(self) -> int:
+        """The number of differences, which is 0 if the checkpoint loads."""
         return len(self.missing) + len(self.unexpected) + len(self.resized) + len(self.renamed)
 
 
 def owner(key: str) -> str:
+    """Returns the path of the module that holds this key."""
     return key.rpartition(".")[0]
 
 
 def compare_keys(saved: Shapes, wanted: Shapes) -> Keys:
-    """
+    """Returns how the saved keys and shapes differ from the wanted ones.
+
     >>> compare_keys({"a.0.weight": [2], "a.1.weight": [3]}, {"b.0.weight": [2], "b.1.weight": [3]}).renamed
     {'a.': 'b.'}
     """
@@ -167,15 +170,22 @@ def _paired_within_modules(gone: Shapes, new: Shapes, paired: dict[str, str]) ->
 
 
 def _shortened(moved: dict[str, str], saved: Shapes) -> dict[str, str]:
-    """The fewest prefixes that do the same, each of which suits every saved key that it starts."""
+    """Returns the renaming as the fewest prefixes, each of which suits every saved key that it starts."""
     rules: dict[str, str] = {}
     for key, target in moved.items():
-        if any(key.startswith(start) for start in rules):
-            continue
-        tails = [key[at + 1 :] for at, letter in enumerate(f".{key}", -1) if letter == "."]
-        for tail in (tail for tail in [*tails, ""] if f".{target}".endswith(f".{tail}") or not tail):
-            start, now = key[: len(key) - len(tail)], target[: len(target) - len(tail)]
-            if not tail or all(moved.get(it) == now + it[len(start) :] for it in saved if it.startswith(start)):
-                rules[start] = now
-                break
+        if not any(key.startswith(start) for start in rules):
+            start, new_start = _shortest_rule(key, target, moved, saved)
+            rules[start] = new_start
     return rules
+
+
+def _shortest_rule(key: str, target: str, moved: dict[str, str], saved: Shapes) -> tuple[str, str]:
+    """Returns the shortest start of a key, and its replacement, that renames no other saved key wrongly."""
+    parts = key.split(".")
+    for count in range(len(parts)):
+        tail = ".".join(parts[count:])
+        if f".{target}".endswith(f".{tail}"):
+            start, new_start = key.removesuffix(tail), target.removesuffix(tail)
+            if all(moved.get(other) == new_start + other[len(start) :] for other in saved if other.startswith(start)):
+                return start, new_start
+    return key, target

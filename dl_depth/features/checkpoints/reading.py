@@ -19,23 +19,26 @@ _REMEDY = "Save the weights with torch.save(model.state_dict(), FILE)."
 
 
 class Saved(NamedTuple):
+    """The state dict that a checkpoint holds."""
+
     state: dict[str, Any]
     loading: str  # Python with which a user gets it
     prefix: str | None = None  # that was taken off every key
 
     def keyed_like(self, wanted: Collection[str]) -> "Saved":
-        """Without the prefix that wrappers such as DistributedDataParallel add."""
+        """Returns it without the prefix that wrappers such as DistributedDataParallel add to every key."""
         state = {torch_private.public_path(key): item for key, item in self.state.items()}
         first = next(iter(state), "")
-        for prefix in (first[: at + 1] for at, letter in enumerate(f".{first}", -1) if letter == "."):
+        prefixes = ["", *(first[: end + 1] for end, letter in enumerate(first) if letter == ".")]
+        for prefix in prefixes:
             if all(key.startswith(prefix) for key in state) and any(key[len(prefix) :] in wanted for key in state):
-                whole = next(iter(self.state)).removesuffix(first[len(prefix) :])
-                return Saved({key[len(prefix) :]: item for key, item in state.items()}, self.loading, whole or None)
+                as_saved = next(iter(self.state)).removesuffix(first[len(prefix) :])
+                return Saved({key[len(prefix) :]: item for key, item in state.items()}, self.loading, as_saved or None)
         return self._replace(state=state)
 
 
 def read_checkpoint(path: Path, *, shapes_only: bool = False) -> Saved:
-    """One file, or the shards that an index lists, or either in a folder. `shapes_only` gives meta tensors."""
+    """Reads one file, or the shards that an index lists, or either in a folder. `shapes_only` gives meta tensors."""
     if path.is_dir():
         found = next((file for pattern in _IN_A_FOLDER for file in sorted(path.glob(pattern))), None)
         if found is None:
@@ -61,36 +64,54 @@ class _Inert:
 
 
 def _read_file(path: Path, shapes_only: bool) -> Saved:
+    """Reads a file of safetensors, or one that `torch.save` wrote."""
     if not path.is_file():
         raise DlDepthError(f"There is no file {path}. Check the path.")
-    is_safetensors, foreign = path.suffix.lower() == ".safetensors", []
-    whole = import_extra("safetensors.torch", "safetensors").load_file if is_safetensors and not shapes_only else None
     try:
-        if is_safetensors:
-            saved: Any = _header(path)
-            if whole:
-                saved = whole(path)
+        if path.suffix.lower() == ".safetensors":
+            contents: Any = _header(path)
+            if not shapes_only:
+                contents = import_extra("safetensors.torch", "safetensors").load_file(path)
+            call, remark = f"safetensors.torch.load_file({str(path)!r})", ""
         else:
-            foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
-            with torch.serialization.safe_globals([(_Inert, name) for name in foreign]):
-                saved = torch.load(path, "meta" if shapes_only else "cpu", weights_only=True)
+            contents, names_code = _unpickle(path, shapes_only)
+            call, remark = f"torch.load({str(path)!r}, 'cpu')", ""
+            if names_code:
+                call = f"torch.load({str(path)!r}, 'cpu', weights_only=False)"
+                remark = "  # runs its code, so trust it first"
     except DlDepthError:
         raise
+    except pickle.UnpicklingError as error:
+        raise DlDepthError(f"{path} holds more than tensors, or is damaged. {_REMEDY}") from error
     except Exception as error:
-        cause = "holds more than tensors, or is damaged" if isinstance(error, pickle.UnpicklingError) else "is damaged"
-        raise DlDepthError(f"{path} {cause}. {_REMEDY}") from error
-    if not isinstance(saved, Mapping):
+        raise DlDepthError(f"{path} is damaged. {_REMEDY}") from error
+    if (key := _key_of_state_dict(contents, path)) is not None:
+        contents, call = contents[key], f"{call}[{key!r}]"
+    return Saved({str(name): item for name, item in contents.items()}, call + remark)
+
+
+def _unpickle(path: Path, shapes_only: bool) -> tuple[Any, bool]:
+    """Returns what `torch.save` wrote, and whether that names classes or functions, which are left inert."""
+    foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
+    with torch.serialization.safe_globals([(_Inert, name) for name in foreign]):
+        return torch.load(path, "meta" if shapes_only else "cpu", weights_only=True), bool(foreign)
+
+
+def _key_of_state_dict(contents: Any, path: Path) -> Any:
+    """Returns the key under which a file holds its weights, or None if it is a state dict itself."""
+    if not isinstance(contents, Mapping):
         raise DlDepthError(f"{path} holds more than tensors, and is not a state dict. {_REMEDY}")
-    inner = [key for key, item in saved.items() if _holds_tensors(item) and not str(key).endswith("_extra_state")]
-    under = [key for key in _WRAPPING_KEYS if key in inner][:1] or inner
-    if len(under) > 1 or not (under or _holds_tensors(saved)):
-        found = f"state dicts under {listed(map(str, inner))}" if inner else "more than tensors, and no state dict"
-        raise DlDepthError(f"{path} holds {found}. {_REMEDY}")
-    state = {str(key): item for key, item in (saved[under[0]] if under else saved).items()}
-    trusting, remark = (", weights_only=False", "  # runs its code, so trust it first") if foreign else ("", "")
-    if is_safetensors:
-        return Saved(state, f"safetensors.torch.load_file({str(path)!r})")
-    return Saved(state, f"torch.load({str(path)!r}, 'cpu'{trusting}){under or ''}{remark}")
+    inner = [key for key, item in contents.items() if _holds_tensors(item) and not str(key).endswith("_extra_state")]
+    for key in _WRAPPING_KEYS:
+        if key in inner:
+            return key
+    if len(inner) > 1:
+        raise DlDepthError(f"{path} holds state dicts under {listed(map(str, inner))}. {_REMEDY}")
+    if inner:
+        return inner[0]
+    if not _holds_tensors(contents):
+        raise DlDepthError(f"{path} holds more than tensors, and no state dict. {_REMEDY}")
+    return None
 
 
 def _holds_tensors(item: Any) -> bool:

@@ -14,3 +14,4 @@ class Checkpoint(Record, frozen=True):
     args: dict[str, str] = {}  # with which the model fits the file better
     mended: bool = False  # with those and the renaming, it would load
     renamed: dict[str, str] | None = None  # as in `keys`, but for the model that is built with those arguments
+    saved_once: list[str] = []  # keys that the file lacks, since they are tied to one that it has

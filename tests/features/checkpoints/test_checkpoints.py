@@ -218,6 +218,15 @@ def test_weights_that_need_only_a_reshape_are_not_given_up(cli):
     assert "a reshape" in text and "strict=False" not in text
 
 
+def test_tied_weights_that_are_saved_once_need_strict_false():
+    layer = torch.nn.Linear(4, 4, bias=False)
+    model, state = torch.nn.Sequential(layer, layer), {"0.weight": layer.weight.detach()}
+    assert model.load_state_dict(state, strict=False).missing_keys == ["1.weight"]
+    torch.save(state, "w.pth")
+    result = dl_depth.shapecheck(model, weights="w.pth")
+    assert result.ok and "needs strict=False, since the file has 1.weight" in repr(result)
+
+
 def test_no_argument_drops_weights_that_the_file_has_under_another_name(write):
     code = """
         from torch import nn
