@@ -38,7 +38,7 @@ def shapecheck(
     wanted = None if sizes is None else parse_sizes(sizes)
     from dl_depth.engine.capture.failures import PassFailed
     from dl_depth.engine.loaders.loading import open_model
-    from dl_depth.features.shapes.checking import valid_sizes
+    from dl_depth.features.shapes.size_trials import valid_sizes
 
     with open_model(plan.request) as opened:
         has_input = plan.inputs is not None or plan.inputs_from or opened.loaded.default_inputs
