@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from dl_depth.engine.graph.settings import Mix
 from dl_depth.engine.graph.trace import Kind
-from dl_depth.engine.operators.invocation import Entry, Invocation, Work
+from dl_depth.engine.operators.invocation import Invocation, OperatorEntry, Work
 from dl_depth.engine.operators.registry import OVERRIDES, free_work, operator_of, short_name
 from dl_depth.support.errors import DlDepthError
 
@@ -21,17 +21,21 @@ def register_rule(name: str) -> Callable[[Counter], Counter]:
     """
 
     def register(count: Counter) -> Counter:
-        def priced(entry: Entry) -> Entry:
-            return entry._replace(works=lambda call: _works(call, entry, _macs(call, name, count)), expansion=None)
+        def override(entry: OperatorEntry) -> OperatorEntry:
+            def works(call: Invocation) -> list[Work]:
+                return _works_with_macs(call, entry, _count_macs(call, name, count))
 
-        OVERRIDES[short_name(name)] = priced
+            return entry._replace(works=works, expansion=None)
+
+        OVERRIDES[short_name(name)] = override
         operator_of.cache_clear()
         return count
 
     return register
 
 
-def _macs(call: Invocation, name: str, count: Callable[..., int]) -> int:
+def _count_macs(call: Invocation, name: str, count: Callable[..., int]) -> int:
+    """Calls the user's rule, and checks that it returned a count."""
     try:
         macs = operator.index(count(*call.args, **call.kwargs))
         if macs < 0:
@@ -44,18 +48,27 @@ def _macs(call: Invocation, name: str, count: Callable[..., int]) -> int:
     return macs
 
 
-def _works(call: Invocation, entry: Entry, macs: int) -> list[Work]:
-    """A known operator keeps its kind, so a rule changes MACs and never depth."""
+def _works_with_macs(call: Invocation, entry: OperatorEntry, macs: int) -> list[Work]:
+    """Returns the call's nodes, with all of `macs` on the first.
+
+    A known operator keeps its kind, so a rule changes MACs and never depth.
+    """
     if entry.kind is None:
-        # Nothing says which positions it reads, unless it looks like a norm.
-        mixing = None if _only_scales(call) or not call.tensors else Mix(tuple(range(call.tensors[0].dim())))
-        kind = Kind.PRODUCT if macs and not _only_scales(call) else Kind.OTHER
-        return [Work(kind, call.tensors, macs=macs, settings=mixing)]
+        return [_work_of_unknown(call, macs)]
     first, *others = entry.works(call) if entry.works else [free_work(call)]
     return [first._replace(macs=macs), *(work._replace(macs=0) for work in others)]
 
 
+def _work_of_unknown(call: Invocation, macs: int) -> Work:
+    """Returns the node for an operator of which only the MACs are known."""
+    if _only_scales(call):
+        return Work(Kind.OTHER, call.tensors, macs=macs)
+    # Nothing says which positions it reads, so it is taken to read them all.
+    mixing = Mix(tuple(range(call.tensors[0].dim()))) if call.tensors else None
+    return Work(Kind.PRODUCT if macs else Kind.OTHER, call.tensors, macs=macs, settings=mixing)
+
+
 def _only_scales(call: Invocation) -> bool:
-    """Like a norm, it keeps the shape of its first operand, and its other operands are vectors."""
+    """Whether the call looks like a norm: it keeps the shape of its first operand, and the others are vectors."""
     keeps_shape = bool(call.tensors and call.outputs) and call.tensors[0].shape == call.outputs[0].shape
     return keeps_shape and all(tensor.numel() == max(tensor.shape, default=1) for tensor in call.tensors[1:])

@@ -30,11 +30,11 @@ class Work(Record, frozen=True):
 
     kind: Kind
     inputs: Sequence[Any]
-    selectors: Sequence[torch.Tensor] = ()
-    extras: Sequence[Any] = ()
+    selectors: Sequence[torch.Tensor] = ()  # indices and conditions
+    extras: Sequence[Any] = ()  # operands that are no factors, such as a bias or a mask
     macs: int = 0
     settings: Settings = None
-    skipped: float = 0
+    skipped: float = 0  # the share of its MACs that a causal mask makes needless
 
 
 class Role(Enum):
@@ -53,7 +53,7 @@ class Role(Enum):
 MAKERS = (Role.CREATES, Role.ALLOCATES)  # they read no operand's elements
 
 
-class Entry(Record, frozen=True):
+class OperatorEntry(Record, frozen=True):
     """All that dldepth knows of an operator. Each function takes an `Invocation`."""
 
     # None for a composite operator that is recorded as its parts, or else for an unknown one.
@@ -86,14 +86,15 @@ class Operator:
     name: str
     called_as: str  # the name with its overload
     signature: Signature
-    positions: dict[str, int]
-    entry: Entry
+    positions: dict[str, int]  # of its arguments, by name
+    entry: OperatorEntry
     is_whole: bool  # recorded as one node, and not as its parts
-    touches_elements: bool
+    touches_elements: bool  # false for a view, or a question about shape
     selectors: tuple[str, ...]  # its arguments that are indices or conditions
 
 
 def tensors_in(items: Iterable[Any]) -> list[torch.Tensor]:
+    """Returns the tensors among these items, and inside any lists and tuples among them, in order."""
     found = []
     for item in items:
         if type(item) in _SCALARS:
@@ -106,7 +107,7 @@ def tensors_in(items: Iterable[Any]) -> list[torch.Tensor]:
 
 
 def substitute(item: Any, change: Callable[[Any], Any], kind: type | tuple[type, ...] = torch.Tensor) -> Any:
-    """Nested arguments or results, with each object of this kind changed.
+    """Returns a copy of nested arguments or results, with `change` applied to each object of this kind.
 
     >>> substitute([1, ("a", 2)], float, int)
     [1.0, ('a', 2.0)]
@@ -136,8 +137,10 @@ class Invocation:
         self.args = args
         self.kwargs = kwargs
         self.autocast = autocast  # if that applies to the parts of this composite operator
-        self.tensors = tensors_in(args) + tensors_in(kwargs.values()) if kwargs else tensors_in(args)
-        self.outputs: list[torch.Tensor] = []
+        self.tensors = tensors_in(args)
+        if kwargs:
+            self.tensors += tensors_in(kwargs.values())
+        self.outputs: list[torch.Tensor] = []  # the tensors that it returned, once it has run
 
     def __getitem__(self, name: str) -> Any:
         position = self.operator.positions[name]
@@ -146,20 +149,25 @@ class Invocation:
         return self.kwargs.get(name, self.operator.signature.defaults[name])
 
     def get(self, name: str) -> Any:
-        """An argument that only some operators of a family have."""
+        """Returns an argument that only some operators of a family have, or None if this one lacks it."""
         return self[name] if name in self.operator.positions else None
 
     def with_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Invocation":
+        """Returns the same call, with `change` applied to each tensor among its arguments."""
         return Invocation(self.operator, substitute(self.args, change), substitute(self.kwargs, change), self.autocast)
 
     def run(self) -> Any:
-        """Inside a handler, calls the operator's own kernel."""
+        """Calls the operator's kernel from inside a handler.
+
+        The parts of a composite operator get back the autograd and autocast that the handler has turned off.
+        """
         if not self.operator.signature.is_composite:
             return self.operator.kernel(*self.args, **self.kwargs)
         with as_if_eager(self.autocast, autograd=True):
             return self.run_whole()
 
     def run_whole(self) -> Any:
+        """Calls the operator's kernel, under whatever dispatch state there is now."""
         return self.operator.kernel(*self.args, **self.kwargs)
 
     def run_parts(self) -> Any:
@@ -172,12 +180,16 @@ class Invocation:
 
     @property
     def written(self) -> list[torch.Tensor]:
-        declared, undeclared = self.operator.signature.written, self.operator.entry.writes
+        """The operands that it writes, whether or not its schema says so."""
+        declared = self.operator.signature.written
         found = tensors_in([self[name] for name in declared]) if declared else []
-        return found + undeclared(self) if undeclared else found
+        if find_undeclared := self.operator.entry.writes:
+            found += find_undeclared(self)
+        return found
 
     @property
     def selectors(self) -> list[torch.Tensor]:
+        """The operands that are indices or conditions."""
         return tensors_in([self[name] for name in self.operator.selectors])
 
     @property
@@ -192,7 +204,7 @@ class Invocation:
 
     @property
     def generator(self) -> torch.Generator | None:
-        """The generator that it draws from, if it draws."""
+        """The generator that it draws random numbers from, or None if this call draws none."""
         if not self.operator.signature.is_random or self.get("dropout_p") == 0 or self.get("dropout") == 0:
             return None
         if self.get("train") is False or self.get("training") is False:
@@ -201,47 +213,62 @@ class Invocation:
 
 
 def per_axis(setting: int | Sequence[int] | None, axes: int, default: Sequence[int] | int = 1) -> tuple[int, ...]:
-    """A kernel size, stride or the like, which torch lets callers give once for all axes or leave out."""
-    given = default if setting is None or setting == [] else setting
-    sizes = (given,) if isinstance(given, int) else tuple(given)
-    return sizes * axes if len(sizes) == 1 else sizes
+    """Returns a kernel size, stride or the like with one number for each axis.
+
+    torch lets callers give it once for all axes, or leave it out.
+    """
+    if setting is None or setting == []:
+        setting = default
+    sizes = (setting,) if isinstance(setting, int) else tuple(setting)
+    if len(sizes) == 1:
+        return sizes * axes
+    return sizes
 
 
 def axes_of(call: Invocation, argument: str = "dim") -> tuple[int, ...]:
-    """The first operand's axes that this argument names, or all of them if it names none."""
-    rank, axes = call.tensors[0].dim(), call.get(argument)
+    """Returns the first operand's axes that this argument names, or all of them if it names none."""
+    rank = call.tensors[0].dim()
+    axes = call.get(argument)
     if axes is None or axes == [] or rank == 0:
         return tuple(range(rank))
-    return tuple(sorted(axis % rank for axis in ([axes] if isinstance(axes, int) else axes)))
+    if isinstance(axes, int):
+        return (axes % rank,)
+    return tuple(sorted(axis % rank for axis in axes))
 
 
 def every_tensor(call: Invocation) -> list[torch.Tensor]:
+    """Returns all of a call's tensors. It is the `reads` of an operator whose result depends on each."""
     return call.tensors
 
 
 def arguments(*names: str) -> Callable[[Invocation], list[torch.Tensor]]:
-    """Picks the tensors among those of these arguments that an overload has."""
+    """Returns a function that picks from a call the tensors in these arguments, where its overload has them."""
     return lambda call: tensors_in([call.get(name) for name in names])
 
 
 def options_of(call: Invocation) -> Options:
-    """Those that differ from their defaults, so that a torch release with one more argument changes nothing."""
+    """Returns the call's plain arguments by name, less those that a node's settings and shapes already give.
+
+    Those at their defaults are left out too, so that a torch release with one more argument changes nothing.
+    """
     defaults = call.operator.signature.defaults
     given = (*zip(defaults, call.args, strict=False), *call.kwargs.items())
     return tuple(
         (name, tuple(value) if isinstance(value, list) else value)
         for name, value in given
-        if name not in _SAID_ELSEWHERE and _is_plain(value) and value != defaults.get(name)
+        if name not in _SAID_ELSEWHERE and _is_literal(value) and value != defaults.get(name)
     )
 
 
-def _is_plain(value: Any) -> bool:
+def _is_literal(value: Any) -> bool:
+    """Whether this is a number, a truth value, a string or a list of numbers."""
     if isinstance(value, list):
         return all(type(item) in (int, float) for item in value)
     return type(value) in (bool, int, float, str)
 
 
 def literal_options(tensor: torch.Tensor) -> Options:
-    """The elements of a small tensor that was written out in the code, such as an order of channels."""
-    is_readable = tensor.is_cpu and tensor.numel() <= _MOST_LITERALS and not tensor.is_complex()
-    return (("values", tuple(tensor.flatten().tolist())),) if is_readable else ()
+    """Returns as options the elements of a small tensor that the code spells out, such as an order of channels."""
+    if not tensor.is_cpu or tensor.numel() > _MOST_LITERALS or tensor.is_complex():
+        return ()
+    return (("values", tuple(tensor.flatten().tolist())),)

@@ -15,12 +15,15 @@ _LARGEST_SAMPLE = 2**22
 
 
 class Layout(NamedTuple):
+    """A tensor without its elements: its shape, strides and dtype."""
+
     shape: Shape
     strides: Shape
     dtype: torch.dtype
 
     @property
     def nbytes(self) -> int:
+        """The size of the smallest storage that holds such a tensor."""
         if 0 in self.shape:
             return 0
         last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
@@ -32,30 +35,36 @@ def layout_of(tensor: torch.Tensor) -> Layout:
 
 
 def dense(shape: Sequence[int], dtype: torch.dtype, inner_first: Sequence[int] | None = None) -> Layout:
-    """A layout without gaps, contiguous unless an order of the axes is given.
+    """Returns a layout without gaps. It is contiguous unless an order of the axes is given, innermost first.
 
     >>> dense((2, 3, 4), torch.float32).strides, dense((2, 3, 4), torch.float32, (1, 2, 0)).strides
     ((12, 4, 1), (12, 1, 3))
     """
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(range(len(shape))) if inner_first is None else inner_first:
+    order = reversed(range(len(shape))) if inner_first is None else inner_first
+    strides = [0] * len(shape)
+    step = 1
+    for axis in order:
         strides[axis] = step
         step *= max(shape[axis], 1)
     return Layout(tuple(shape), tuple(strides), dtype)
 
 
 def channels_last(shape: Sequence[int], dtype: torch.dtype) -> Layout:
+    """Returns a layout without gaps in which axis 1 is the innermost."""
     return dense(shape, dtype, (1, *reversed(range(2, len(shape))), 0))
 
 
 def enlarged(small: torch.Tensor, shape: Sequence[int]) -> Layout:
-    """The layout of a result at full size, with its axes in the order that the kernel gave a small one."""
+    """Returns the layout of a result at full size, with its axes in the order that the kernel gave a small one."""
     order = sorted(range(small.dim()), key=lambda axis: (small.stride(axis), small.shape[axis], -axis))
     return dense(shape, small.dtype, order)
 
 
 def shrunk(tensor: torch.Tensor, axes: Container[int] | None = None) -> torch.Tensor:
-    """Ones, at most two along each of these axes (or along all), with the axes in the same order in memory."""
+    """Returns a small tensor of ones whose axes lie in memory in the same order as this tensor's.
+
+    It has at most two elements along each of `axes`, or along every axis if none are given.
+    """
     shape = [min(size, 2) if axes is None or axis in axes else size for axis, size in enumerate(tensor.shape)]
     steps = [(stride, size) for size, stride in zip(shape, tensor.stride(), strict=True) if size > 1 and stride]
     strides = [math.prod(size for step, size in steps if step < stride) if stride else 0 for stride in tensor.stride()]
@@ -64,40 +73,47 @@ def shrunk(tensor: torch.Tensor, axes: Container[int] | None = None) -> torch.Te
 
 
 def sampled_layout(call: Invocation, data: torch.Tensor, axes: Container[int]) -> Any:
-    """For an operator that treats every position along these axes alike, such as the batch. It runs on two of each.
+    """Returns the result's layout, found by running the kernel on two positions along each of `axes`.
 
-    The axes are those of `data`, and of each other operand or result that has as many.
+    The operator must treat every position along them alike, as most do the batch. The axes are those of `data`, and of
+    each other operand or result that has as many.
     """
     if math.prod(size for axis, size in enumerate(data.shape) if axis not in axes) > _LARGEST_SAMPLE:
         return NotImplemented
-    small = call.with_tensors(lambda it: shrunk(it, axes) if it.dim() == data.dim() else it)
+    small = call.with_tensors(lambda tensor: shrunk(tensor, axes) if tensor.dim() == data.dim() else tensor)
     try:
         result = small.run_whole()
     except Exception:
         return None  # at full size, the kernel's message has the true shapes
 
-    def restored(own: torch.Tensor) -> Layout:
-        shape = [data.shape[axis] if axis in axes else size for axis, size in enumerate(own.shape)]
-        return enlarged(own, shape) if own.dim() == data.dim() else layout_of(own)
+    def at_full_size(output: torch.Tensor) -> Layout:
+        if output.dim() != data.dim():
+            return layout_of(output)
+        shape = [data.shape[axis] if axis in axes else size for axis, size in enumerate(output.shape)]
+        return enlarged(output, shape)
 
-    return substitute(result, restored)
+    return substitute(result, at_full_size)
 
 
 def elementwise_size(call: Invocation) -> int:
+    """Returns the result's count of elements: from the `size` argument, or else from the operands once broadcast."""
     if "size" in call.operator.positions:
         return math.prod(call["size"])
     if len(call.tensors) == 1:
         return call.tensors[0].numel()
     shapes = [tensor.shape for tensor in call.tensors]
-    return math.prod(shapes[0] if shapes and shapes.count(shapes[0]) == len(shapes) else broadcast(*shapes) or ())
+    if shapes and shapes.count(shapes[0]) == len(shapes):
+        return math.prod(shapes[0])
+    return math.prod(broadcast(*shapes) or ())
 
 
 def elementwise_layout(call: Invocation) -> Any:
-    """For a result as large as the `size` argument, or else as the operands once broadcast.
+    """Returns the layout of a result as large as the `size` argument, or else as the operands once broadcast.
 
     The kernel itself gives the dtype and the order in memory, on operands that are cut down to two an axis.
     """
-    size, written = call.get("size"), call.written
+    size = call.get("size")
+    written = call.written
     shape = broadcast(*(tensor.shape for tensor in call.tensors)) if size is None else tuple(size)
     if shape is None or any(tensor.shape != shape for tensor in written):
         return None
@@ -110,4 +126,10 @@ def elementwise_layout(call: Invocation) -> Any:
     except Exception:
         return None  # at full size, the kernel's message has the true shapes
     originals = {id(tensor): original for tensor, original in zip(small.tensors, call.tensors, strict=True)}
-    return substitute(result, lambda it: originals[id(it)] if id(it) in originals else enlarged(it, shape))
+
+    def at_full_size(output: torch.Tensor) -> torch.Tensor | Layout:
+        if id(output) in originals:  # an operator that works in place returns its operand
+            return originals[id(output)]
+        return enlarged(output, shape)
+
+    return substitute(result, at_full_size)

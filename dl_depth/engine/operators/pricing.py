@@ -29,16 +29,20 @@ class _Shaped(NamedTuple):
 
 
 def convolution(data: Sequence[int], kernel: Sequence[int], result: Sequence[int], transposed: bool) -> int:
+    """Returns the MACs of a convolution with these shapes. `data` and `result` may lack the batch axis."""
     batch = [1] * (len(kernel) - len(data))
     return _HANDLES["conv_flop_count"]([*batch, *data], list(kernel), [*batch, *result], transposed)
 
 
 @functools.lru_cache(1024)  # a loop asks again at each iteration
 def product(rows: int, inner: int, columns: int) -> int:
-    """Callers fold every batch axis into `rows`, since fvcore overlooks those that broadcasting adds."""
+    """Returns the MACs of a matrix product.
+
+    Callers fold every batch axis into `rows`, since fvcore overlooks those that broadcasting adds.
+    """
     return _HANDLES["matmul_flop_jit"]([_Shaped((rows, inner)), _Shaped((inner, columns))], [])
 
 
 def real_products(factor: torch.Tensor) -> int:
-    """The real multiply-accumulates in each one of this dtype."""
+    """Returns how many real multiply-accumulates make one in this tensor's dtype."""
     return 4 if factor.is_complex() else 1

@@ -28,36 +28,41 @@ unobserved = torch._C.DisableTorchFunction  # a context in which torch functions
 packed_identity = hash  # each crossing into Python wraps the same packed weights in a new object, with the same hash
 
 
-def _keys(first: Any, *others: Any) -> Any:
+def _key_set(first: Any, *others: Any) -> Any:
     return reduce(torch._C.DispatchKeySet.add, others, torch._C.DispatchKeySet(first))
 
 
-_AUTOGRAD = _keys(_KEY.AutogradFunctionality, _KEY.AutogradOther, _KEY.AutogradNestedTensor, _KEY.ADInplaceOrView)
-_LAZY_VALUES = _keys(_KEY.Conjugate, _KEY.Negative, _KEY.ZeroTensor)
-_NOT_PLAIN = _keys(*_AUTOCAST.values()) | _AUTOGRAD
+_AUTOGRAD = _key_set(_KEY.AutogradFunctionality, _KEY.AutogradOther, _KEY.AutogradNestedTensor, _KEY.ADInplaceOrView)
+_LAZY_VALUES = _key_set(_KEY.Conjugate, _KEY.Negative, _KEY.ZeroTensor)
+_NOT_PLAIN = _key_set(*_AUTOCAST.values()) | _AUTOGRAD
 
 
 @dataclass(slots=True)  # quicker to read than a named tuple
 class Signature:
+    """What an overload's schema and tags say about it."""
+
     kernel: Callable[..., Any]  # the quickest way to call it
     name: str  # namespace::name, without the overload
     overload: str
     arguments: tuple[str, ...]
     defaults: dict[str, Any]
-    tensors: tuple[str, ...] = ()
-    written: tuple[str, ...] = ()
+    tensors: tuple[str, ...] = ()  # the arguments that take tensors
+    written: tuple[str, ...] = ()  # those that it writes
     is_view: bool = False
-    is_composite: bool = False
+    is_composite: bool = False  # it has no kernel of its own, and calls other operators
     is_random: bool = False
     tags: frozenset[str] = frozenset()
 
 
 class Autocast(NamedTuple):
+    """The settings of an autocast block that is on."""
+
     device_type: str
     dtype: torch.dtype
 
 
 def signature(func: Any) -> Signature:
+    """Reads the schema and tags of an overload. A higher-order operator, such as `cond`, has neither."""
     if isinstance(func, torch._ops.HigherOrderOperator):
         return Signature(func, f"higher_order::{func.name()}", "", (), {})
     arguments = func._schema.arguments
@@ -95,11 +100,12 @@ class OperatorMode(TorchDispatchMode):
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """A context in which operators come to this mode, and bypass autograd on their way."""
         with torch._C._ExcludeDispatchKeyGuard(_AUTOGRAD), self:
             yield
 
     def reenter(self, body: Callable[[], Any], autocast: Autocast | None = None, *, autograd: bool = False) -> Any:
-        """From inside a handler, run `body` so that its operators come to this mode."""
+        """Runs `body` from inside a handler, so that its operators come to this mode."""
         torch._C._push_on_torch_dispatch_stack(self)
         try:
             with as_if_eager(autocast, autograd=autograd):
@@ -109,21 +115,27 @@ class OperatorMode(TorchDispatchMode):
 
 
 def as_if_eager(autocast: Autocast | None = None, *, autograd: bool = False) -> Any:
-    """Inside a handler, torch turns off what comes before it. This context gives an operator's parts that back."""
+    """Returns a context that gives an operator's parts back the dispatch keys that a handler runs without.
+
+    Inside a handler, torch turns off all that comes before it. This restores conjugate, negative and zero tensors, and
+    on request autocast and autograd.
+    """
     excluded = torch._C._dispatch_tls_local_exclude_set() - _LAZY_VALUES
-    excluded = excluded - _AUTOGRAD if autograd else excluded | _AUTOGRAD
+    excluded = (excluded - _AUTOGRAD) if autograd else (excluded | _AUTOGRAD)
     if autocast:
         excluded = excluded.remove(_AUTOCAST[autocast.device_type])
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 
 def callers_autocast() -> Autocast | None:
-    """Inside a handler, the autocast that the model has turned on."""
+    """Returns the autocast that the model has turned on, if any. It is called inside a handler."""
     with _KEYS_AT_ENTRY():
         if not torch._C._is_any_autocast_enabled():
             return None
-        enabled = (kind for kind in _AUTOCAST if torch.is_autocast_enabled(kind))
-        return next((Autocast(kind, torch.get_autocast_dtype(kind)) for kind in enabled), None)
+        for device_type in _AUTOCAST:
+            if torch.is_autocast_enabled(device_type):
+                return Autocast(device_type, torch.get_autocast_dtype(device_type))
+        return None
 
 
 def is_cast_whole(func: Any, autocast: Autocast) -> bool:
@@ -148,7 +160,8 @@ class CudaProbe(torch.Tensor):
     def __new__(cls, dtype: torch.dtype, position: int | None, answer: Callable[..., Any]) -> "CudaProbe":
         data = torch.empty(0, dtype=dtype, device="cpu")
         probe = torch.Tensor._make_subclass(cls, data, dispatch_device=True)
-        probe.position, probe.answer = position, answer
+        probe.position = position
+        probe.answer = answer
         return probe
 
     @classmethod
@@ -191,10 +204,10 @@ def kernels_registered(key: str, kernels: Mapping[Any, Callable[..., Any]]) -> I
 
 @contextmanager
 def outside_the_pass() -> Iterator[None]:
-    """Plain eager torch without gradients, whatever modes, transforms or handlers are active."""
+    """A context of plain eager torch without gradients, whatever modes, transforms or handlers are active."""
     modes = [torch._C._pop_torch_dispatch_stack(None) for _ in range(torch._C._len_torch_dispatch_stack())]
     try:
-        with unobserved(), torch._C._ForceDispatchKeyGuard(_keys(_KEY.BackendSelect), _NOT_PLAIN), torch.no_grad():
+        with unobserved(), torch._C._ForceDispatchKeyGuard(_key_set(_KEY.BackendSelect), _NOT_PLAIN), torch.no_grad():
             yield
     finally:
         for mode in reversed(modes):
@@ -207,7 +220,10 @@ def is_faking() -> bool:
 
 
 def is_inside_autograd_function() -> bool:
-    """Unlike `no_grad`, the forward of an `autograd.Function` turns off forward-mode gradients too."""
+    """Whether the `forward` of an `autograd.Function` is running.
+
+    Unlike `no_grad`, that turns off forward-mode gradients too.
+    """
     return not torch._C._is_fwd_grad_enabled()
 
 
@@ -216,7 +232,7 @@ def is_sparse(tensor: Any) -> bool:
 
 
 def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Its indices, then its values."""
+    """Returns the tensors that a sparse one is stored as: its indices, then its values."""
     if tensor.layout is torch.sparse_coo:
         return [tensor._indices(), tensor._values()]
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
@@ -225,7 +241,7 @@ def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def stored_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The plain tensors that hold this one's data: itself, unless it is sparse or a subclass that wraps others."""
+    """Returns the plain tensors that hold this one's data: itself, unless it is sparse or wraps others."""
     if is_wrapper(tensor) and hasattr(tensor, "__tensor_flatten__"):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [part for each in inner if isinstance(each, torch.Tensor) for part in stored_tensors(each)]
@@ -233,7 +249,10 @@ def stored_tensors(tensor: torch.Tensor) -> list[torch.Tensor]:
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    """What this tensor shares with its views. For a subclass, that is the storage of the first tensor that it wraps."""
+    """Returns the storage that this tensor shares with its views, or None if it has none.
+
+    For a subclass, that is the storage of the first tensor that it wraps.
+    """
     if type(tensor) is not torch.Tensor and is_wrapper(tensor):
         tensor = stored_tensors(tensor)[0]
     return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
@@ -256,41 +275,56 @@ def convolution_is_channels_last(
 
 
 def default_device() -> torch.device | None:
-    """What `torch.set_default_device` was given."""
+    """Returns what `torch.set_default_device` was given."""
     context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     return context.device if context else None
 
 
 def set_default_device(device: torch.device | None) -> None:
-    """Older releases fail in `get_default_device` once they have been given None."""
+    """Sets the default device, or takes it away.
+
+    Older releases fail in `get_default_device` once they have been given None, so that is cleared up.
+    """
     torch.set_default_device(device)
     if device is None:
         del torch._GLOBAL_DEVICE_CONTEXT.device_context
 
 
 def precision_switches() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
-    """How to read and write each. Since torch 2.9 each backend has its own, which the older two overwrite."""
-    places = [(backend, op) for backend in ("mkldnn", "cuda") for op in ("rnn", "conv", "matmul", "all")]
-    own = [getattr(torch._C, name, None) for name in ("_get_fp32_precision_getter", "_set_fp32_precision_setter")]
-    return [
-        *((partial(own[0], *at), partial(own[1], *at)) for at in [*places, ("generic", "all")] if own[0] and own[1]),
-        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-        (torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32),
-    ]
+    """Returns a getter and a setter for each switch of float32 precision.
+
+    Since torch 2.9 each backend has switches of its own, which the older two overwrite.
+    """
+    switches: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = []
+    getter = getattr(torch._C, "_get_fp32_precision_getter", None)
+    setter = getattr(torch._C, "_set_fp32_precision_setter", None)
+    if getter and setter:
+        places = [(backend, op) for backend in ("mkldnn", "cuda") for op in ("rnn", "conv", "matmul", "all")]
+        for backend, op in [*places, ("generic", "all")]:
+            switches.append((partial(getter, backend, op), partial(setter, backend, op)))
+    switches.append((torch.get_float32_matmul_precision, torch.set_float32_matmul_precision))
+    switches.append((torch._C._get_cudnn_allow_tf32, torch._C._set_cudnn_allow_tf32))
+    return switches
 
 
 def set_deterministic_mode(mode: int) -> None:
-    """0 is off, 1 warns and 2 raises. The public switch would import the compiler."""
+    """Sets what a nondeterministic kernel does: 0 lets it run, 1 warns and 2 raises.
+
+    The public switch would import the compiler.
+    """
     torch._C._set_deterministic_algorithms(mode > 0, warn_only=mode == 1)
 
 
 def may_have_compiled() -> bool:
-    """Asking `torch.compiler` would import the compiler, which takes as long as torch itself."""
+    """Whether anything has imported the compiler.
+
+    Asking `torch.compiler` would import it, which takes as long as torch itself.
+    """
     return "torch._dynamo" in sys.modules
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """The model inside `torch.compile` and data-parallel wrappers."""
+    """Returns the model inside `torch.compile` and data-parallel wrappers."""
     while True:
         if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
             module = module.module
@@ -301,12 +335,12 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def public_path(path: str) -> str:
-    """A module or parameter path without the parts that compiling and quantizing add."""
+    """Returns a module or parameter path without the parts that compiling and quantizing add."""
     return ".".join(part for part in path.split(".") if part not in ("_orig_mod", "_packed_params"))
 
 
 def packed_weights(module: nn.Module) -> Iterator[Any]:
-    """The opaque objects in which a quantized module keeps its weights."""
+    """Yields the opaque objects in which a quantized module keeps its weights."""
     for name in ("_packed_params", "_packed_weight", "_packed_weight_ih", "_packed_weight_hh", "param"):
         packed = module.__dict__.get(name)
         if isinstance(packed, torch.ScriptObject):
@@ -318,7 +352,7 @@ def _class_of(packed: Any) -> str:
 
 
 def unpack(packed: Any) -> list[torch.Tensor]:
-    """The weights, then the biases, inside a quantized operator's opaque argument."""
+    """Returns the weights, then the biases, inside a quantized operator's opaque argument."""
     kind = _class_of(packed)
     if kind == "EmbeddingPackedParamsBase":
         return [torch.ops.quantized.embedding_bag_unpack(packed)]
@@ -331,6 +365,7 @@ def unpack(packed: Any) -> list[torch.Tensor]:
 
 
 def attention_by_products(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """Runs attention with torch's math kernel, which is made of ordinary products and a softmax."""
     return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
 
 
@@ -346,6 +381,7 @@ def attention_switch(backend: str) -> Callable[[bool], None]:
 
 
 def implements_operators(kind: type[torch.Tensor]) -> bool:
+    """Whether this tensor class has a `__torch_dispatch__` of its own."""
     return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
 
 
@@ -355,24 +391,38 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 
 
 def script_constants(module: Any) -> list[tuple[str, Any]]:
-    """The weights that freezing has made constants of `forward`, by name. A norm's running statistics are left out."""
+    """Returns the weights that freezing has made constants of `forward`, with their names.
+
+    A norm's running statistics are left out.
+    """
     if not module._c._has_method("forward"):
         return []
     found = []
     for node in module.graph.findAllNodes("prim::Constant"):
         value = node.output()
-        item = value.toIValue() if value.type().kind() in ("TensorType", "ListType", "ClassType") else None
-        uses = value.uses()
-        if all(use.user.kind().endswith(("batch_norm", "instance_norm")) and use.offset in (3, 4) for use in uses):
+        if value.type().kind() not in ("TensorType", "ListType", "ClassType"):
             continue
-        for part in item if isinstance(item, list) else [item]:
-            is_weight = torch.is_tensor(part) and part.dim() > 0 and (part.is_floating_point() or part.is_complex())
-            if is_weight or (isinstance(part, torch.ScriptObject) and "Params" in _class_of(part)):
-                found.append((value.debugName().removeprefix("self."), part))
+        if all(map(_is_running_statistic, value.uses())):
+            continue
+        constant = value.toIValue()
+        parts = constant if isinstance(constant, list) else [constant]
+        found += [(value.debugName().removeprefix("self."), part) for part in parts if _is_weight(part)]
     return found
 
 
+def _is_running_statistic(use: Any) -> bool:
+    """Whether this use of a TorchScript value is as a norm's running mean or variance."""
+    return use.user.kind().endswith(("batch_norm", "instance_norm")) and use.offset in (3, 4)
+
+
+def _is_weight(constant: Any) -> bool:
+    if isinstance(constant, torch.Tensor):
+        return constant.dim() > 0 and (constant.is_floating_point() or constant.is_complex())
+    return isinstance(constant, torch.ScriptObject) and "Params" in _class_of(constant)
+
+
 def _script_has(script: Any, *kinds: str) -> bool:
+    """Whether this is a TorchScript module or function whose graph has a node of one of these kinds."""
     is_module = isinstance(script, torch.jit.ScriptModule) and script._c._has_method("forward")
     if not is_module and not isinstance(script, torch.jit.ScriptFunction):
         return False
@@ -382,16 +432,17 @@ def _script_has(script: Any, *kinds: str) -> bool:
 
 
 def may_read_unseen(script: Any) -> bool:
-    """TorchScript's `tolist` reads memory without calling an operator."""
+    """Whether this is TorchScript that calls `tolist`, which reads memory without calling an operator."""
     return _script_has(script, "prim::tolist")
 
 
 def computes_unseen(module: nn.Module) -> bool:
-    """`optimize_for_inference` puts in kernels that are no operators."""
+    """Whether this is TorchScript with kernels that are no operators, as `optimize_for_inference` puts in."""
     return _script_has(module, "prim::mkldnn_convolution", "prim::ConstantMKLDNNTensor")
 
 
 def is_frozen(module: nn.Module) -> bool:
+    """Whether `torch.jit.freeze` has made this module."""
     return isinstance(module, torch.jit.ScriptModule) and not module._c.hasattr("training")
 
 
@@ -403,29 +454,37 @@ def operator_named(name: str) -> Any:
 
 
 def autocast_for(block: Any, device_type: str) -> Any:
-    """A copy of an autocast block for this device, enabled if the model asked for that."""
+    """Returns a copy of an autocast block for this device, enabled if the model asked for that."""
     twin = copy.copy(block)
-    twin.device, twin._enabled = device_type, getattr(block, "was_enabled", block._enabled)
+    twin.device = device_type
+    twin._enabled = getattr(block, "was_enabled", block._enabled)
     return twin
 
 
 def without_cpu_autocast() -> Any:
-    return torch._C._ExcludeDispatchKeyGuard(_keys(_KEY.AutocastCPU))
+    """Returns a context in which operators bypass the CPU's autocast."""
+    return torch._C._ExcludeDispatchKeyGuard(_key_set(_KEY.AutocastCPU))
 
 
 def newest_autograd_node() -> int:
-    """Inside a handler below autograd, the number of the node that was just made for the operator, if one was."""
+    """Returns the number of the node that autograd made last.
+
+    Inside a handler below autograd, that is the operator's node, if it got one.
+    """
     return int(torch.autograd._get_sequence_nr()) - 1
 
 
 def running_autograd_node() -> int | None:
-    """During a backward pass, the number of the node that it is at."""
+    """Returns the number of the node that a backward pass is at, or None outside one."""
     node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
     return None if node is None else int(node._sequence_nr())
 
 
 def backward_with_modes(loss: torch.Tensor) -> None:
-    """`loss.backward()` would turn torch function modes off, for what checkpointing runs again too."""
+    """Runs the backward pass from this loss, with torch function modes left on.
+
+    `loss.backward()` would turn them off, for what checkpointing runs again too.
+    """
     torch.autograd.graph._engine_run_backward(
         (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
@@ -437,7 +496,7 @@ def is_called_by_autograd(caller: FrameType) -> bool:
 
 
 def backward_of(context: Any) -> Any:
-    """The `backward` of the `autograd.Function` that made this context."""
+    """Returns the `backward` of the `autograd.Function` that made this context."""
     return context._forward_cls.backward
 
 
@@ -449,7 +508,7 @@ def tag_generator(generator: torch.Generator, tag: int) -> None:
 
 
 def quiet_profiler() -> ExitStack:
-    """Silences the profiler's logging."""
+    """Silences the profiler's logging, until the stack that it returns is closed."""
     stack = ExitStack()
     if "KINETO_LOG_LEVEL" not in os.environ:
         os.environ["KINETO_LOG_LEVEL"] = "6"
@@ -458,7 +517,7 @@ def quiet_profiler() -> ExitStack:
 
 
 def cpu_allocations(work: Callable[[], Any]) -> list[int]:
-    """The bytes that the CPU allocator hands out while `work` runs, and less than 0 takes back, in order."""
+    """Runs `work`, and returns the size of each allocation on the CPU, in order. A release is negative."""
     with quiet_profiler(), torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profiler:
         work()
     results: Any = profiler.kineto_results

@@ -16,21 +16,24 @@ _ELEMENTWISE = """
 register(_ELEMENTWISE, elementwise(Kind.OTHER))
 
 
-def _like_the_data(call: Invocation) -> Any:
+def _dense_like_input(call: Invocation) -> Any:
+    """Returns a contiguous layout with the shape and dtype of the forward operator's input."""
     return dense(call["self"].shape, call["self"].dtype)
 
 
-def _of_a_pool(call: Invocation) -> Any:
+def _pool_gradient_layout(call: Invocation) -> Any:
+    """Returns the layout of a pool's gradient, if its input is plainly contiguous or plainly channels-last."""
     data = call["self"]
     if data.is_contiguous() and 1 not in data.shape[1:]:
-        return _like_the_data(call)
-    is_last = data.dim() == 4 and layout_of(data) == channels_last(data.shape, data.dtype)
-    return layout_of(data) if is_last else NotImplemented
+        return _dense_like_input(call)
+    if data.dim() == 4 and layout_of(data) == channels_last(data.shape, data.dtype):
+        return layout_of(data)
+    return NotImplemented
 
 
-register("nll_loss_backward nll_loss2d_backward", Kind.OTHER, layout=_like_the_data)
+register("nll_loss_backward nll_loss2d_backward", Kind.OTHER, layout=_dense_like_input)
 _POOLS = "max_pool2d_with_indices_backward avg_pool2d_backward _adaptive_avg_pool2d_backward"
-register(_POOLS, Kind.OTHER, layout=_of_a_pool)
+register(_POOLS, Kind.OTHER, layout=_pool_gradient_layout)
 
 # Their results can be far larger than their operands.
 register(

@@ -5,13 +5,14 @@ import torch
 from dl_depth.engine.graph.settings import Equals, Mix
 from dl_depth.engine.graph.trace import Kind
 from dl_depth.engine.operators.families.products import product_then_sum
-from dl_depth.engine.operators.invocation import Entry, Role, arguments, axes_of
+from dl_depth.engine.operators.invocation import OperatorEntry, Role, arguments, axes_of
 from dl_depth.engine.operators.layouts import elementwise_layout, elementwise_size
 from dl_depth.engine.operators.registry import BY_TAG, register
 
 
-def elementwise(kind: Kind, role: Role = Role.COMPUTES) -> Entry:
-    return Entry(kind, role, layout=elementwise_layout, size=elementwise_size)
+def elementwise(kind: Kind, role: Role = Role.COMPUTES) -> OperatorEntry:
+    """Returns the entry for an operator whose result has the shape of its operands, once they are broadcast."""
+    return OperatorEntry(kind, role, layout=elementwise_layout, size=elementwise_size)
 
 
 BY_TAG["pointwise"] = elementwise(Kind.OTHER)
@@ -64,4 +65,4 @@ _UNTAGGED = """
 register(_UNTAGGED, Kind.OTHER, size=elementwise_size)
 register("multi_margin_loss multilabel_margin_loss_forward nll_loss_forward nll_loss2d_forward", Kind.OTHER)
 register("_ctc_loss", Kind.OTHER, reads=arguments("input_lengths", "target_lengths"))
-register("ctc_loss", Entry(reads=arguments("input_lengths", "target_lengths")))
+register("ctc_loss", OperatorEntry(reads=arguments("input_lengths", "target_lengths")))

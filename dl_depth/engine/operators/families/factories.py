@@ -6,7 +6,7 @@ import torch
 
 from dl_depth.engine.graph.trace import Kind
 from dl_depth.engine.operators.families.elementwise import elementwise
-from dl_depth.engine.operators.invocation import Entry, Invocation, Role
+from dl_depth.engine.operators.invocation import Invocation, OperatorEntry, Role
 from dl_depth.engine.operators.layouts import Layout, elementwise_size
 from dl_depth.engine.operators.registry import register
 
@@ -23,10 +23,14 @@ register(
 
 
 def _strided_layout(call: Invocation) -> Layout | None:
-    shape, strides = tuple(call["size"]), tuple(call["stride"])
-    if call.written or len(shape) != len(strides) or min(*shape, *strides, 0, 0) < 0:
+    """Returns the layout that the arguments of `empty_strided` spell out, or None if they may be wrong."""
+    shape = tuple(call["size"])
+    strides = tuple(call["stride"])
+    if call.written or len(shape) != len(strides) or min((*shape, *strides), default=0) < 0:
         return None
-    dtype = call["dtype"] or (call.tensors[0].dtype if call.tensors else torch.get_default_dtype())
+    dtype = call["dtype"]
+    if dtype is None:
+        dtype = call.tensors[0].dtype if call.tensors else torch.get_default_dtype()
     return Layout(shape, strides, dtype)
 
 
@@ -35,10 +39,11 @@ register("empty_permuted", Kind.OTHER, Role.ALLOCATES, size=elementwise_size)
 
 
 def _range_size(call: Invocation) -> int:
+    """Returns how many elements `arange` makes."""
     return math.ceil((call["end"] - (call.get("start") or 0)) / (call.get("step") or 1))
 
 
-_CREATES = Entry(Kind.OTHER, Role.CREATES)
+_CREATES = OperatorEntry(Kind.OTHER, Role.CREATES)
 register("arange range", _CREATES, size=_range_size)
 register("eye", _CREATES, size=lambda call: call["n"] * (call.get("m") or call["n"]))
 register("tril_indices triu_indices", _CREATES, size=lambda call: call["row"] * call["col"])

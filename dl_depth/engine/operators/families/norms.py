@@ -12,21 +12,27 @@ from dl_depth.engine.operators.registry import register
 
 
 def _running_statistics(call: Invocation) -> list[torch.Tensor]:
-    is_updating = call.get("training") or call.get("use_input_stats")
-    return tensors_in([call["running_mean"], call["running_var"]]) if is_updating else []
+    """Returns the running mean and variance if this call updates them."""
+    if call.get("training") or call.get("use_input_stats"):
+        return tensors_in([call["running_mean"], call["running_var"]])
+    return []
 
 
-def _by_channel(call: Invocation) -> Any:
+def _channel_norm_layout(call: Invocation) -> Any:
+    """Returns the result's layout, found on a sample in which only the channels keep their size."""
     return sampled_layout(call, call["input"], {0, *range(2, call["input"].dim())})
 
 
-def _over_last_axes(call: Invocation) -> Any:
+def _layer_norm_layout(call: Invocation) -> Any:
+    """Returns the result's layout, found on a sample in which only the normalised axes keep their size."""
     return sampled_layout(call, call["input"], range(call["input"].dim() - len(call["normalized_shape"])))
 
 
-register("batch_norm instance_norm native_batch_norm", Kind.NORM, layout=_by_channel, writes=_running_statistics)
-register("group_norm", Kind.NORM, layout=_by_channel, settings=lambda call: GroupNorm(call["num_groups"]))
-register("layer_norm rms_norm native_layer_norm", Kind.NORM, layout=_over_last_axes)
+register(
+    "batch_norm instance_norm native_batch_norm", Kind.NORM, layout=_channel_norm_layout, writes=_running_statistics
+)
+register("group_norm", Kind.NORM, layout=_channel_norm_layout, settings=lambda call: GroupNorm(call["num_groups"]))
+register("layer_norm rms_norm native_layer_norm", Kind.NORM, layout=_layer_norm_layout)
 register("cudnn_batch_norm miopen_batch_norm", Kind.NORM, writes=_running_statistics)
 _KERNELS = """
     native_group_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
@@ -36,6 +42,6 @@ _KERNELS = """
     quantized::layer_norm
 """
 register(_KERNELS, Kind.NORM)
-register("native_batch_norm_backward", Kind.OTHER, layout=_by_channel)
-register("native_layer_norm_backward", Kind.OTHER, layout=_over_last_axes)
+register("native_batch_norm_backward", Kind.OTHER, layout=_channel_norm_layout)
+register("native_layer_norm_backward", Kind.OTHER, layout=_layer_norm_layout)
 register("renorm _weight_norm_interface", Kind.OTHER)
