@@ -2,6 +2,9 @@
 
 Each skipped operator leaves a `Deferred`, which refers to what its operands held at that moment and not to the tensors
 themselves. So the model's tensors die as usual, and deferred calls that nothing depends on die with them.
+
+`Contents` and `Deferred` thus form a graph: contents refer to the call that will compute them, and a call to the
+contents that it reads. To compute a tensor is to run the calls behind its contents, in the order of the pass.
 """
 
 import gc
@@ -41,10 +44,12 @@ class Contents:
         self.is_meta = is_meta
         self.deferred: Deferred | None = None
         self.home: weakref.ref[Storage] | None = None  # the model's storage that waits for it
-        self.readers = 0
+        self.readers = 0  # how many deferred calls have yet to read it
 
 
-class Operand(NamedTuple):
+class OperandSlot(NamedTuple):
+    """Stands for a tensor among the arguments of a recipe."""
+
     position: int  # among the call's tensors
     layout: Layout
 
@@ -53,7 +58,7 @@ class Recipe(NamedTuple):
     """How to make a call again. Calls that differ only in their operands' elements share one."""
 
     func: Callable[..., Any]
-    args: tuple[Any, ...]  # with an `Operand` for each tensor
+    args: tuple[Any, ...]  # with an `OperandSlot` for each tensor
     kwargs: dict[str, Any]
     results: Sequence[Layout | None]  # None for an operand that it returns
     default_dtype: torch.dtype
@@ -62,8 +67,9 @@ class Recipe(NamedTuple):
 
 
 def recipe_for(func: Callable[..., Any], args: Any, kwargs: Any, results: Sequence[Layout | None]) -> Recipe:
+    """Returns a recipe for this call, which keeps none of its tensors alive."""
     positions = itertools.count()
-    args, kwargs = substitute((args, kwargs), lambda tensor: Operand(next(positions), layout_of(tensor)))
+    args, kwargs = substitute((args, kwargs), lambda tensor: OperandSlot(next(positions), layout_of(tensor)))
     return Recipe(func, args, kwargs, results, torch.get_default_dtype())
 
 
@@ -75,9 +81,9 @@ class Deferred:
 
     def __init__(self, recipe: Recipe, reads: list[Contents], offsets: list[Any], is_building: bool) -> None:
         self.recipe = recipe
-        self.reads = reads
-        self.offsets = offsets
-        self.is_building = is_building
+        self.reads = reads  # one for each operand, and last the generator's state if it draws
+        self.offsets = offsets  # of each operand in its storage
+        self.is_building = is_building  # it was called while the model was built, so its results are weights
         self.is_costly = recipe.multiplies  # it draws weights or multiplies, or it depends on a call that does
         self.order = next(self._orders)
         self.results: list[weakref.ref[Contents]] = []
@@ -85,19 +91,27 @@ class Deferred:
         self.draw: tuple[torch.Generator, Contents, weakref.ref[Contents]] | None = None  # with its two states
 
     def outputs(self) -> list[Contents]:
+        """Returns what it makes or writes, less what nothing refers to any more."""
         references = [*self.results, *(after for _, after in self.writes)]
         return [contents for reference in references if (contents := reference())]
 
 
-# These outlive a pass, since what was too large to compute stays unknown.
+# These tables outlive a pass, since what was too large to compute stays unknown.
+
+# The model's storages that lack their true elements.
 _PENDING: "weakref.WeakKeyDictionary[Storage, Contents]" = weakref.WeakKeyDictionary()
-_IN_USE: "weakref.WeakValueDictionary[int, Contents]" = weakref.WeakValueDictionary()  # by id of a computed storage
+# By id, the computed storages that deferred calls will read in place.
+_IN_USE: "weakref.WeakValueDictionary[int, Contents]" = weakref.WeakValueDictionary()
+# The computed storages of which deferred calls will read a copy.
 _COPIES: "weakref.WeakKeyDictionary[Storage, Contents]" = weakref.WeakKeyDictionary()
+# Those that were still pending when an earlier pass was settled.
 _GIVEN_UP: "weakref.WeakSet[Storage]" = weakref.WeakSet()
+# Those whose memory has been handed to code outside torch.
 _EXPORTED: "weakref.WeakSet[Storage]" = weakref.WeakSet()
 
 
 def is_pending(tensor: torch.Tensor) -> bool:
+    """Whether this tensor lacks its true elements."""
     return tensor.is_meta or tensor.untyped_storage() in _PENDING
 
 
@@ -107,6 +121,7 @@ def is_shared(storage: Storage) -> bool:
 
 
 def export(storage: Storage) -> None:
+    """Notes that code outside torch is about to get this memory, and may write it at any time."""
     before_write(storage)
     _EXPORTED.add(storage)
 
@@ -122,7 +137,7 @@ def before_write(storage: Storage | None) -> None:
 
 
 def forget(storage: Storage) -> None:
-    """This storage is about to be overwritten whole."""
+    """Drops what this storage was waiting for, because it is about to be overwritten whole."""
     before_write(storage)
     _PENDING.pop(storage, None)
 
@@ -137,6 +152,7 @@ class Deferrals:
         self.parameters: set[int] = set()  # ids of storages that nothing outside torch writes, wherever they lie
         # A call gets a copy of what the pass itself has made, or it would prolong the lifetimes that are measured.
         self.is_transient: Callable[[Storage], bool] = lambda _: False
+        # The true state that each tagged state of a generator stands for.
         self._states: dict[bytes, Contents] = {}
 
     def defer(
@@ -147,15 +163,24 @@ class Deferrals:
         unread: Sequence[torch.Tensor] = (),
         generator: torch.Generator | None = None,
     ) -> list[torch.Tensor]:
-        """Returns a blank tensor for each new result. `unread` are the operands whose elements it has no use for."""
-        seen, reads, offsets = {}, [], []
+        """Puts off a call, and returns a blank tensor for each of its new results.
+
+        `written` are the operands that it changes, and `unread` those whose elements it has no use for.
+        """
+        seen: dict[int, Contents] = {}  # by id of a storage, since several operands may be views of one
+        reads = []
+        offsets = []
         for tensor in unread:
             storage = tensor.untyped_storage()
             seen[id(storage)] = Contents(storage.nbytes())
         for tensor in operands:
             storage = tensor.untyped_storage()
-            reads.append(seen.get(id(storage)) or seen.setdefault(id(storage), self._contents(storage, tensor.is_meta)))
+            contents = seen.get(id(storage))
+            if contents is None:
+                contents = seen[id(storage)] = self._contents(storage, tensor.is_meta)
+            reads.append(contents)
             offsets.append(tensor.storage_offset())
+
         deferred = Deferred(recipe, reads, offsets, self.is_building)
         if generator:
             deferred.is_costly |= self.is_building
@@ -164,19 +189,22 @@ class Deferrals:
             contents.readers += 1
             if contents.deferred and contents.deferred.is_costly:
                 deferred.is_costly = True
+
+        # From here on, whatever the call writes or returns waits for it.
         if written:
             targets = {tensor.untyped_storage() for tensor in written if not tensor.is_meta}
             for storage in targets:
                 before_write(storage)
-            deferred.writes = [(seen[id(storage)], _await(storage, deferred)) for storage in targets]
+            deferred.writes = [(seen[id(storage)], _mark_pending(storage, deferred)) for storage in targets]
         blanks = []
         for layout in recipe.results:
             if layout:
                 blanks.append(storages.blank(layout))
-                deferred.results.append(_await(blanks[-1].untyped_storage(), deferred))
+                deferred.results.append(_mark_pending(blanks[-1].untyped_storage(), deferred))
         return blanks
 
     def _contents(self, storage: Storage, is_meta: bool) -> Contents:
+        """Returns what this storage holds now, in a form that later writes to it do not change."""
         contents = _PENDING.get(storage) or _IN_USE.get(id(storage))
         if contents is not None:
             return contents
@@ -185,80 +213,98 @@ class Deferrals:
         if id(storage) not in self.parameters and is_shared(storage):
             return Contents(storage.nbytes(), storage.clone())
         if self.is_transient(storage):
-            return _COPIES.get(storage) or _COPIES.setdefault(storage, Contents(storage.nbytes(), storage.clone()))
+            contents = _COPIES.get(storage)
+            if contents is None:
+                contents = _COPIES[storage] = Contents(storage.nbytes(), storage.clone())
+            return contents
         contents = _IN_USE[id(storage)] = Contents(storage.nbytes(), storage)
         return contents
 
     def _defer_draw(self, deferred: Deferred, generator: torch.Generator) -> None:
-        """Tags the generator's state, so that this draw can be replayed."""
+        """Makes the generator's state an operand and a result of the call, so that its draw can be replayed.
+
+        The generator is left in a tagged state, which stands for the one that it will have after the draw.
+        """
         state = generator.get_state()
-        before = self._states.get(_key(state)) or Contents(state.nbytes, state.clone().untyped_storage())
+        before = self._states.get(_state_key(state)) or Contents(state.nbytes, state.clone().untyped_storage())
         after = Contents(state.nbytes)
         after.deferred = deferred
         deferred.reads.append(before)
         deferred.draw = (generator, before, weakref.ref(after))
         torch_private.tag_generator(generator, len(self._states))
-        self._states[_key(generator.get_state())] = after
+        self._states[_state_key(generator.get_state())] = after
 
     def is_ahead(self, generator: torch.Generator) -> bool:
         """Whether this generator has draws put off, which any further draw must wait for."""
-        state = self._states.get(_key(generator.get_state())) if self._states else None
+        if not self._states:
+            return False
+        state = self._states.get(_state_key(generator.get_state()))
         return state is not None and state.deferred is not None
 
     def catch_up(self, generator: torch.Generator) -> None:
-        """Before a real draw, puts the generator in its true state."""
-        if self._states and (state := self._states.get(_key(generator.get_state()))):
+        """Puts the generator in its true state before a real draw, by running the draws that were put off."""
+        if self._states and (state := self._states.get(_state_key(generator.get_state()))):
             _compute([state], self.budget)
             with torch_private.outside_the_pass():
                 generator.set_state(_bytes_of(state))
 
     def compute(self, tensors: Iterable[torch.Tensor]) -> None:
         """Gives these tensors their true elements. Raises TooLarge or NoWeights if that cannot be done."""
-        if wanted := _awaited(part for tensor in tensors for part in torch_private.stored_tensors(tensor)):
-            self._spend(wanted)
+        if wanted := _pending_contents(part for tensor in tensors for part in torch_private.stored_tensors(tensor)):
+            self._spend_allowance(wanted)
             _compute(wanted, self.budget)
 
-    def _spend(self, wanted: list[Contents]) -> None:
-        if self.allowance is not None:
-            pending = _calls_behind(wanted.copy())
-            if (needed := _activation_bytes(pending)) > self.allowance:
-                raise TooLarge(needed, for_values=True)
-            self.allowance -= _held_bytes(pending)
+    def _spend_allowance(self, wanted: list[Contents]) -> None:
+        """Charges the allowance, if there is one, for computing these. Raises TooLarge if it does not suffice."""
+        if self.allowance is None:
+            return
+        pending = _calls_behind(wanted.copy())
+        needed = _activation_bytes(pending)
+        if needed > self.allowance:
+            raise TooLarge(needed, for_values=True)
+        self.allowance -= _held_bytes(pending)
 
     def compute_all(self) -> None:
-        _compute(_kept(), self.budget)
+        """Computes every tensor that is still pending."""
+        _compute(_still_pending(), self.budget)
 
 
 def is_cheap(tensor: torch.Tensor) -> bool:
-    """Whether this tensor can be had without weights or products."""
-    contents = None if tensor.is_meta else _PENDING.get(tensor.untyped_storage())
-    return bool(contents and contents.deferred and not contents.deferred.is_costly)
+    """Whether this tensor is pending, and can be computed without weights or products."""
+    if tensor.is_meta:
+        return False
+    contents = _PENDING.get(tensor.untyped_storage())
+    return contents is not None and contents.deferred is not None and not contents.deferred.is_costly
 
 
 def bytes_behind(tensors: list[torch.Tensor]) -> int:
-    """What it takes to compute these."""
+    """Returns the memory that it takes to compute these tensors, or 0 if they come from the meta device."""
     try:
-        return _activation_bytes(_calls_behind(_awaited(tensors)))
+        return _activation_bytes(_calls_behind(_pending_contents(tensors)))
     except NoWeights:
         return 0
 
 
-def _key(state: torch.Tensor) -> bytes:
+def _state_key(state: torch.Tensor) -> bytes:
     return state.numpy().tobytes()
 
 
 def _bytes_of(contents: Contents) -> torch.Tensor:
+    """Returns computed contents as a flat tensor of bytes."""
     assert contents.storage is not None
     return storages.tensor_on(contents.storage, Layout((contents.storage.nbytes(),), (1,), torch.uint8))
 
 
-def _await(storage: Storage, deferred: Deferred) -> "weakref.ref[Contents]":
+def _mark_pending(storage: Storage, deferred: Deferred) -> "weakref.ref[Contents]":
+    """Makes this storage wait for the call, and returns a weak reference to its future contents."""
     contents = _PENDING[storage] = Contents(storage.nbytes())
-    contents.deferred, contents.home = deferred, weakref.ref(storage)
+    contents.deferred = deferred
+    contents.home = weakref.ref(storage)
     return weakref.ref(contents)
 
 
-def _awaited(tensors: Iterable[torch.Tensor]) -> list[Contents]:
+def _pending_contents(tensors: Iterable[torch.Tensor]) -> list[Contents]:
+    """Returns the contents that these tensors wait for. Raises NoWeights if one is on the meta device."""
     found = []
     for tensor in tensors:
         if tensor.is_meta:
@@ -269,6 +315,7 @@ def _awaited(tensors: Iterable[torch.Tensor]) -> list[Contents]:
 
 
 def _calls_behind(wanted: list[Contents]) -> list[Deferred]:
+    """Returns the calls that must run to compute these contents, in the order of the pass. It empties `wanted`."""
     pending: set[Deferred] = set()
     while wanted:
         contents = wanted.pop()
@@ -281,12 +328,16 @@ def _calls_behind(wanted: list[Contents]) -> list[Deferred]:
 
 
 def _held_bytes(pending: list[Deferred]) -> int:
-    """Of the results that the model still holds, as it does all that autograd has saved."""
+    """Returns the size of the results that the model still holds, as it does all that autograd has saved."""
     results = (contents for deferred in pending if not deferred.is_building for contents in deferred.outputs())
     return sum(contents.nbytes for contents in results if contents.home and contents.home() is not None)
 
 
 def _activation_bytes(pending: list[Deferred]) -> int:
+    """Returns the memory that running these calls takes: the peak of their live results, with headroom.
+
+    Where weights are needed they are left out, since `_compute` counts them whole.
+    """
     needs_weights = any(deferred.is_costly for deferred in pending)
     last_use = {contents: deferred for deferred in pending for contents in deferred.reads}
     live = peak = 0
@@ -301,10 +352,12 @@ def _activation_bytes(pending: list[Deferred]) -> int:
 
 
 def pending_weight_bytes() -> int:
-    return sum(contents.nbytes for contents in _kept() if contents.deferred and contents.deferred.is_building)
+    """Returns the size of the weights that have yet to be drawn."""
+    return sum(contents.nbytes for contents in _still_pending() if contents.deferred and contents.deferred.is_building)
 
 
 def _compute(wanted: list[Contents], budget: int) -> None:
+    """Runs the calls behind these contents. Raises TooLarge first if they would take more than `budget` bytes."""
     pending = _calls_behind(wanted.copy())
     # A pass that needs some weights is taken to need them all, so that one that cannot finish fails at once.
     weights = pending_weight_bytes() if any(deferred.is_costly for deferred in pending) else 0
@@ -316,22 +369,28 @@ def _compute(wanted: list[Contents], budget: int) -> None:
             _run(pending.pop())  # each is dropped once it has run, and frees its operands
 
 
-def _writable(contents: Contents, deferred: Deferred) -> Storage:
+def _writable_storage(contents: Contents, deferred: Deferred) -> Storage:
+    """Returns a storage with these contents that the call may write: a copy, if another call has yet to read them."""
     if contents.storage is None:
         return Storage(contents.nbytes, device="cpu")
-    return contents.storage if contents.readers == deferred.reads.count(contents) else contents.storage.clone()
+    if contents.readers == deferred.reads.count(contents):
+        return contents.storage
+    return contents.storage.clone()
 
 
 def _run(deferred: Deferred) -> None:
+    """Runs a call whose operands have been computed, and hands its results to the contents that wait for them."""
     recipe = deferred.recipe
-    own = {before: _writable(before, deferred) for before, _ in deferred.writes}
+    targets = {before: _writable_storage(before, deferred) for before, _ in deferred.writes}
 
-    def tensor(operand: Operand) -> torch.Tensor:
-        contents = deferred.reads[operand.position]
-        storage = own.get(contents, contents.storage)
-        storage = _writable(contents, deferred) if storage is None else storage
-        return storages.tensor_on(storage, operand.layout, deferred.offsets[operand.position])
+    def tensor_for(slot: OperandSlot) -> torch.Tensor:
+        contents = deferred.reads[slot.position]
+        storage = targets.get(contents, contents.storage)
+        if storage is None:  # the call has no use for its elements
+            storage = _writable_storage(contents, deferred)
+        return storages.tensor_on(storage, slot.layout, deferred.offsets[slot.position])
 
+    # The call sees the default dtype, autocast and generator as they were when it was put off.
     with ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(recipe.default_dtype)
@@ -341,14 +400,17 @@ def _run(deferred: Deferred) -> None:
             generator, before, after = deferred.draw
             stack.callback(generator.set_state, generator.get_state())
             generator.set_state(_bytes_of(before))
-        result = recipe.func(*substitute(recipe.args, tensor, Operand), **substitute(recipe.kwargs, tensor, Operand))
+        result = recipe.func(
+            *substitute(recipe.args, tensor_for, OperandSlot), **substitute(recipe.kwargs, tensor_for, OperandSlot)
+        )
         if deferred.draw:
             _fulfil(after(), generator.get_state().untyped_storage())
+
     for before, after in deferred.writes:
-        _fulfil(after(), own[before])
+        _fulfil(after(), targets[before])
     new = [(layout, tensor) for layout, tensor in zip(recipe.results, tensors_in([result]), strict=True) if layout]
     for (layout, computed), reference in zip(new, deferred.results, strict=True):
-        if computed.stride() != layout.strides or computed.storage_offset():
+        if computed.stride() != layout.strides or computed.storage_offset():  # the model has seen the predicted layout
             computed = storages.blank(layout).copy_(computed)
         _fulfil(reference(), computed.untyped_storage())
     for contents in deferred.reads:
@@ -356,21 +418,24 @@ def _run(deferred: Deferred) -> None:
 
 
 def _fulfil(contents: Contents | None, storage: Storage) -> None:
+    """Gives these contents their data, and copies it into the model's storage if that still waits for it."""
     if contents is None:
         return
     is_weight = contents.deferred and contents.deferred.is_building
-    contents.deferred, contents.storage = None, storage
+    contents.deferred = None
+    contents.storage = storage
     home = contents.home() if contents.home else None
     if home is not None and _PENDING.get(home) is contents:
         computed = _bytes_of(contents)[: home.nbytes()]
         _bytes_of(Contents(home.nbytes(), home))[: len(computed)] = computed
         del _PENDING[home]
         if is_weight:  # too large to keep twice
-            contents.storage, _IN_USE[id(home)] = home, contents
+            contents.storage = home
+            _IN_USE[id(home)] = contents
 
 
 def settle(budget: int) -> None:
-    """After a pass, computes each skipped tensor that something still holds, such as a cache."""
+    """Computes each skipped tensor that something still holds after a pass, such as a cache."""
     try:
         # Collecting garbage takes as long as a small pass, so it is done only to save a larger computation.
         for generation in (1, 2):
@@ -379,18 +444,25 @@ def settle(budget: int) -> None:
         for is_costly in (False, True):
             # What is too large for this machine, or cannot be computed at all, could not have been used either.
             with suppress(TooLarge, NoWeights, RuntimeError, IndexError):
-                _compute([kept for kept in _kept() if kept.deferred and kept.deferred.is_costly == is_costly], budget)
+                _compute(_pending_of_cost(is_costly), budget)
     finally:
         _COPIES.clear()
         _GIVEN_UP.update(_PENDING)  # after Ctrl-C too, or the next pass would write into tensors that are in use
 
 
-def _kept() -> list[Contents]:
+def _still_pending() -> list[Contents]:
+    """Returns the contents that the model's storages wait for, less those that an earlier pass gave up."""
     return [contents for storage, contents in _PENDING.items() if storage not in _GIVEN_UP]
 
 
+def _pending_of_cost(is_costly: bool) -> list[Contents]:
+    """Returns the pending contents that take weights or products to compute, or else those that do not."""
+    return [contents for contents in _still_pending() if contents.deferred and contents.deferred.is_costly == is_costly]
+
+
 def _bytes_to_settle() -> int:
+    """Returns the size of all that would be computed to settle what is pending."""
     try:
-        return sum(contents.nbytes for deferred in _calls_behind(_kept()) for contents in deferred.outputs())
+        return sum(contents.nbytes for deferred in _calls_behind(_still_pending()) for contents in deferred.outputs())
     except NoWeights:
         return 0

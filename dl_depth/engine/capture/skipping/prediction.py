@@ -28,7 +28,7 @@ from dl_depth.engine.operators.registry import operator_of
 
 
 class Limits(NamedTuple):
-    """In elements. They decide how an answer is found, and never what it is."""
+    """The sizes, in elements, up to which an operator is run. They decide how an answer is found, never what it is."""
 
     computed: int = 2**20  # an operator on known operands runs at once up to this size
     drawn: int = 2**16  # the same for drawing initial weights
@@ -44,14 +44,14 @@ class Unpredictable(Exception):
     """Only the operands' true elements can tell."""
 
 
-class Written(NamedTuple):
+class WrittenOperand(NamedTuple):
     """In a prediction, an operand that the operator writes and returns, with the shape that it then has."""
 
     position: int
     shape: Shape
 
 
-_LEAVES = (Layout, Written)
+_LEAVES = (Layout, WrittenOperand)
 _ATTENTION = Kind.ATTENTION  # looking up a member of an enum is slow
 IS_VIEW = object()  # the prediction for an operator that, on these operands, touches no element
 
@@ -67,7 +67,10 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def is_small_product(call: Invocation) -> bool:
-    """Goes by a rough bound on its MACs: its two largest operands multiplied, over the least that they can share."""
+    """Whether a product or convolution is cheap enough to run.
+
+    It goes by a rough bound on the MACs: the two largest operands multiplied, over the least that they can share.
+    """
     shapes = sorted([tensor.shape for tensor in call.tensors], key=torch.Size.numel)[-2:]
     inner = min([size for shape in shapes for size in shape[-2:]], default=1)
     sizes = [shape.numel() for shape in shapes]
@@ -75,7 +78,10 @@ def is_small_product(call: Invocation) -> bool:
 
 
 def deciding_operands(call: Invocation) -> list[torch.Tensor]:
-    """Those whose elements can change the answer: lengths, and indices or labels that may be out of range."""
+    """Returns the operands whose elements can change a prediction.
+
+    Those are lengths, and indices or labels that may be out of range.
+    """
     entry = call.operator.entry
     read = entry.reads(call) if entry.reads else []
     if entry.layout or entry.kind not in (Kind.GATHER, Kind.OTHER, Kind.RESIZE):
@@ -84,7 +90,10 @@ def deciding_operands(call: Invocation) -> list[torch.Tensor]:
 
 
 class Predictor(torch_private.OperatorMode):
-    """As a mode, it answers for the parts of a composite operator."""
+    """Predicts the results of operators, and remembers each answer.
+
+    It is a dispatch mode as well, so that it can answer for the parts of a composite operator.
+    """
 
     def __init__(self, budget: int) -> None:
         super().__init__()
@@ -93,7 +102,10 @@ class Predictor(torch_private.OperatorMode):
         self._stand_ins: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def predict(self, call: Invocation) -> Any:
-        """IS_VIEW, or the result with a `Layout` or a `Written` in place of each tensor."""
+        """Returns IS_VIEW, or the result with a `Layout` or a `WrittenOperand` in place of each tensor.
+
+        Raises Unpredictable, or the kernel's own error if that rejects the operands.
+        """
         key = self.fingerprint(call)
         answer = self._answers.get(key)
         if answer is None:
@@ -102,7 +114,7 @@ class Predictor(torch_private.OperatorMode):
         return answer
 
     def fingerprint(self, call: Invocation) -> Any:
-        """All that a prediction can depend on, or None if it depends on elements."""
+        """Returns a key with all that a prediction can depend on, or None if it depends on elements."""
         operator = call.operator
         may_read = operator.entry.reads or not operator.entry.layout
         if may_read and not all(map(self._lacks_values, deciding_operands(call))):
@@ -121,6 +133,7 @@ class Predictor(torch_private.OperatorMode):
         return deferral.is_pending(tensor) or tensor.untyped_storage() in self._stand_ins
 
     def _ask(self, call: Invocation) -> Any:
+        """Finds a prediction, and leaves the call's generator as it was."""
         generator = call.generator
         state = generator.get_state() if generator else None
         try:
@@ -130,47 +143,59 @@ class Predictor(torch_private.OperatorMode):
                 generator.set_state(state)
 
     def _by_the_best_route(self, call: Invocation) -> Any:
-        entry, is_composite, size = call.operator.entry, call.operator.signature.is_composite, call.size
+        """Finds a prediction by the first route that applies, in the order that the top of this file gives."""
+        entry = call.operator.entry
+        is_composite = call.operator.signature.is_composite
+        size = call.size
         multiplies = entry.kind in MULTIPLYING
         if entry.kind is None and not is_composite:
-            return self._of_unknown(call)
+            return self._predict_unknown(call)
         if size <= LIMITS.before_rule and (not multiplies or is_small_product(call)):
             return self._by_real_kernel(call)
-        result = NotImplemented
+        result = NotImplemented  # a shape rule turns this to None if it doubts the operands
         if entry.layout and not call.autocast and not call.kwargs.keys() & call.operator.signature.written:
             trial = self._on_stand_ins(call, "cpu")
             result = entry.layout(trial)
             if result is not None and result is not NotImplemented:
-                return _described(result, trial, list(map(layout_of, trial.tensors)))
+                return _as_prediction(result, trial, list(map(layout_of, trial.tensors)))
         if result is NotImplemented and is_composite and (multiplies or size > LIMITS.tried):
-            return self._answer(call, lambda parts: self.reenter(parts.run_parts, parts.autocast))
+            return self._predict_by_running(call, lambda parts: self.reenter(parts.run_parts, parts.autocast))
         if result is NotImplemented and size > LIMITS.tried:
             with suppress(Unpredictable):
                 return self._by_meta_kernel(call)
         # A kernel checks its operands before it computes, so a rejection is quick at any size.
-        return self._by_real_kernel(call) if size <= self._budget // 8 else self._by_meta_kernel(call)
+        if size <= self._budget // 8:
+            return self._by_real_kernel(call)
+        return self._by_meta_kernel(call)
 
-    def _of_unknown(self, call: Invocation) -> Any:
-        """Nobody knows what it makes of zeros. torch's own kernels may be asked, but not trusted to reject them."""
+    def _predict_unknown(self, call: Invocation) -> Any:
+        """Predicts an operator that has no entry.
+
+        Nobody knows what it makes of zeros. So torch's own kernels may be asked, but not trusted to reject them.
+        """
         if not call.operator.signature.tags.isdisjoint(("data_dependent_output", "dynamic_output_shape")):
             raise Unpredictable
         if "::" not in call.name and call.size <= LIMITS.tried:
             with suppress(RuntimeError, IndexError, ValueError):
-                return self._answer(call, Invocation.run)
+                return self._predict_by_running(call, Invocation.run)
         return self._by_meta_kernel(call)
 
     def _by_real_kernel(self, call: Invocation) -> Any:
-        """Zeros are valid indices, and ones valid divisors and probabilities. What fails on both is wrong."""
+        """Predicts by running the kernel on zeros, and if that fails, on ones.
+
+        Zeros are valid indices, and ones valid divisors and probabilities. What fails on both is wrong.
+        """
         try:
-            return self._answer(call, Invocation.run)
+            return self._predict_by_running(call, Invocation.run)
         except Unpredictable:
             raise
         except Exception:
             if call.size > LIMITS.tried:
                 raise
-        return self._answer(call, self._run_on_ones)
+        return self._predict_by_running(call, self._run_on_ones)
 
     def _run_on_ones(self, call: Invocation) -> Any:
+        """Fills the stand-ins with ones, except for indices and conditions, and runs the call."""
         selectors = call.selectors
         for tensor in call.tensors:
             if self._lacks_values(tensor) and not any(tensor is selector for selector in selectors):
@@ -180,17 +205,21 @@ class Predictor(torch_private.OperatorMode):
 
     def _by_meta_kernel(self, call: Invocation) -> Any:
         try:
-            return self._answer(call, Invocation.run, "meta")
+            return self._predict_by_running(call, Invocation.run, "meta")
         except Exception as error:
             raise Unpredictable from error
 
-    def _answer(self, call: Invocation, run: Callable[[Invocation], Any], device: str = "cpu") -> Any:
+    def _predict_by_running(self, call: Invocation, run: Callable[[Invocation], Any], device: str = "cpu") -> Any:
+        """Gives `run` the call on stand-ins, and returns its result as a prediction."""
         trial = self._on_stand_ins(call, device)
         before = list(map(layout_of, trial.tensors))
-        return _described(run(trial), trial, before)
+        return _as_prediction(run(trial), trial, before)
 
     def _on_stand_ins(self, call: Invocation, device: str) -> Invocation:
-        """The same call, with zeros for each operand that it writes or that lacks values."""
+        """Returns the same call, with zeros for each operand that it writes or that lacks values.
+
+        On the meta device, every operand gets a stand-in. Operands that share a storage still do.
+        """
         written = {tensor.untyped_storage() for tensor in call.written}
         zeros: dict[torch.UntypedStorage, torch.UntypedStorage] = {}
         made: dict[int, torch.Tensor] = {}
@@ -200,8 +229,10 @@ class Predictor(torch_private.OperatorMode):
             if device == "cpu" and storage not in written and not self._lacks_values(tensor):
                 return tensor
             if storage not in zeros:
-                nbytes = storage.nbytes()
-                zeros[storage] = self._zeros(nbytes) if device == "cpu" else torch.UntypedStorage(nbytes, device=device)
+                if device == "cpu":
+                    zeros[storage] = self._zeros(storage.nbytes())
+                else:
+                    zeros[storage] = torch.UntypedStorage(storage.nbytes(), device=device)
             if id(tensor) not in made:
                 made[id(tensor)] = storages.tensor_on(zeros[storage], layout_of(tensor), tensor.storage_offset())
             return made[id(tensor)]
@@ -212,11 +243,13 @@ class Predictor(torch_private.OperatorMode):
         return trial
 
     def _zeros(self, nbytes: int) -> torch.UntypedStorage:
+        """Returns a storage of zeros, and remembers that they are no true values."""
         storage = storages.zero_storage(nbytes)
         self._stand_ins.add(storage)
         return storage
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        """Answers for one part of a composite operator, with stand-ins for its results."""
         part = Invocation(operator_of(func), args, kwargs or {})
         if not part.operator.touches_elements:
             return part.run()
@@ -232,9 +265,10 @@ class Predictor(torch_private.OperatorMode):
         return fill_in(answer, part, lambda layout: storages.tensor_on(self._zeros(layout.nbytes), layout))
 
 
-def _described(result: Any, trial: Invocation, before: list[Layout]) -> Any:
-    """The prediction that a result on stand-ins makes. `before` holds the layouts that the stand-ins started with."""
-    tensors, written = tensors_in([result]), set(map(id, trial.written))
+def _as_prediction(result: Any, trial: Invocation, before: list[Layout]) -> Any:
+    """Returns the prediction that a result on stand-ins makes. `before` has the layouts that they started with."""
+    tensors = tensors_in([result])
+    written = set(map(id, trial.written))
     if not all(map(is_plain, tensors)) or not _holds_only_tensors(result) or (result is None and not written):
         raise Unpredictable
     operands = {tensor.untyped_storage() for tensor in trial.tensors}
@@ -244,36 +278,45 @@ def _described(result: Any, trial: Invocation, before: list[Layout]) -> Any:
         return IS_VIEW
     positions = {id(tensor): position for position, tensor in enumerate(trial.tensors)}
 
-    def describe(tensor: torch.Tensor) -> Layout | Written:
+    def describe(tensor: torch.Tensor) -> Layout | WrittenOperand:
         if id(tensor) not in written:
             return layout_of(tensor)
         if layout_of(tensor) != before[positions[id(tensor)]] and not tensor.is_contiguous():
             raise Unpredictable  # `out=` was resized, and given another order
-        return Written(positions[id(tensor)], tuple(tensor.shape))
+        return WrittenOperand(positions[id(tensor)], tuple(tensor.shape))
 
-    return () if result is None else substitute(result, describe)
+    if result is None:
+        return ()  # None would read as an answer not yet found
+    return substitute(result, describe)
 
 
 def _holds_only_tensors(result: Any) -> bool:
+    """Whether a result is made of tensors, layouts and None, at any depth of lists and tuples."""
     if isinstance(result, Layout) or not isinstance(result, list | tuple):
         return result is None or isinstance(result, torch.Tensor | Layout)
     return all(map(_holds_only_tensors, result))
 
 
-def leaves(answer: Any) -> list[Layout | Written]:
+def leaves(answer: Any) -> list[Layout | WrittenOperand]:
+    """Returns what stands for each tensor in a prediction, in order."""
     if isinstance(answer, _LEAVES):
         return [answer]
     return [leaf for part in answer or () for leaf in leaves(part)]
 
 
 def fill_in(answer: Any, call: Invocation, make: Callable[[Layout], torch.Tensor]) -> Any:
-    """The operator's result, with a tensor made for each layout."""
+    """Returns the operator's result from its prediction, with a tensor from `make` for each layout."""
     if answer == ():
         return None
-    return substitute(answer, lambda it: make(it) if type(it) is Layout else call.tensors[it.position], _LEAVES)
+
+    def tensor_for(leaf: Any) -> torch.Tensor:
+        return make(leaf) if type(leaf) is Layout else call.tensors[leaf.position]
+
+    return substitute(answer, tensor_for, _LEAVES)
 
 
 def _hashable(items: Any) -> tuple[Any, ...]:
+    """Returns arguments as part of a key, in which each tensor is its shape, strides and dtype."""
     found: list[Any] = []
     for item in items:
         if isinstance(item, torch.Tensor):

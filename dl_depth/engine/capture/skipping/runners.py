@@ -12,7 +12,7 @@ from dl_depth.engine.capture import devices
 from dl_depth.engine.capture.patches import patched
 from dl_depth.engine.capture.skipping import deferral, prediction
 from dl_depth.engine.capture.skipping.deferral import Deferrals, NoWeights, Recipe, recipe_for
-from dl_depth.engine.capture.skipping.prediction import IS_VIEW, Predictor, Unpredictable, Written, is_plain
+from dl_depth.engine.capture.skipping.prediction import IS_VIEW, Predictor, Unpredictable, WrittenOperand, is_plain
 from dl_depth.engine.capture.skipping.storages import TooLarge
 from dl_depth.engine.graph.trace import MULTIPLYING
 from dl_depth.engine.operators import torch_private
@@ -33,10 +33,11 @@ class RealRunner:
     """Runs every operator, and can undo writes to the tensors that it was told to protect."""
 
     skips = False
-    is_skipping = False  # one that skips stops before code that may read any memory
+    is_skipping = False  # a runner that skips stops doing so before code that may read any memory
 
     def __init__(self, device: torch.device, *, keeps_gpus: bool = False) -> None:
-        self.device, self.keeps_gpus = device, keeps_gpus
+        self.device = device
+        self.keeps_gpus = keeps_gpus
         self.budget = devices.memory_budget(device)
         self.calls_autograd = False
         self.tracks_gradients = True  # unless the operator has been through autograd already
@@ -46,7 +47,10 @@ class RealRunner:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """A reason to stop stands even if the model swallowed it, or TorchScript made a RuntimeError of it."""
+        """A context for running the model, which on its way out raises whatever was given to `stop`.
+
+        So a reason to stop stands even if the model swallowed it, or TorchScript made a RuntimeError of it.
+        """
         try:
             yield
         except Exception:
@@ -57,20 +61,26 @@ class RealRunner:
 
     @contextmanager
     def computing_at_most(self, nbytes: int) -> Iterator[None]:
-        """Past this many bytes of skipped activations, a read raises TooLarge, after which another pass may run."""
+        """A context in which reads may compute only this many bytes of skipped activations.
+
+        Past that a read raises TooLarge, after which another pass may run.
+        """
         yield
 
     def stop(self, reason: BaseException) -> BaseException:
+        """Remembers why the pass must end, and returns the reason for the caller to raise."""
         self._stopped_by = reason
         return reason
 
     def protect(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Has these tensors copied before their first write, so that `undo_writes` can restore them."""
         stored = (part for tensor in tensors for part in torch_private.stored_tensors(tensor))
         self._protected.update(
             part.untyped_storage() for part in stored if torch_private.has_storage(part) and not part.is_meta
         )
 
     def undo_writes(self) -> None:
+        """Restores the protected tensors that have been written, and ends their protection."""
         self._protected.clear()
         while self._originals:
             storage, original = self._originals.pop()
@@ -78,68 +88,84 @@ class RealRunner:
             storage.copy_(original)
 
     def require(self, tensors: list[torch.Tensor]) -> None:
-        """Called before Python reads these tensors' elements."""
+        """Gives these tensors their true elements before Python reads them, or else stops the pass."""
 
     def try_to_compute(self, tensors: list[torch.Tensor]) -> bool:
-        """The same, for a read that seldom steers a model and is no reason to refuse one."""
+        """Gives these tensors their true elements if it can, and returns whether it could.
+
+        It is for a read that seldom steers a model, and is no reason to refuse one.
+        """
         return True
 
     def export(self, tensor: torch.Tensor) -> None:
-        """Called before code outside torch gets this tensor's memory, which it may then read and write."""
-        self._save([tensor])
+        """Prepares for code outside torch to get this tensor's memory, which it may then read and write."""
+        self._save_originals([tensor])
 
     def stop_skipping(self) -> None:
-        """Called before code that may read any memory unseen."""
+        """Computes all that was skipped and skips no more, before code that may read any memory unseen."""
 
     def note_autograd(self) -> None:
+        """Notes that the model calls autograd itself, which only a real run can serve."""
         self.calls_autograd = True
 
     def follow(self, is_transient: Callable[[torch.UntypedStorage], bool]) -> None:
-        """Called before a pass is recorded, with a test for the storages that the pass itself makes."""
+        """Takes a test for the storages that the pass itself makes. It is called before a pass is recorded."""
 
     def lacks_values(self, tensor: torch.Tensor) -> bool:
+        """Whether this tensor has yet to get its true elements."""
         return False
 
     def check_indices(self, call: Invocation, by_axis: list[tuple[int, torch.Tensor]]) -> None:
-        """On a GPU, an index past its table would end the process, and a meta kernel would never notice."""
+        """Raises IndexOutOfTable if a known index is past the end of its axis in the call's first operand.
+
+        On a GPU such an index would end the process, and a meta kernel would never notice.
+        """
         table = call.args[0]
         for axis, indices in by_axis:
             if indices.is_floating_point() or indices.is_complex() or indices.is_nested or self.lacks_values(indices):
                 continue
             if indices.numel() and -table.dim() <= axis < table.dim():
-                largest, rows = int(indices.max()), table.size(axis)
+                largest = int(indices.max())
+                rows = table.size(axis)
                 if largest >= rows:
                     raise IndexOutOfTable(f"index {largest} is out of range for a table of {rows} rows")
 
     def run(self, call: Invocation) -> Any:
+        """Carries out the call, and returns its result."""
         if call.operator.touches_elements:
             self._check_size(call)
-            self._save(call.written)
+            self._save_originals(call.written)
         with torch_private.as_if_eager(call.autocast, autograd=self.tracks_gradients):
             return call.run_whole()
 
     def _check_size(self, call: Invocation) -> None:
+        """Stops the pass if the call would make a tensor that is larger than the budget."""
         if call.operator.entry.size and not any(tensor.is_nested for tensor in call.tensors):
             size = call.size * (call.tensors[0].itemsize if call.tensors else 1)
             if size > self.budget and call.operator.entry.kind not in MULTIPLYING:
                 raise self.stop(TooLarge(size))
 
-    def _save(self, written: list[torch.Tensor]) -> None:
-        for tensor in written if self._protected else ():
-            if (storage := torch_private.storage_of(tensor)) in self._protected and storage is not None:
+    def _save_originals(self, written: list[torch.Tensor]) -> None:
+        """Copies the storage of each protected tensor that is about to be written for the first time."""
+        if not self._protected:
+            return
+        for tensor in written:
+            storage = torch_private.storage_of(tensor)
+            if storage is not None and storage in self._protected:
                 self._protected.remove(storage)
                 with torch_private.outside_the_pass():
                     self._originals.append((storage, storage.clone()))
 
 
 class IndexOutOfTable(IndexError):
-    pass
+    """A look-up has an index past the end of its table."""
 
 
 class SkippingRunner(RealRunner):
     """Puts off what is costly, and whatever depends on that. The rest runs at once."""
 
-    skips = is_skipping = True
+    skips = True
+    is_skipping = True
 
     def __init__(self) -> None:
         super().__init__(devices.CPU)
@@ -154,7 +180,7 @@ class SkippingRunner(RealRunner):
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        """While the model is built, the weights that it draws are put off."""
+        """A context for building the model, in which the weights that it draws are put off."""
 
         def after_computing(start: Callable[..., None]) -> Callable[..., None]:
             @functools.wraps(start)
@@ -172,7 +198,10 @@ class SkippingRunner(RealRunner):
             yield
 
     def _put_off_whole(self, initialise: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-        """For `trunc_normal_`, which reads its own samples to reject some."""
+        """Wraps an initialiser so that it is put off as one call.
+
+        `trunc_normal_` needs this, since it reads its own samples to reject some.
+        """
 
         def put_off(tensor: torch.Tensor, *settings: Any, generator: torch.Generator | None = None) -> torch.Tensor:
             with torch_private.outside_the_pass():
@@ -192,7 +221,7 @@ class SkippingRunner(RealRunner):
                 self.is_skipping = False
 
     def take_over(self, model: nn.Module) -> None:
-        """Called with the model once it is built."""
+        """Prepares to skip the passes of a model that has just been built."""
         # Weights that were loaded from a file often stay mapped to it, but nothing outside torch writes them.
         weights = (tensor for tensor in model.parameters() if not nn.parameter.is_lazy(tensor))
         self._deferrals.parameters = {id(torch_private.storage_of(tensor)) for tensor in weights}
@@ -208,9 +237,10 @@ class SkippingRunner(RealRunner):
         return any(torch_private.has_storage(part) and deferral.is_pending(part) for part in stored)
 
     def require(self, tensors: list[torch.Tensor]) -> None:
-        self._surely(self._deferrals.compute, tensors)
+        self._compute_or_stop(self._deferrals.compute, tensors)
 
-    def _surely(self, compute: Callable[..., None], *wanted: Any) -> None:
+    def _compute_or_stop(self, compute: Callable[..., None], *wanted: Any) -> None:
+        """Calls `compute`, and stops the pass if the values cannot be had."""
         try:
             compute(*wanted)
         except (TooLarge, NoWeights) as reason:
@@ -237,6 +267,7 @@ class SkippingRunner(RealRunner):
         super().check_indices(call, by_axis)
 
     def _compute_if_cheap(self, tensors: list[torch.Tensor]) -> None:
+        """Computes those of these tensors that are small, and need no weights or products."""
         cheap = [tensor for tensor in tensors if deferral.is_cheap(tensor) and tensor.numel() <= _MOST_INDICES]
         if cheap and deferral.bytes_behind(cheap) <= _MOST_BEHIND_INDICES:
             self.try_to_compute(cheap)
@@ -255,16 +286,21 @@ class SkippingRunner(RealRunner):
         if not is_pending and self._is_cheap(call, generator):
             return self._run_known(call, generator)
         if role is _ASSERTS:
-            return None if is_pending else self._compute(call, generator)
+            if is_pending:
+                return None  # an assertion is not worth computing its operands for
+            return self._compute(call, generator)
         try:
             answer, recipe = self._plan(call)
         except Unpredictable:
             if "::" in operator.name:  # a kernel from outside torch may use tensors that it is not given
                 self.stop_skipping()
             return self._compute(call, generator)
-        return call.run() if answer is IS_VIEW else self._put_off(call, answer, recipe, generator)
+        if answer is IS_VIEW:
+            return call.run()
+        return self._put_off(call, answer, recipe, generator)
 
     def _plan(self, call: Invocation) -> tuple[Any, Recipe]:
+        """Returns the call's prediction, and a recipe to make it later. Raises Unpredictable if there is none."""
         entry = call.operator.entry
         if not entry.layout:
             self._compute_if_cheap(prediction.deciding_operands(call))
@@ -274,7 +310,7 @@ class SkippingRunner(RealRunner):
         answer = self._predictor.predict(call)
         leaves = [] if answer is IS_VIEW else prediction.leaves(answer)
         for leaf in leaves:
-            if isinstance(leaf, Written) and call.tensors[leaf.position].shape != leaf.shape:
+            if isinstance(leaf, WrittenOperand) and call.tensors[leaf.position].shape != leaf.shape:
                 call.tensors[leaf.position].resize_(leaf.shape)  # as `out=` is
                 key = None
         results = [leaf if isinstance(leaf, Layout) else None for leaf in leaves]
@@ -285,6 +321,7 @@ class SkippingRunner(RealRunner):
         return plan
 
     def _can_skip(self, call: Invocation) -> bool:
+        """Whether the call could be replayed later, from its operands' storages and layouts alone."""
         operator = call.operator
         if not self.is_skipping or not all(map(is_plain, call.tensors)):
             return False
@@ -299,53 +336,72 @@ class SkippingRunner(RealRunner):
         return not any(deferral.is_shared(tensor.untyped_storage()) for tensor in call.written if not tensor.is_meta)
 
     def _is_cheap(self, call: Invocation, generator: torch.Generator | None) -> bool:
+        """Whether a call on known operands should run at once."""
         limits = prediction.LIMITS
         if (generator and self._deferrals.is_ahead(generator)) or _is_for_meta(call):
             return False
         if call.operator.entry.kind in MULTIPLYING:
             return prediction.is_small_product(call)
-        return call.size <= (limits.drawn if generator and self._deferrals.is_building else limits.computed)
+        if generator and self._deferrals.is_building:
+            return call.size <= limits.drawn
+        return call.size <= limits.computed
 
     def _compute(self, call: Invocation, generator: torch.Generator | None) -> Any:
+        """Computes the call's operands, and then runs it."""
         if call.operator.entry.role not in MAKERS:
             self.require(call.tensors)
         self._check_size(call)
         return self._run_known(call, generator)
 
     def _run_known(self, call: Invocation, generator: torch.Generator | None) -> Any:
+        """Runs a call whose operands have their true elements."""
         if generator:
-            self._surely(self._deferrals.catch_up, generator)
+            self._compute_or_stop(self._deferrals.catch_up, generator)
         if written := call.written:
-            self._save(written)
+            self._save_originals(written)
             for storage in map(torch_private.storage_of, written):
                 deferral.before_write(storage)
         return call.run()
 
     def _put_off(self, call: Invocation, answer: Any, recipe: Recipe, generator: torch.Generator | None) -> Any:
-        role, written, unread = call.operator.entry.role, call.written, []
+        """Defers the call, and returns its predicted result, made of blank tensors."""
+        role = call.operator.entry.role
+        written = call.written
+        unread = []
         if written:
-            self._save(written)
-            if role is Role.OVERWRITES and _fills_storage(written[0]) and _is_alone(written[0], call.tensors):
+            self._save_originals(written)
+            if (
+                role is Role.OVERWRITES
+                and _fills_storage(written[0])
+                and _has_storage_to_itself(written[0], call.tensors)
+            ):
                 unread = written[:1]
         elif _is_for_meta(call):
-            return prediction.fill_in(
-                answer, call, lambda it: torch.empty_strided(*it[:2], dtype=it.dtype, device="meta")
-            )
+            return prediction.fill_in(answer, call, _meta_tensor)
         elif role in MAKERS:
             unread = call.tensors
         blanks = self._deferrals.defer(recipe, call.tensors, written, unread, generator)
-        return blanks[0] if isinstance(answer, Layout) else prediction.fill_in(answer, call, lambda _: blanks.pop(0))
+        if isinstance(answer, Layout):
+            return blanks[0]
+        return prediction.fill_in(answer, call, lambda _: blanks.pop(0))
+
+
+def _meta_tensor(layout: Layout) -> torch.Tensor:
+    return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="meta")
 
 
 def _is_for_meta(call: Invocation) -> bool:
+    """Whether the call's result belongs on the meta device."""
     if call.kwargs and (device := call.kwargs.get("device")):
         return device.type == "meta"
     return bool(call.tensors) and call.tensors[0].is_meta and all(tensor.is_meta for tensor in call.tensors)
 
 
 def _fills_storage(tensor: torch.Tensor) -> bool:
+    """Whether this tensor covers the whole of its storage."""
     return tensor.nbytes == tensor.untyped_storage().nbytes() and 0 not in tensor.stride()
 
 
-def _is_alone(tensor: torch.Tensor, operands: list[torch.Tensor]) -> bool:
+def _has_storage_to_itself(tensor: torch.Tensor, operands: list[torch.Tensor]) -> bool:
+    """Whether no other operand shares this one's storage."""
     return sum(operand.untyped_storage() is tensor.untyped_storage() for operand in operands) == 1

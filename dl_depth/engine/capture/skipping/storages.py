@@ -29,11 +29,11 @@ class TooLarge(BaseException):
 
 
 def zero_storage(nbytes: int) -> torch.UntypedStorage:
+    """Returns a storage of zeros. A large one is mapped, and takes no memory until it is written."""
     if nbytes < _MAPPED_ZEROS_FROM:
         return torch.zeros(nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
-    flags = {} if sys.platform == "win32" else {"flags": mmap.MAP_PRIVATE | _MAP_NORESERVE * (sys.platform == "linux")}
     try:
-        pages = mmap.mmap(-1, nbytes, **flags)
+        pages = _map_zeros(nbytes)
     except (OSError, OverflowError) as error:
         raise TooLarge(nbytes) from error
     storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
@@ -41,12 +41,22 @@ def zero_storage(nbytes: int) -> torch.UntypedStorage:
     return storage
 
 
+def _map_zeros(nbytes: int) -> mmap.mmap:
+    if sys.platform == "win32":
+        return mmap.mmap(-1, nbytes)
+    flags = mmap.MAP_PRIVATE
+    if sys.platform == "linux":
+        flags |= _MAP_NORESERVE
+    return mmap.mmap(-1, nbytes, flags=flags)
+
+
 def tensor_on(storage: torch.UntypedStorage, layout: Layout, offset: Any = 0) -> torch.Tensor:
+    """Returns a tensor with this layout that is a view of the storage."""
     return torch.empty(0, dtype=layout.dtype, device=storage.device).set_(storage, offset, layout.shape, layout.strides)
 
 
 def blank(layout: Layout) -> torch.Tensor:
-    """An ordinary CPU tensor that holds nothing yet."""
+    """Returns an ordinary CPU tensor whose elements are not yet set."""
     if math.prod(layout.shape) >= _MAPPED_BLANKS_FROM:
         return tensor_on(zero_storage(layout.nbytes), layout)
     return torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=_CPU)
