@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class Context(NamedTuple):
-    """A loader adds to `args` what `fit` asks for, where the model takes it."""
+    """What a loader is given beside the reference. It adds to `args` what `fit` asks for, if the model takes that."""
 
     args: dict[str, Any]
     fit: "Fit"

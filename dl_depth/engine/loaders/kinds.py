@@ -23,6 +23,8 @@ _MODEL_FILES = (
 
 
 class Loader(NamedTuple):
+    """One kind of MODEL: how the help names it, which references are of that kind, and how to load one."""
+
     help: str
     accepts: Callable[[str], bool]
     load: Callable[[str, Context], Loaded]
@@ -31,11 +33,13 @@ class Loader(NamedTuple):
 LOADERS: list[Loader] = []
 
 
-def _loader(help: str, accepts: Callable[[str], bool]) -> Callable[[Callable[[str, Context], Loaded]], None]:
+def _register_loader(help: str, accepts: Callable[[str], bool]) -> Callable[[Callable[[str, Context], Loaded]], None]:
+    """Returns a decorator that adds a function to the end of `LOADERS`."""
     return lambda load: LOADERS.append(Loader(help, accepts, load))
 
 
 def forms() -> str:
+    """Returns the forms that a MODEL can take, as help and errors list them."""
     return ", ".join(loader.help for loader in LOADERS if loader.help)
 
 
@@ -43,51 +47,58 @@ def _suffix(reference: str) -> str:
     return Path(split_reference(reference)[0]).suffix.lower()
 
 
-@_loader("torchvision:NAME, timm:NAME", lambda reference: reference.lower().startswith(("torchvision:", "timm:")))
-def _vision(reference: str, context: Context) -> Loaded:
+@_register_loader(
+    "torchvision:NAME, timm:NAME", lambda reference: reference.lower().startswith(("torchvision:", "timm:"))
+)
+def _load_vision(reference: str, context: Context) -> Loaded:
     from dl_depth.engine.loaders import vision
 
     refuse_dotted(context.args)
     library, _, name = reference.partition(":")
     context.fit.set_classes(context.args, "num_classes")
-    return (vision.from_timm if library.lower() == "timm" else vision.from_torchvision)(name.strip(), context.args)
+    if library.lower() == "timm":
+        return vision.from_timm(name.strip(), context.args)
+    return vision.from_torchvision(name.strip(), context.args)
 
 
-@_loader("hf:REPO", lambda reference: reference.lower().startswith("hf:"))
-def _huggingface(reference: str, context: Context) -> Loaded:
+@_register_loader("hf:REPO", lambda reference: reference.lower().startswith("hf:"))
+def _load_huggingface(reference: str, context: Context) -> Loaded:
     from dl_depth.engine.loaders.huggingface.models import from_huggingface
 
     return from_huggingface(reference.partition(":")[2].strip(), context)
 
 
-@_loader("a spec (net.yaml)", lambda reference: _suffix(reference) in catalog.SPEC_SUFFIXES)
-def _spec_file(reference: str, context: Context) -> Loaded:
+@_register_loader("a spec (net.yaml)", lambda reference: _suffix(reference) in catalog.SPEC_SUFFIXES)
+def _load_spec_file(reference: str, context: Context) -> Loaded:
     return _from_spec(reference, Path(split_reference(reference)[0]).expanduser(), context)
 
 
-@_loader(
+@_register_loader(
     "your code (net.py:Net, package.module:build)",
     lambda reference: _suffix(reference) == ".py" or split_reference(reference)[1] is not None,
 )
-def _code(reference: str, context: Context) -> Loaded:
+def _load_code(reference: str, context: Context) -> Loaded:
     from dl_depth.engine.loaders.objects import from_code
 
     refuse_dotted(context.args)
     return from_code(reference, context)
 
 
-@_loader("", lambda reference: "/" in reference or bool(_suffix(reference)))
-def _other_file(reference: str, context: Context) -> Loaded:
+@_register_loader("", lambda reference: "/" in reference or bool(_suffix(reference)))
+def _refuse_other_file(reference: str, context: Context) -> Loaded:
+    """Raises an error with advice, for a path that is neither code nor a spec."""
     if _suffix(reference) in _MODEL_FILES:
         raise DlDepthError(_advice_for_file(reference, _suffix(reference)))
-    is_repository = "/" in reference and not Path(reference).is_file()
-    hub = f" For a Hugging Face model, pass hf:{reference}." if is_repository else ""
-    hub = " An input after @ is a whole shape, as in @1x3x416x416." if "@" in reference else hub
-    raise DlDepthError(f"{reference} is not a MODEL. That is one of {forms()}, or a saved report (.json).{hub}")
+    hint = ""
+    if "@" in reference:
+        hint = " An input after @ is a whole shape, as in @1x3x416x416."
+    elif "/" in reference and not Path(reference).is_file():
+        hint = f" For a Hugging Face model, pass hf:{reference}."
+    raise DlDepthError(f"{reference} is not a MODEL. That is one of {forms()}, or a saved report (.json).{hint}")
 
 
-@_loader("a built-in (resnet50)", lambda _: True)
-def _builtin(reference: str, context: Context) -> Loaded:
+@_register_loader("a built-in (resnet50)", lambda _: True)
+def _load_builtin(reference: str, context: Context) -> Loaded:
     file = catalog.find_builtin(reference, f" Other models are given as {forms()}.")
     return _from_spec(file.stem, file, context)
 
@@ -96,7 +107,8 @@ def _from_spec(name: str, path: Path, context: Context) -> Loaded:
     from dl_depth.engine.loaders.specs.assembly import assemble
     from dl_depth.engine.loaders.specs.spec import load_spec
 
-    args, fit = context.args, context.fit
+    args = context.args
+    fit = context.fit
     fit.set_classes(args, "num_classes")
     spec = load_spec(path, args)
     if fit.size:  # the widths of its linear layers follow its input
@@ -106,17 +118,28 @@ def _from_spec(name: str, path: Path, context: Context) -> Loaded:
 
 
 def _advice_for_file(reference: str, suffix: str) -> str:
+    """Returns what to pass instead of a file of weights, or of a saved program."""
     if suffix == ".onnx":
         return f"{reference} is an ONNX graph, which dldepth does not read. Pass the PyTorch code that exported it."
-    path = Path(reference).expanduser()
-    names = zipfile.ZipFile(path).namelist() if zipfile.is_zipfile(path) else []
-    if suffix == ".pt2" or any(name.endswith("/constants.pkl") for name in names):
-        what, loader = ("an exported program", "export") if suffix == ".pt2" else ("a TorchScript model", "jit")
-        return (
-            f"{reference} names {what}. Loading one can run code, so that is left to you. If you trust the file, "
-            f"write `def build(): return torch.{loader}.load({reference!r})` in net.py, and pass net.py:build."
-        )
+    if suffix == ".pt2":
+        return _advice_for_program(reference, "an exported program", "torch.export.load")
+    if _is_torchscript(Path(reference).expanduser()):
+        return _advice_for_program(reference, "a TorchScript model", "torch.jit.load")
     return (
         f"{reference} holds weights, and dldepth neither needs nor unpickles them. Pass the code that builds the "
         "model (net.py:Net), a library name (timm:NAME), or hf:FOLDER for a folder with a config.json."
     )
+
+
+def _advice_for_program(reference: str, what: str, load_function: str) -> str:
+    return (
+        f"{reference} names {what}. Loading one can run code, so that is left to you. If you trust the file, "
+        f"write `def build(): return {load_function}({reference!r})` in net.py, and pass net.py:build."
+    )
+
+
+def _is_torchscript(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())

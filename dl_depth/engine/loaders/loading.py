@@ -30,22 +30,23 @@ _AS_GIVEN = Fit()
 
 @contextmanager
 def open_model(request: ModelRequest, fit: Fit = _AS_GIVEN) -> Iterator[OpenModel]:
-    """While the context lasts, the user's code is importable, libraries are quiet, and global state is on loan."""
+    """Loads the model that a request names, and yields it ready for passes.
 
-    def given_at(value: int | None) -> Arguments:
-        return read_inputs(
-            with_symbol(request.inputs, request.symbol, value or 1) if request.symbol else request.inputs
-        )
-
-    given, values, inputs_from = given_at(None), for_forward(request.args or {}), request.inputs_from
-    args = {key: value for key, value in (request.args or {}).items() if key not in values}
-    for key in (key for key in given.kwargs if FORWARD + key in values):
-        raise DlDepthError(f"{key} is given both as an input and as --arg {FORWARD}{key}. Keep one.")
+    While the context lasts, the user's code is importable and libraries are quiet. Global state is put back at its end.
+    """
+    given = _given_inputs(request, symbol_value=None)
+    inputs_from = request.inputs_from
+    forward_args = for_forward(request.args or {})
+    args = {key: value for key, value in (request.args or {}).items() if key not in forward_args}
+    for key in given.kwargs:
+        if FORWARD + key in forward_args:
+            raise DlDepthError(f"{key} is given both as an input and as --arg {FORWARD}{key}. Keep one.")
     dtype = getattr(torch, request.dtype) if request.dtype else None
     has_inputs = bool(given.args or given.kwargs)
     if has_inputs and inputs_from:
         raise DlDepthError("Give the inputs with either -i or --inputs-from, not both.")
     device = None if request.device is None else devices.parse_device(request.device)
+
     with isolation.sandbox(device), autocast.noting_blocks(), ExitStack() as stack:
         stack.enter_context(replaced(devices.Redirection, "card", request.card))
         imports = stack.enter_context(user_code.Imports())
@@ -56,44 +57,63 @@ def open_model(request: ModelRequest, fit: Fit = _AS_GIVEN) -> Iterator[OpenMode
             if positional:
                 raise DlDepthError(f"{loaded.name} takes its arguments by name, as in {loaded.name}(num_classes=10).")
             if inputs_from:
-                _supplier(inputs_from, imports)  # a mistake in it shows before anything is built
+                _find_supplier(inputs_from, imports)  # a mistake in it shows before anything is built
 
         def make_inputs(module: nn.Module, fills: Fills, symbol_value: int | None, other_fit: Fit | None) -> Arguments:
+            """Makes the arguments for one pass: by the user's function, or else from shapes."""
             if inputs_from:
                 with model.blamed(inputs_from):
-                    found = _supplier(inputs_from, imports)
-                    return containers.cast_floats(as_arguments(found() if callable(found) else found), dtype)
-            defaults, given = loaded.default_inputs, given_at(symbol_value)
-            chosen_fit = fit if other_fit is None else other_fit
-            wanted = chosen_fit.applied_to(with_defaults(given, defaults(module)) if defaults else given)
-            if not wanted.args and not wanted.kwargs:
-                raise DlDepthError(
-                    f"{loaded.name} has no default input. Give its shape, as in -i 1x3x224x224, or use --inputs-from."
-                )
+                    supplier = _find_supplier(inputs_from, imports)
+                    supplied = supplier() if callable(supplier) else supplier
+                    return containers.cast_floats(as_arguments(supplied), dtype)
+            given = _given_inputs(request, symbol_value)
+            wanted = _wanted_inputs(loaded, module, given, fit if other_fit is None else other_fit)
             if loaded.complete_inputs:
                 wanted = loaded.complete_inputs(module, wanted, given)
                 model.history.makes_up_inputs = _has_shapes(wanted)
             return make_tensors(containers.cast_floats(wanted, dtype), module, fills)
 
         makes_up_inputs = not inputs_from and (_has_shapes(given) or not has_inputs)
-        model = OpenModel(loaded, request, args | values, make_inputs, imports.renew, makes_up_inputs, dtype, device)
+        all_args = args | forward_args
+        model = OpenModel(loaded, request, all_args, make_inputs, imports.renew, makes_up_inputs, dtype, device)
         with model.within_memory(model.name):
             yield model
 
 
+def _given_inputs(request: ModelRequest, symbol_value: int | None) -> Arguments:
+    """Returns the inputs that the user gave, with this value, or else 1, for the symbol in their shapes."""
+    if request.symbol:
+        return read_inputs(with_symbol(request.inputs, request.symbol, symbol_value or 1))
+    return read_inputs(request.inputs)
+
+
+def _wanted_inputs(loaded: Loaded, module: nn.Module, given: Arguments, fit: Fit) -> Arguments:
+    """Returns the user's inputs with the model's defaults, at the sizes that `fit` asks for. There must be some."""
+    if loaded.default_inputs:
+        given = with_defaults(given, loaded.default_inputs(module))
+    wanted = fit.applied_to(given)
+    if not wanted.args and not wanted.kwargs:
+        raise DlDepthError(
+            f"{loaded.name} has no default input. Give its shape, as in -i 1x3x224x224, or use --inputs-from."
+        )
+    return wanted
+
+
 def _has_shapes(arguments: Arguments) -> bool:
+    """Whether any argument is only a shape, whose tensor is still to be made up."""
     return any(isinstance(item, Input) for item in (*arguments.args, *arguments.kwargs.values()))
 
 
 def _load(model: Any, context: Context) -> Loaded:
+    """Loads an object as it is, and a reference with the first loader that accepts it."""
     if not isinstance(model, str | Path):
         return objects.from_instance(model, context)
     reference = str(model).strip()
     return next(loader for loader in LOADERS if loader.accepts(reference)).load(reference, context)
 
 
-def _supplier(reference: str, imports: user_code.Imports) -> Any:
-    """What --inputs-from names, as it is after the latest import."""
+def _find_supplier(reference: str, imports: user_code.Imports) -> Any:
+    """Returns what --inputs-from names, as it is after the latest import."""
     target, name = split_reference(reference)
     if name is None:
         raise DlDepthError(f"Name the function that makes the inputs, as in --inputs-from {target}:make_inputs.")

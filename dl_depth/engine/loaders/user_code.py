@@ -33,21 +33,26 @@ class Imports(ExitStack):
         self._modules: dict[str, ModuleType] = {}
 
     def module(self, target: str) -> ModuleType:
-        """The one in a .py file or at a dotted path. Its project stays importable until this stack is closed."""
-        if target not in self._modules:
-            file = Path(target).expanduser() if target.lower().endswith(".py") else None
-            if file and not file.is_file():
-                hint = did_you_mean(target, map(str, file.parent.glob("*.py")), 3)
-                raise DlDepthError(f"There is no file {target}.{hint or ' Check the path.'}")
-            try:
-                self._modules[target] = self._imported(target, file and file.resolve(), {})
-            except DlDepthError:
-                raise
-            except (Exception, SystemExit) as error:
-                raise DlDepthError(_import_failure(target, file, error)) from error
+        """Returns the module in a .py file or at a dotted path, which is imported on first use.
+
+        Its project stays importable until this stack is closed.
+        """
+        if target in self._modules:
+            return self._modules[target]
+        file = Path(target).expanduser() if target.lower().endswith(".py") else None
+        if file and not file.is_file():
+            hint = did_you_mean(target, map(str, file.parent.glob("*.py")), 3)
+            raise DlDepthError(f"There is no file {target}.{hint or ' Check the path.'}")
+        try:
+            self._modules[target] = self._import(target, file.resolve() if file else None, {})
+        except DlDepthError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise DlDepthError(_import_failure(target, file, error)) from error
         return self._modules[target]
 
-    def _imported(self, target: str, file: Path | None, reused: dict[str, ModuleType]) -> ModuleType:
+    def _import(self, target: str, file: Path | None, reused: dict[str, ModuleType]) -> ModuleType:
+        """Imports the target afresh. If that fails, tries once more with the modules that an earlier use set aside."""
         folders = _folders_of(file) if file else (Path.cwd(),)
         kept, stamps = _set_aside.get(folders, ({}, {}))
         try:
@@ -56,52 +61,69 @@ class Imports(ExitStack):
                 module = _import_file(file, folders[0]) if file else importlib.import_module(target)
                 self.push(attempt.pop_all())
         except Exception:
-            if reused or not kept or _stamps(kept) != stamps:
+            if reused or not kept or _modification_times(kept) != stamps:
                 raise
-            return self._imported(target, file, kept)
+            return self._import(target, file, kept)
         return module
 
     def restore_later(self, factory: Any) -> None:
-        """For code that was imported before, or is installed, and so is never imported afresh."""
+        """Has the definitions in this factory's module restored when the stack closes.
+
+        That is for code that was imported before, or is installed, and so is never imported afresh.
+        """
         if module := inspect.getmodule(factory):
             self.enter_context(snapshots.definitions_restored(module))
 
     def renew(self) -> None:
+        """Imports every module afresh, so that the next model sees nothing that the last did to their globals."""
         self.close()
-        targets, self._modules = list(self._modules), {}
+        targets = list(self._modules)
+        self._modules = {}
         for target in targets:
             self.module(target)
 
 
 def _folders_of(file: Path) -> tuple[Path, ...]:
-    """First the one above its outermost package, which its relative imports may imply without an __init__.py."""
-    root, levels = file.parent, 0
+    """Returns the folders to put on `sys.path` for this file.
+
+    The first is the one above its outermost package, which its relative imports may imply without an __init__.py.
+    Then come its own folder, the working directory and the root of its project.
+    """
+    levels = 0
     with suppress(SyntaxError, ValueError, OSError):  # importing it will say what is wrong
-        levels = _levels_imported(file.read_bytes())
+        levels = _deepest_relative_import(file.read_bytes())
+    root = file.parent
     while (levels > 0 or (root / "__init__.py").exists()) and root != root.parent:
-        root, levels = root.parent, levels - 1
-    project = next((it for it in root.parents if any((it / mark).exists() for mark in _PROJECT_MARKERS)), root)
+        root = root.parent
+        levels -= 1
+    project = next(filter(_is_project_root, root.parents), root)
     return tuple(dict.fromkeys((root, file.parent, Path.cwd(), project)))
 
 
+def _is_project_root(folder: Path) -> bool:
+    return any((folder / marker).exists() for marker in _PROJECT_MARKERS)
+
+
 @functools.lru_cache(4)  # each candidate of a search space imports the same file
-def _levels_imported(source: bytes) -> int:
+def _deepest_relative_import(source: bytes) -> int:
+    """Returns the most leading dots in any `from ... import` of this source."""
     return max((node.level for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom)), default=0)
 
 
 def _import_file(file: Path, root: Path) -> ModuleType:
-    """Imports under the file's own dotted name, unless that is taken or is no name."""
-    parts = [part.replace(".", "_") for part in file.relative_to(root).with_suffix("").parts]
-    first = root / file.relative_to(root).parts[0]
-    known = sys.modules.get(parts[0])
-    if known is not None and not any(place.is_relative_to(first) for place in _places(known)):
-        parts[0] = f"_user_{parts[0]}"
+    """Imports a file and the packages above it, under its own dotted name unless that is taken or is no name."""
+    relative = file.relative_to(root)
+    names = [part.replace(".", "_") for part in relative.with_suffix("").parts]
+    namesake = sys.modules.get(names[0])
+    if namesake is not None and not any(place.is_relative_to(root / relative.parts[0]) for place in _places(namesake)):
+        names[0] = f"_user_{names[0]}"
     module = None
-    for count, name in enumerate(parts, 1):
-        path = root.joinpath(*file.relative_to(root).parts[:count])
+    for depth, name in enumerate(names, 1):
         if name == "__init__":
             break
-        parent, module = module, sys.modules.get(".".join(parts[:count])) or _execute(".".join(parts[:count]), path)
+        parent = module
+        dotted = ".".join(names[:depth])
+        module = sys.modules.get(dotted) or _execute(dotted, root.joinpath(*relative.parts[:depth]))
         if parent is not None and not hasattr(parent, name):
             setattr(parent, name, module)
     assert module is not None
@@ -109,6 +131,7 @@ def _import_file(file: Path, root: Path) -> ModuleType:
 
 
 def _execute(name: str, path: Path) -> ModuleType:
+    """Runs a file, or a folder's __init__.py if it has one, as a new module of this name."""
     code = path / "__init__.py" if path.is_dir() else path
     loader = importlib.machinery.SourceFileLoader(name, str(code)) if code.exists() else None
     spec = importlib.machinery.ModuleSpec(name, loader, origin=str(code) if loader else None)
@@ -125,27 +148,35 @@ def _execute(name: str, path: Path) -> ModuleType:
 
 
 def _places(module: ModuleType) -> list[Path]:
+    """Returns the file that a module came from, or the folders of a namespace package."""
     spec = vars(module).get("__spec__") if isinstance(module, ModuleType) else None
     if spec is None:
         return []
-    return [Path(place) for place in ([spec.origin] if spec.has_location else spec.submodule_search_locations or [])]
+    if spec.has_location:
+        return [Path(spec.origin)]
+    return [Path(folder) for folder in spec.submodule_search_locations or []]
 
 
-def _stamps(modules: dict[str, ModuleType]) -> dict[Path, int]:
+def _modification_times(modules: dict[str, ModuleType]) -> dict[Path, int]:
     files = [Path(file) for module in modules.values() if (file := vars(module).get("__file__"))]
     return {file: file.stat().st_mtime_ns for file in files if file.exists()}
 
 
+def _is_the_users(module: ModuleType, folders: tuple[Path, ...]) -> bool:
+    """Whether a module lies in these folders, and is not installed, compiled or part of Python."""
+    places = _places(module)
+    if any(place.is_relative_to(sys.base_prefix + "/lib") for place in places):
+        return False
+    sources = [place for place in places if "site-packages" not in place.parts and place.suffix != ".so"]
+    return any(source.is_relative_to(folder) for source in sources for folder in folders)
+
+
 @contextmanager
 def _isolated(folders: tuple[Path, ...], reused: dict[str, ModuleType]) -> Iterator[None]:
-    def is_the_users(module: ModuleType) -> bool:
-        return any(
-            place.is_relative_to(folder) and "site-packages" not in place.parts and place.suffix != ".so"
-            for place in _places(module)
-            for folder in folders
-        ) and not any(place.is_relative_to(sys.base_prefix + "/lib") for place in _places(module))
-
-    before, path, writes = set(sys.modules), sys.path.copy(), sys.dont_write_bytecode
+    """A context in which these folders are importable, and after which the user's modules are unloaded."""
+    before = set(sys.modules)
+    earlier_path = sys.path.copy()
+    earlier_bytecode_setting = sys.dont_write_bytecode
     sys.modules.update({name: module for name, module in reused.items() if name not in before})
     sys.path[:0] = map(str, folders)
     sys.dont_write_bytecode = True
@@ -153,15 +184,22 @@ def _isolated(folders: tuple[Path, ...], reused: dict[str, ModuleType]) -> Itera
     try:
         yield
     finally:
-        added = [name for name in set(sys.modules) - before if name.partition(".")[0] not in before]
-        tops = {name for name in added if "." not in name and is_the_users(sys.modules[name])}
-        own = {name: sys.modules.pop(name) for name in added if name.partition(".")[0] in tops}
-        kept, stamps = _set_aside.get(folders, ({}, {}))
-        _set_aside[folders] = (kept | own, stamps | _stamps(own))
-        sys.path[:], sys.dont_write_bytecode = path, writes
+        _unload_users_modules(folders, before)
+        sys.path[:] = earlier_path
+        sys.dont_write_bytecode = earlier_bytecode_setting
+
+
+def _unload_users_modules(folders: tuple[Path, ...], before: set[str]) -> None:
+    """Moves the user's packages from `sys.modules` to `_set_aside`, except those that were there `before`."""
+    added = [name for name in set(sys.modules) - before if name.partition(".")[0] not in before]
+    packages = {name for name in added if "." not in name and _is_the_users(sys.modules[name], folders)}
+    unloaded = {name: sys.modules.pop(name) for name in added if name.partition(".")[0] in packages}
+    kept, stamps = _set_aside.get(folders, ({}, {}))
+    _set_aside[folders] = (kept | unloaded, stamps | _modification_times(unloaded))
 
 
 def _import_failure(target: str, file: Path | None, error: BaseException) -> str:
+    """Returns the message for an import that failed, with the user's line where that is known."""
     line = SourceFinder(file).of_error(error)
     place = f" at {line}" if line else ""
     if isinstance(error, SystemExit):

@@ -25,8 +25,12 @@ _LEFT_OUT = (
 
 
 def from_adapter(reference: str, file: ConfigFile, args: dict[str, Any], load_base: Callable[..., Loaded]) -> Loaded:
-    """Each argument goes to the adapter if it has such a setting, and otherwise to the base model."""
-    peft, kind = import_extra("peft", "peft"), str(file.settings["peft_type"])
+    """Returns the base model that an adapter's config names, with the adapter around it.
+
+    Each argument goes to the adapter if it has such a setting, and otherwise to the base model.
+    """
+    peft = import_extra("peft", "peft")
+    kind = str(file.settings["peft_type"])
     if kind not in peft.PEFT_TYPE_TO_CONFIG_MAPPING or "adapters" in file.settings:
         raise DlDepthError(
             f"An adapter of type {kind} cannot be built from its config with peft {peft.__version__}. "
@@ -52,6 +56,7 @@ def from_adapter(reference: str, file: ConfigFile, args: dict[str, Any], load_ba
 
 
 def _base_of(path: Path, settings: dict[str, Any]) -> str:
+    """Returns the folder or repository of the base model, for the adapter whose config is at `path`."""
     name = settings.get("base_model_name_or_path")
     if not name or not isinstance(name, str):
         raise DlDepthError(f"{path} names no base model. Give one with --arg base_model_name_or_path=REPO.")

@@ -29,6 +29,7 @@ _PROMPT_WIDTHS = (
 
 
 def from_diffusers(reference: str, settings: dict[str, Any], args: dict[str, Any]) -> Loaded:
+    """Returns the diffusers model with these settings, changed by `args`."""
     diffusers = import_extra("diffusers", "diffusers")
     model_class = getattr(diffusers, str(settings["_class_name"]), None)
     if not (isinstance(model_class, type) and issubclass(model_class, diffusers.ModelMixin)):
@@ -36,11 +37,13 @@ def from_diffusers(reference: str, settings: dict[str, Any], args: dict[str, Any
             f"diffusers {diffusers.__version__} has no model class {settings['_class_name']!r}, and dldepth never runs "
             "code from a hub. Upgrade diffusers, or save the model's code and pass it as file.py:build."
         )
-    scheme, notes = _scheme(settings, args), []
+    scheme = _quantization_scheme(settings, args)
+    notes: list[str] = []
     args = {name: value for name, value in args.items() if name.partition(".")[0] != _SCHEME}
     refuse_dotted(args)
     known = [*inspect.signature(model_class).parameters, _SCHEME]
-    for name in sorted(args.keys() - set(known)):
+    if unknown := args.keys() - set(known):
+        name = min(unknown)
         raise DlDepthError(f"The config of {reference} has no {name!r}.{did_you_mean(name, known, 3)}")
     # An argument would lose to a default that the file only records as such.
     settings = {key: value for key, value in settings.items() if key not in (_SCHEME, "_use_default_values")}
@@ -51,10 +54,10 @@ def from_diffusers(reference: str, settings: dict[str, Any], args: dict[str, Any
             notes.append(quantization.declare(model, scheme))
         return model
 
-    return Loaded(f"hf:{reference}", build, _default_inputs, complete_inputs=_complete, notes=notes)
+    return Loaded(f"hf:{reference}", build, _default_inputs, complete_inputs=_complete_inputs, notes=notes)
 
 
-def _scheme(settings: dict[str, Any], args: dict[str, Any]) -> Any:
+def _quantization_scheme(settings: dict[str, Any], args: dict[str, Any]) -> Any:
     """Returns the `quantization_config`. A dict or a dotted key among the arguments changes that of the file."""
     in_file = settings.get(_SCHEME)
     given = args.get(_SCHEME, {})
@@ -67,14 +70,19 @@ def _scheme(settings: dict[str, Any], args: dict[str, Any]) -> Any:
 
 
 def _first(value: Any) -> Any:
+    """Returns the first of a setting that may be given once, or once for each block."""
     return value[0] if isinstance(value, list | tuple) else value
 
 
 def _default_inputs(model: Any) -> list[Input]:
-    accepted, config = inspect.signature(model.forward).parameters, model.config
-    sample = _sample(model, accepted)
+    """Returns a sample and a timestep, and each condition that the config calls for and `forward` takes."""
+    accepted = inspect.signature(model.forward).parameters
+    config = model.config
+    sample = _sample_shape(model, accepted)
+    # By argument, the shape without the batch axis, and the dtype if it is not the model's.
     shapes: dict[str, tuple[Shape, str | None]] = {next(iter(accepted)): (sample, None)}
-    shapes["timestep"] = ((), None if len(sample) == 2 and "img_ids" in accepted else "int64")
+    has_continuous_time = len(sample) == 2 and "img_ids" in accepted  # as FLUX has
+    shapes["timestep"] = ((), None if has_continuous_time else "int64")
     if width := _first(setting(config, *_PROMPT_WIDTHS)):
         tokens = setting(config, "max_text_seq_length", default=_PROMPT_TOKENS)
         shapes["encoder_hidden_states"] = ((tokens, width), None)
@@ -97,8 +105,8 @@ def _default_inputs(model: Any) -> list[Input]:
     return [Input((1, *shape), dtype, name) for name, (shape, dtype) in shapes.items() if name in accepted]
 
 
-def _sample(model: Any, accepted: Any) -> Shape:
-    """One image, clip or sound, or its latent, without the batch axis."""
+def _sample_shape(model: Any, accepted: Any) -> Shape:
+    """Returns the shape of one image, clip or sound, or of its latent, without the batch axis."""
     config = model.config
     channels = setting(config, "in_channels", "audio_channels", default=3)
     size = setting(config, "sample_size", default=_PIXELS if hasattr(model, "decode") else _LATENT)
@@ -109,28 +117,38 @@ def _sample(model: Any, accepted: Any) -> Shape:
     if frames := setting(config, "sample_frames", "num_frames"):
         return (frames - 1) // setting(config, "temporal_compression_ratio", default=1) + 1, channels, *sides
     kernels = (part.kernel_size for part in model.modules() if isinstance(part, nn.Conv1d | nn.Conv2d | nn.Conv3d))
-    rank = len(next(kernels, sides))
+    rank = len(next(kernels, sides))  # the first convolution tells a sound from an image or a clip
     return channels, *(_FRAMES, *sides)[-rank:]
 
 
-def _complete(model: Any, wanted: Arguments, given: Arguments) -> Arguments:
+def _complete_inputs(model: Any, wanted: Arguments, given: Arguments) -> Arguments:
     """Adds what has no batch axis, or is no tensor: positions, and the conditions of SDXL and PixArt."""
-    accepted, kwargs = inspect.signature(model.forward).parameters, wanted.kwargs
-    sample, prompt = kwargs.get(next(iter(accepted))), kwargs.get("encoder_hidden_states")
+    accepted = inspect.signature(model.forward).parameters
+    kwargs = wanted.kwargs
+    sample = kwargs.get(next(iter(accepted)))
+    prompt = kwargs.get("encoder_hidden_states")
     if not isinstance(sample, Input) or not isinstance(prompt, Input) or min(len(sample.shape), len(prompt.shape)) < 2:
         return wanted
     batch, tokens = sample.shape[:2]
-    added: dict[str, Any] = {}
     axes = len(setting(model.config, "axes_dims_rope", default=()))
-    added["img_ids"], added["txt_ids"] = Input((tokens, axes)), Input((prompt.shape[1], axes))
-    rows = max(side for side in range(1, math.isqrt(tokens) + 1) if tokens % side == 0)
-    added["img_shapes"] = [[(1, rows, tokens // rows)]] * batch
-    widths = {}
-    if setting(model.config, "addition_embed_type") == "text_time":
-        times = _TIME_IDS * model.config["addition_time_embed_dim"]
-        widths = {"text_embeds": model.config["projection_class_embeddings_input_dim"] - times, "time_ids": _TIME_IDS}
-    elif getattr(model, "use_additional_conditions", False):
-        widths = {"resolution": 2, "aspect_ratio": 1}
-    if widths:
+    rows = max(side for side in range(1, math.isqrt(tokens) + 1) if tokens % side == 0)  # of the squarest grid
+    added: dict[str, Any] = {
+        "img_ids": Input((tokens, axes)),
+        "txt_ids": Input((prompt.shape[1], axes)),
+        "img_shapes": [[(1, rows, tokens // rows)]] * batch,
+    }
+    if widths := _added_condition_widths(model):
         added["added_cond_kwargs"] = {name: torch.randn(batch, width, device="cpu") for name, width in widths.items()}
-    return Arguments(wanted.args, kwargs | {name: added[name] for name in added if name in accepted.keys() - kwargs})
+    missing = {name: value for name, value in added.items() if name in accepted and name not in kwargs}
+    return Arguments(wanted.args, kwargs | missing)
+
+
+def _added_condition_widths(model: Any) -> dict[str, int]:
+    """Returns the width of each vector that the model takes in `added_cond_kwargs`."""
+    config = model.config
+    if setting(config, "addition_embed_type") == "text_time":  # SDXL
+        time_width = _TIME_IDS * config["addition_time_embed_dim"]
+        return {"text_embeds": config["projection_class_embeddings_input_dim"] - time_width, "time_ids": _TIME_IDS}
+    if getattr(model, "use_additional_conditions", False):  # PixArt
+        return {"resolution": 2, "aspect_ratio": 1}
+    return {}

@@ -21,12 +21,17 @@ _CAUSES = {
 
 
 class ConfigFile(NamedTuple):
+    """A JSON file that describes a model, and what it says."""
+
     path: Path
     settings: dict[str, Any]
 
 
 def read_config(reference: str, *names: str) -> ConfigFile:
-    """The first of these files in a folder or in `OWNER/REPO[/SUBFOLDER][@REVISION]`, or the file that is named."""
+    """Reads the first of these files that a folder, or `OWNER/REPO[/SUBFOLDER][@REVISION]`, has.
+
+    If the reference is itself a file, it reads that.
+    """
     path = Path(reference).expanduser()
     if path.is_dir():
         found = next((path / name for name in names if (path / name).is_file()), None)
@@ -42,35 +47,46 @@ def read_config(reference: str, *names: str) -> ConfigFile:
 
 
 def _fetch(reference: str, names: tuple[str, ...]) -> Path:
+    """Returns the path in the hub's cache of the first of these files that the repository has."""
     hub = import_extra("huggingface_hub", "transformers")
     place, _, revision = reference.partition("@")
     if Path(place).expanduser().is_dir():
         raise DlDepthError(f"{place} is a folder, which has no revisions. Leave out @{revision}.")
     parts = place.strip("/").split("/")
+    repository = "/".join(parts[:2])
+    subfolder = parts[2:]
     failures = []
     for name in names:
         try:
-            return Path(
-                hub.hf_hub_download("/".join(parts[:2]), "/".join([*parts[2:], name]), revision=revision or None)
-            )
+            return Path(hub.hf_hub_download(repository, "/".join([*subfolder, name]), revision=revision or None))
         except Exception as error:
             failures.append(error)
             if not isinstance(error, hub.errors.EntryNotFoundError):
                 break
-    known = (_CAUSES[kind.__name__] for kind in type(failures[0]).__mro__ if kind.__name__ in _CAUSES)
-    cause = next(known, f"{type(failures[0]).__name__}. Check the name and your connection")
     raise DlDepthError(
         f"{reference} is not a folder here, and its config.json could not be fetched from the Hugging Face Hub: "
-        f"{cause}. Or save the file, and pass its folder."
+        f"{_cause_of(failures[0])}. Or save the file, and pass its folder."
     ) from failures[0]
+
+
+def _cause_of(error: Exception) -> str:
+    """Returns why a download failed, and what to do about it."""
+    for kind in type(error).__mro__:
+        if kind.__name__ in _CAUSES:
+            return _CAUSES[kind.__name__]
+    return f"{type(error).__name__}. Check the name and your connection"
 
 
 @contextmanager
 def offline() -> Iterator[None]:
-    """Some models fetch a backbone or a kernel as they are built, and a cached kernel loads even offline."""
+    """A context in which nothing is fetched from the hub, and no kernel from it is loaded.
+
+    Some models fetch a backbone or a kernel as they are built, and a cached kernel loads even offline.
+    """
     with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True), mock.patch.dict(os.environ, USE_HUB_KERNELS="0"):
         yield
 
 
 def invalid_config(reference: str, error: Exception) -> DlDepthError:
+    """Returns the error for a config that its library rejected, with the library's reason on one line."""
     return DlDepthError(f"The config of {reference} is not valid: {' '.join(str(error).split())[:400]}")

@@ -20,7 +20,9 @@ _FILES = ("config.json", "adapter_config.json", "model_index.json")
 
 
 def from_huggingface(reference: str, context: Context) -> Loaded:
-    file, load = read_config(reference, *_FILES), functools.partial(_from_config, reference, context)
+    """Returns the model that `hf:REFERENCE` names: one from transformers or diffusers, or an adapter around one."""
+    file = read_config(reference, *_FILES)
+    load = functools.partial(_from_config, reference, context)
     if "peft_type" not in file.settings:
         return load(file, context.args, None)
     from dl_depth.engine.loaders.huggingface.adapters import from_adapter
@@ -29,12 +31,10 @@ def from_huggingface(reference: str, context: Context) -> Loaded:
 
 
 def _from_config(reference: str, context: Context, file: ConfigFile, args: dict[str, Any], head: str | None) -> Loaded:
+    """Returns the model that a config.json describes, from whichever library wrote it."""
     settings = file.settings
     if file.path.name == "model_index.json":
-        parts = [name for name, part in settings.items() if isinstance(part, list) and part and part[0]]
-        parts = [name for name in parts if not any(word in name for word in ("scheduler", "tokenizer", "extractor"))]
-        place, at, revision = reference.partition("@")
-        choices = listed([f"hf:{place.rstrip('/')}/{name}{at}{revision}" for name in parts], "or")
+        choices = listed(_models_of_pipeline(reference, settings), "or")
         raise DlDepthError(f"{reference} is a pipeline of several models. Pass one of them: {choices}.")
     context.stack.enter_context(offline())
     if "_class_name" in settings and "model_type" not in settings:
@@ -47,9 +47,18 @@ def _from_config(reference: str, context: Context, file: ConfigFile, args: dict[
     return _from_transformers(reference, settings, context, args, head)
 
 
+def _models_of_pipeline(reference: str, index: dict[str, Any]) -> list[str]:
+    """Returns a MODEL for each network in a diffusers pipeline's model_index.json."""
+    parts = [name for name, part in index.items() if isinstance(part, list) and part and part[0]]
+    networks = [name for name in parts if not any(word in name for word in ("scheduler", "tokenizer", "extractor"))]
+    place, at, revision = reference.partition("@")
+    return [f"hf:{place.rstrip('/')}/{name}{at}{revision}" for name in networks]
+
+
 def _from_transformers(
     reference: str, settings: dict[str, Any], context: Context, args: dict[str, Any], head: str | None
 ) -> Loaded:
+    """Returns the transformers model with these settings, changed by `args`."""
     transformers = import_extra("transformers", "transformers")
     from dl_depth.engine.loaders.huggingface.config import Configuration
 
@@ -68,23 +77,32 @@ def _from_transformers(
     scheme = getattr(config, "quantization_config", None) or getattr(text_config(config), "quantization_config", None)
 
     def build() -> nn.Module:
-        model = _built_in(config.dtype, lambda: model_class(copy.deepcopy(config)))
+        model = _build_in_dtype(config.dtype, lambda: model_class(copy.deepcopy(config)))
         if scheme:
             notes.append(quantization.declare(model, scheme))
         return model
 
     media = MediaInputs(notes)
-    loaded = Loaded(f"hf:{reference}", build, media.defaults, complete_inputs=media.complete)
+    cache_share: float = 1
     if bits := quantization.cache_bits(scheme):
+        cache_share = bits / 8 / config.dtype.itemsize
         notes.append(
             f"The cache is counted in the {bits} bits of its kv_cache_scheme, as vLLM holds it. transformers holds it "
             "unpacked, and what a run needs counts that."
         )
-    share = bits / 8 / config.dtype.itemsize if bits else 1
-    return loaded._replace(notes=notes, positions=positions_of(config), cache_share=share)
+    return Loaded(
+        f"hf:{reference}",
+        build,
+        media.defaults,
+        complete_inputs=media.complete,
+        notes=notes,
+        positions=positions_of(config),
+        cache_share=cache_share,
+    )
 
 
-def _built_in(dtype: torch.dtype, build: Callable[[], nn.Module]) -> nn.Module:
+def _build_in_dtype(dtype: torch.dtype, build: Callable[[], nn.Module]) -> nn.Module:
+    """Calls `build` with this as torch's default dtype."""
     default = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
@@ -94,18 +112,23 @@ def _built_in(dtype: torch.dtype, build: Callable[[], nn.Module]) -> nn.Module:
 
 
 def _own_code_notes(auto_map: Any, stock: str) -> list[str]:
-    classes = auto_map.items() if isinstance(auto_map, dict) else ()
-    own = sorted({str(name) for role, name in classes if role.startswith("AutoModel")})
-    if not own:
+    """Returns a note if the repository has a model class of its own, in place of which the `stock` one is built."""
+    if not isinstance(auto_map, dict):
+        return []
+    classes = sorted({str(name) for role, name in auto_map.items() if role.startswith("AutoModel")})
+    if not classes:
         return []
     return [
-        f"This is transformers' {stock}. The repository has code of its own ({listed(own, most=2)}), which may differ "
-        "and was not run. To profile that, save it and pass it as file.py:build."
+        f"This is transformers' {stock}. The repository has code of its own ({listed(classes, most=2)}), which may "
+        "differ and was not run. To profile that, save it and pass it as file.py:build."
     ]
 
 
 def _model_class(transformers: Any, config: Any, head: str | None) -> Any:
-    """`head` names the table of classes that an adapter's task needs, such as MODEL_FOR_CAUSAL_LM_MAPPING."""
+    """Returns the class to build: the one for an adapter's task, or else the first that the config names.
+
+    `head` names the table of classes that the task needs, such as MODEL_FOR_CAUSAL_LM_MAPPING.
+    """
     names = getattr(config, "architectures", None)
     table = getattr(transformers, head or "MODEL_MAPPING")
     if (head or not names) and type(config) in table:

@@ -7,14 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-_KINDS: tuple[Any, ...] = (nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh)
-_ACTIVATIONS = {kind.__name__.lower(): kind for kind in _KINDS}
+_ACTIVATION_CLASSES: tuple[Any, ...] = (nn.ReLU, nn.ReLU6, nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh)
+_ACTIVATIONS = {kind.__name__.lower(): kind for kind in _ACTIVATION_CLASSES}
 _NORM_GROUPS = 32
 
+# Modules by name, in the order in which they run. None is a norm or an activation that the spec has turned off.
 Parts = dict[str, nn.Module | None]
 
 
 def chain(parts: Parts) -> nn.Sequential:
+    """Returns a module that runs these parts in order, each under its name."""
     return nn.Sequential(OrderedDict((name, part) for name, part in parts.items() if part is not None))
 
 
@@ -27,43 +29,62 @@ class Style(NamedTuple):
     def make_norm(self, channels: int) -> nn.Module | None:
         if self.norm == "batch":
             return nn.BatchNorm2d(channels)
-        groups = next(count for count in range(_NORM_GROUPS, 0, -1) if channels % count == 0)
-        return None if self.norm == "none" else nn.GroupNorm(groups if self.norm == "group" else 1, channels)
+        if self.norm == "group":
+            groups = next(count for count in range(_NORM_GROUPS, 0, -1) if channels % count == 0)
+            return nn.GroupNorm(groups, channels)
+        if self.norm == "layer":
+            return nn.GroupNorm(1, channels)
+        return None
 
     def make_activation(self) -> nn.Module | None:
         if self.activation in ("relu", "relu6"):
             return _ACTIVATIONS[self.activation](inplace=True)
-        return None if self.activation == "none" else _ACTIVATIONS[self.activation]()
+        if self.activation == "none":
+            return None
+        return _ACTIVATIONS[self.activation]()
 
     def conv(
-        self, before: int, after: int, kernel: int, stride: int = 1, *,
-        padding: int | None = None, dilation: int = 1, groups: int = 1, bias: bool | None = None,
-    ) -> nn.Conv2d:  # fmt: skip
-        padding = kernel // 2 * dilation if padding is None else padding
-        bias = self.norm == "none" if bias is None else bias
-        layer = nn.Conv2d(before, after, kernel, stride, padding, dilation, groups, bias)
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel: int,
+        stride: int = 1,
+        *,
+        padding: int | None = None,
+        dilation: int = 1,
+        groups: int = 1,
+        bias: bool | None = None,
+    ) -> nn.Conv2d:
+        """Returns a He-initialised convolution. By default it keeps the size, and has a bias only without a norm."""
+        if padding is None:
+            padding = kernel // 2 * dilation
+        if bias is None:
+            bias = self.norm == "none"
+        layer = nn.Conv2d(in_channels, out_channels, kernel, stride, padding, dilation, groups, bias)
         nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
         return layer
 
     def unit(self, conv: nn.Conv2d, number: int | str = "", *, activated: bool = True) -> Parts:
-        """A convolution, then its norm and activation."""
+        """Returns a convolution, then its norm and activation, with `number` after each name."""
         activation = self.make_activation() if activated else None
         return {f"conv{number}": conv, f"norm{number}": self.make_norm(conv.out_channels), f"act{number}": activation}
 
     def units(self, *convs: nn.Conv2d, last_activated: bool = True) -> Parts:
+        """Returns a unit for each convolution, numbered from 1."""
         parts: Parts = {}
         for number, conv in enumerate(convs, 1):
             parts |= self.unit(conv, number, activated=last_activated or number < len(convs))
         return parts
 
-    def before(self, channels: int, number: int | str = "") -> Parts:
-        """The norm and activation that come first in a pre-activation unit."""
+    def norm_and_activation(self, channels: int, number: int | str = "") -> Parts:
+        """Returns the norm and activation that come first in a pre-activation unit."""
         return {f"norm{number}": self.make_norm(channels), f"act{number}": self.make_activation()}
 
     def preactivated(self, *convs: nn.Conv2d) -> Parts:
+        """Returns each convolution after its norm and activation, numbered from 1."""
         parts: Parts = {}
         for number, conv in enumerate(convs, 1):
-            parts |= self.before(conv.in_channels, number) | {f"conv{number}": conv}
+            parts |= self.norm_and_activation(conv.in_channels, number) | {f"conv{number}": conv}
         if self.norm == "none" and (first := parts["act1"]) is not None and hasattr(first, "inplace"):
             first.inplace = False  # type: ignore[assignment]  # the shortcut still needs the input
         return parts
@@ -84,11 +105,15 @@ class Residual(nn.Module):
 
 
 class Branches(nn.ModuleDict):
+    """Runs each branch on the same input, and concatenates their channels, as an Inception module does."""
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return torch.cat([branch(x) for branch in self.values()], 1)
 
 
 class DenseLayer(nn.Sequential):
+    """Appends the channels that its layers make to its input, as in DenseNet."""
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return torch.cat([x, super().forward(x)], 1)
 
@@ -96,9 +121,9 @@ class DenseLayer(nn.Sequential):
 class Patches(nn.Module):
     """An image as a sequence of patches, after a class token, with a learned table of positions."""
 
-    def __init__(self, before: int, width: int, kernel: int, patches: int) -> None:
+    def __init__(self, in_channels: int, width: int, kernel: int, patches: int) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(before, width, kernel, kernel)
+        self.conv = nn.Conv2d(in_channels, width, kernel, kernel)
         self.class_token = nn.Parameter(torch.zeros(1, 1, width))
         self.positions = nn.Parameter(nn.init.normal_(torch.empty(1, patches + 1, width), std=0.02))
 
@@ -120,6 +145,8 @@ class SelfAttention(nn.Module):
 
 
 class Transformer(nn.Module):
+    """A pre-norm encoder block: self-attention, then an MLP."""
+
     def __init__(self, width: int, heads: int, hidden: int, activation: nn.Module | None, shortcut: bool) -> None:
         super().__init__()
         self.shortcut = shortcut
@@ -135,10 +162,14 @@ class Transformer(nn.Module):
 
 
 class ClassToken(nn.Module):
+    """Takes the first token."""
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x[:, 0]
 
 
 class MeanToken(nn.Module):
+    """Takes the mean of the tokens."""
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x.mean(1)

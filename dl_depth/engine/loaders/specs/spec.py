@@ -43,8 +43,12 @@ BLOCK_KEYS: dict[str, tuple[str, str]] = {
 
 
 def _keyword(value: Any) -> Any:
-    """`norm: None`, `norm: no` and `norm: null` all mean none."""
-    return "none" if value is None or value is False else fold_name(value) if isinstance(value, str) else value
+    """Returns a keyword in its usual spelling. `norm: None`, `norm: no` and `norm: null` all mean none."""
+    if value is None or value is False:
+        return "none"
+    if isinstance(value, str):
+        return fold_name(value)
+    return value
 
 
 _Number = BeforeValidator(no_truth_value)
@@ -79,7 +83,7 @@ class Block(Section):
 
     @field_validator("block")
     @classmethod
-    def _known(cls, name: str) -> str:
+    def _check_kind(cls, name: str) -> str:
         if fold_name(name) not in BLOCK_KEYS:
             advice = did_you_mean(name, BLOCK_KEYS, 3) or f" Known blocks: {listed(BLOCK_KEYS, most=30)}"
             raise ValueError(f"unknown block {name!r}.{advice}")
@@ -87,11 +91,15 @@ class Block(Section):
 
     @field_validator("channels", mode="wrap", json_schema_input_type=Width | Literal["num_classes"])
     @classmethod
-    def _classes(cls, value: Any, check: Any) -> Any:
-        return None if isinstance(value, str) and fold_name(value) == "num_classes" else check(value or 0)
+    def _read_channels(cls, value: Any, check: Any) -> Any:
+        """Returns None for `num_classes`. An empty value is checked as 0, so that it is refused."""
+        if isinstance(value, str) and fold_name(value) == "num_classes":
+            return None
+        return check(value or 0)
 
     @model_validator(mode="after")
-    def _takes_these_keys(self) -> "Block":
+    def _check_keys(self) -> "Block":
+        """Refuses a block that lacks a key that its kind needs, or has one that its kind does not take."""
         needed, optional = (keys.split() for keys in BLOCK_KEYS[self.block])
         given = {key for key in self.model_fields_set if key == "channels" or getattr(self, key) is not None}
         if missing := [key for key in needed if key not in given]:
@@ -103,6 +111,7 @@ class Block(Section):
 
 
 def _named_blocks(value: Any) -> Any:
+    """Returns a section as a list of blocks, in which a bare name has become a block without settings."""
     return [{"block": item} if isinstance(item, str) else item for item in as_list(value)]
 
 
@@ -126,14 +135,15 @@ class Spec(Section):
 
     @field_validator("input", mode="before", json_schema_input_type=str | list[int])
     @classmethod
-    def _image(cls, value: Any) -> str:
+    def _read_input(cls, value: Any) -> str:
+        """Returns the shape of an image in one spelling, with a batch axis."""
         shape = checked(parse_shape, str(value))
         if len(shape) not in (3, 4):
             raise ValueError(f"should be an image, like 1x3x224x224, not {value!r}")
         return "x".join(map(str, (1, *shape)[-4:]))
 
     @model_validator(mode="after")
-    def _has_a_sensible_size(self) -> "Spec":
+    def _check_size(self) -> "Spec":
         count = sum(block.repeat for blocks in (self.stem, *self.stages, self.head) for block in blocks)
         if not 0 < count <= MAX_BLOCKS:
             raise ValueError(f"a spec needs from 1 to {MAX_BLOCKS:,} blocks, counting repeats, and this has {count:,}")
@@ -144,7 +154,7 @@ SETTINGS = ("num_classes", "input", "norm", "activation", "shortcut")
 
 
 def load_spec(path: Path, args: dict[str, Any]) -> Spec:
-    """`args` replace the spec's top-level settings."""
+    """Reads and checks a spec. `args` replace its top-level settings."""
     for name in args:
         if name not in SETTINGS:
             raise DlDepthError(
@@ -152,7 +162,10 @@ def load_spec(path: Path, args: dict[str, Any]) -> Spec:
                 "A model from torchvision:NAME or timm:NAME takes those of its library."
             )
     file = read_yaml(path)
-    given = ", ".join(f"{name}={value}" for name, value in args.items())
     if isinstance(file.data, dict):
-        file = file._replace(data={key: it for key, it in file.data.items() if fold_name(str(key)) not in args} | args)
-    return validate(Spec, file, "an architecture spec" + (f" with {given}" if given else ""))
+        kept = {key: value for key, value in file.data.items() if fold_name(str(key)) not in args}
+        file = file._replace(data=kept | args)
+    subject = "an architecture spec"
+    if args:
+        subject += " with " + ", ".join(f"{name}={value}" for name, value in args.items())
+    return validate(Spec, file, subject)
