@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from dl_depth.api.profiling import Args, Model
+from dl_depth.engine.graph.shapes import Shape
 from dl_depth.features.checkpoints.result import Checkpoint
 from dl_depth.features.profile.plan import Plan
 from dl_depth.features.profile.profiling import checkpoint_of, examine, report_despite_errors
 from dl_depth.features.profile.report import Report
-from dl_depth.features.shapes.merges import split_allowed
-from dl_depth.features.shapes.result import Ran, ShapeCheck, SizeCheck
+from dl_depth.features.shapes.merges import Problem, split_allowed
+from dl_depth.features.shapes.result import LayerThatRan, ShapeCheck, SizeCheck
 from dl_depth.features.shapes.sizes import parse_sizes, resized
 from dl_depth.support.errors import DlDepthError
 
@@ -29,50 +29,84 @@ def shapecheck(
     sizes: str | None = None,
     **options: Any,
 ) -> ShapeCheck:
-    """Every residual sum and concatenation, and each place where shapes do not fit, even if the pass crashes."""
+    """Returns every residual sum and concatenation, and each place where shapes do not fit, even if the pass crashes.
+
+    `allow` accepts problems that run, by their module or line. `sizes` repeats the check at other sizes of input, such
+    as "224,256" or "30-33".
+    """
     plan = Plan.of("shapecheck", model, inputs, args, device, options)
     if sizes is not None and (plan.inputs_from or plan.is_saved):
         raise DlDepthError("--sizes makes the inputs itself, so it needs a model that runs, and -i or a default input.")
     if plan.is_saved:
         return _result(examine(plan), allow, [])
-    wanted = None if sizes is None else parse_sizes(sizes)
-    from dl_depth.engine.capture.failures import PassFailed
+    wanted_sizes = None if sizes is None else parse_sizes(sizes)
     from dl_depth.engine.loaders.loading import open_model
-    from dl_depth.features.shapes.size_trials import valid_sizes
+    from dl_depth.features.shapes.size_trials import find_valid_sizes
 
+    report = None
+    valid_sizes = None
     with open_model(plan.request) as opened:
         has_input = plan.inputs is not None or plan.inputs_from or opened.loaded.default_inputs
-        first = report_despite_errors(opened) if has_input or wanted or plan.weights is None else None
-        valid = None
-        if first and wanted is None:
-            valid = valid_sizes(opened, first.inputs, first.layers, split_allowed(first.shapes.problems, allow)[0])
+        if has_input or wanted_sizes or plan.weights is None:  # a checkpoint alone can be checked without an input
+            report = report_despite_errors(opened)
+            if wanted_sizes is None:
+                valid_sizes = find_valid_sizes(opened, report.inputs, report.layers, _standing_problems(report, allow))
     checkpoint = checkpoint_of(plan)
-    if first is None:  # loading needs no input
-        is_loading = bool(checkpoint and not checkpoint.keys.count)
-        return ShapeCheck(ok=is_loading, merges=[], problems=[], model=opened.name, checkpoint=checkpoint)
-    if wanted is None:
-        return _result(first, allow, [], checkpoint)._replace(valid_sizes=valid)
-    checks, reports = [], []
-    for sized in (resized(first.inputs, size) for size in wanted):
+
+    if report is None:
+        loads = checkpoint is not None and not checkpoint.keys.count
+        return ShapeCheck(ok=loads, merges=[], problems=[], model=opened.name, checkpoint=checkpoint)
+    if wanted_sizes is None:
+        return _result(report, allow, [], checkpoint)._replace(valid_sizes=valid_sizes)
+    checks, shown = _check_sizes(plan, report, wanted_sizes, allow)
+    return _result(shown, allow, checks, checkpoint)
+
+
+def _check_sizes(
+    plan: Plan, given: Report, sizes: Sequence[Shape], allow: Sequence[str]
+) -> tuple[list[SizeCheck], Report]:
+    """Checks the model at each size. Returns those checks, and the report to show: the first with a problem, if any.
+
+    `given` is the report at the size in the plan.
+    """
+    from dl_depth.engine.capture.failures import PassFailed
+    from dl_depth.engine.loaders.loading import open_model
+
+    checks = []
+    reports = []
+    for size in sizes:
+        inputs = resized(given.inputs, size)
         try:
-            with open_model(replace(plan.request, inputs=sized)) as opened:
-                reports.append(first if sized == first.inputs else report_despite_errors(opened))
+            with open_model(replace(plan.request, inputs=inputs)) as opened:
+                report = given if inputs == given.inputs else report_despite_errors(opened)
         except PassFailed as failure:
-            checks.append(SizeCheck(sized, False, [], str(failure)))
+            checks.append(SizeCheck(inputs, False, [], str(failure)))
             continue
-        problems = split_allowed(reports[-1].shapes.problems, allow)[0]
-        checks.append(SizeCheck(sized, not problems, problems, reports[-1].shapes.stopped))
-    failing = (report for report in reports if split_allowed(report.shapes.problems, allow)[0])
-    return _result(next(failing, reports[0] if reports else first), allow, checks, checkpoint)
+        problems = _standing_problems(report, allow)
+        checks.append(SizeCheck(inputs, not problems, problems, report.shapes.stopped))
+        reports.append(report)
+    for report in reports:
+        if _standing_problems(report, allow):
+            return checks, report
+    return checks, reports[0] if reports else given
 
 
-def _result(report: Report, allow: Sequence[str], sizes: list[SizeCheck], file: Checkpoint | None = None) -> ShapeCheck:
+def _standing_problems(report: Report, allow: Sequence[str]) -> list[Problem]:
+    standing, _ = split_allowed(report.shapes.problems, allow)
+    return standing
+
+
+def _result(
+    report: Report, allow: Sequence[str], sizes: list[SizeCheck], checkpoint: Checkpoint | None = None
+) -> ShapeCheck:
     problems, allowed = split_allowed(report.shapes.problems, allow)
-    before = takewhile(lambda layer: layer.name != problems[-1].layer, report.layers)
-    ran = [layer for layer in before if layer.output_shape is not None] if report.shapes.stopped and problems else []
+    loads = checkpoint is None or not checkpoint.keys.count
+    layers = []
+    if report.shapes.stopped and problems:
+        layers = _layers_before(report, problems[-1])
     return ShapeCheck(
-        ok=not problems and all(size.ok for size in sizes) and not (file and file.keys.count),
-        checkpoint=file,
+        ok=not problems and all(size.ok for size in sizes) and loads,
+        checkpoint=checkpoint,
         merges=report.shapes.merges,
         problems=problems,
         model=report.model,
@@ -81,5 +115,16 @@ def _result(report: Report, allow: Sequence[str], sizes: list[SizeCheck], file: 
         stopped=report.shapes.stopped,
         sizes=sizes,
         notes=report.notes,
-        layers=[Ran(layer.name, layer.type, layer.output_shape or []) for layer in ran],
+        layers=layers,
     )
+
+
+def _layers_before(report: Report, problem: Problem) -> list[LayerThatRan]:
+    """Returns the layers that gave an output before the one with the problem."""
+    layers = []
+    for layer in report.layers:
+        if layer.name == problem.layer:
+            break
+        if layer.output_shape is not None:
+            layers.append(LayerThatRan(layer.name, layer.type, layer.output_shape))
+    return layers

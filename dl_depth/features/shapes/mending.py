@@ -1,6 +1,9 @@
-"""Finds the cause of each shape failure by trial: an edit is offered only once the model has run with it."""
+"""Finds the cause of each shape failure by trial: an edit is offered only once the model has run with it.
 
-import re
+A failure has several possible explanations, each with its edits. The model is run with the edits of each in turn, and
+the explanation that leaves the least wrong is kept. Its edits stay in place while the next failure is mended.
+"""
+
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple, cast
@@ -24,29 +27,15 @@ from dl_depth.features.shapes.merges import MergeFinder, Problem
 from dl_depth.features.shapes.repair import divisors
 from dl_depth.features.shapes.repair.diagnosis import Diagnoser
 from dl_depth.features.shapes.repair.editing import EditFails
+from dl_depth.features.shapes.repeats import counterpart, first_mistake, fix_for_all, role_of
 from dl_depth.features.shapes.result import Shapes
 from dl_depth.features.train_step.losses import LABEL_NAMES
 from dl_depth.support.errors import DlDepthError
 
 _MOST_RUNS = 200
-_MOST_COMPLETIONS = 4
+_MOST_RUNS_TO_COMPLETE_A_FIX = 4
 Edits = tuple[Edit, ...]
-Batching = Callable[[containers.Arguments], containers.Arguments]
-
-
-class Run(NamedTuple):
-    trace: Trace
-    finder: MergeFinder
-    failures: list[Failure]  # less those that no edit mends
-    batch: int
-
-
-class Attempt(NamedTuple):
-    trouble: tuple[float, ...]  # all zero if nothing is left
-    reading: Fault
-    fix: Fix
-    mended: list[Failure]
-    after: Run
+Batching = Callable[[containers.Arguments], containers.Arguments]  # gives the inputs at another batch size
 
 
 class Findings(NamedTuple):
@@ -60,6 +49,55 @@ class Findings(NamedTuple):
         return self._replace(shapes=self.shapes._replace(ok=not problems, problems=problems, stopped=stopped))
 
 
+class _TrialRun(NamedTuple):
+    """One pass of the model with some edits."""
+
+    trace: Trace
+    finder: MergeFinder
+    failures: list[Failure]  # less those that no edit mends
+    batch: int
+
+    @property
+    def failing_places(self) -> set[Place]:
+        return {failure.place for failure in self.failures}
+
+    def shapers(self, failure: Failure) -> Iterator[tuple[Place, Kind]]:
+        """Yields the place and the kind of the operators that gave a failure's operands their shapes."""
+        site = self.finder.site
+        for operand in failure.readings[0].operands:
+            if shaper := site.shaper(operand):
+                index, node, _ = shaper
+                yield site.at(index).failure([]).place, node.kind
+
+
+class _CompletedFix(NamedTuple):
+    """A fix, together with the further edits that it turned out to need."""
+
+    fix: Fix
+    run: _TrialRun  # with all of those edits
+    places: set[Place]  # of the failures that it mends, those that its first edits caused included
+    further_patches: int  # the further edits that are more than the rest of an earlier one
+
+
+class _Trouble(NamedTuple):
+    """What is still wrong after a fix, the gravest first. Less is better, and all zeros is perfect."""
+
+    early_stop: float  # the larger, the earlier the pass stopped
+    changes_batch: bool
+    failing_places: int
+    patches: int  # beyond the first: a cause takes one edit to mend, and its symptoms may take several
+
+
+class _Attempt(NamedTuple):
+    """An explanation whose edits got the model past its failures."""
+
+    trouble: _Trouble
+    fault: Fault
+    fix: Fix
+    mended: list[Failure]
+    run: _TrialRun  # with the fix
+
+
 def add_fixes(model: OpenModel, known: Findings | None, *, training: bool = False) -> Findings:
     """Returns the findings with a fix for each problem, and with `training` the problems of that mode too.
 
@@ -69,11 +107,12 @@ def add_fixes(model: OpenModel, known: Findings | None, *, training: bool = Fals
 
     def work(build: Build) -> None:
         nonlocal found
-        mender, found = _Mender(model, build), known
+        found = known  # this may be a second try, on another build
+        mender = _Mender(model, build)
         if known is None or known.shapes.problems:
-            found = mender.in_eval_mode(known)
+            found = mender.mend_eval_mode(known)
         if training and found:
-            found = mender.in_training_mode(found)
+            found = mender.mend_training_mode(found)
 
     try:
         model.run(work, f"Checking {model.name}")
@@ -88,7 +127,7 @@ def add_fixes(model: OpenModel, known: Findings | None, *, training: bool = Fals
 def explain_failure(model: OpenModel, failure: PassFailed, *, training: bool = False) -> Findings:
     """Returns the mismatches that made a pass fail, with their fixes. Raises the failure if it has another cause."""
     trace = failure.trace or Recorder(torch.nn.Module(), model.sources).finish([])
-    with suppress(DlDepthError), divisors.nearest_taken(model.sources):
+    with suppress(DlDepthError), divisors.lenient_constructors(model.sources):
         found = add_fixes(model.with_traces(forward=trace), None, training=training)
         if any(problem.kind == "mismatch" for problem in found.shapes.problems):
             return found
@@ -96,204 +135,281 @@ def explain_failure(model: OpenModel, failure: PassFailed, *, training: bool = F
 
 
 class _Mender:
+    """Mends one build of a model, a mistake at a time, and keeps the edits that it has chosen."""
+
     def __init__(self, model: OpenModel, build: Build) -> None:
-        self._model, self._build, self._trace = model, build, model.traces["forward"]
+        self._model = model
+        self._build = build
+        self._trace = model.traces["forward"]
         self._edits: Edits = ()
         self._given_up: set[Place] = set()
-        self._training, self._fills, self._runs = False, model.fills, 0
-        self._batching: Batching = lambda arguments: arguments
+        self._run_count = 0
+        # How the model is run.
+        self._training = False
+        self._fills = model.fills
+        self._needs_two_samples = False
 
-    def in_eval_mode(self, findings: Findings | None = None) -> Findings:
-        first = self._run((), repairs=not findings)
-        if findings and first.trace.failure and self._build.runner.skips:  # it has run, so skipping broke it
+    def mend_eval_mode(self, known: Findings | None) -> Findings:
+        """Returns the findings of eval mode, with fixes. Nothing is `known` if the plain pass failed."""
+        first = self._run((), repairs=known is None)
+        if known and first.trace.failure and self._build.runner.skips:  # it has run, so skipping broke it
             raise NeedsRealRun
-        problems, last = self._mend(first)
+        problems, last = self._mend_all(first)
         if first.trace.failures and all(problem.kind != "mismatch" for problem in problems):
             problems[0] = problems[0]._replace(kind="mismatch")  # it runs itself, but a later operator fails by it
-        findings = findings or Findings(first.trace, Shapes(False, MergeFinder(Counts(first.trace).table).merges, []))
-        failed = {it.place[:2] for it in first.trace.failures}  # those ran only as they were mended
-        merges = [merge for merge in findings.shapes.merges if (merge.module, merge.source) not in failed]
+
+        findings = known
+        if findings is None:
+            all_merges = MergeFinder(Counts(first.trace).table).merges
+            findings = Findings(first.trace, Shapes(False, all_merges, []))
+        # A merge that failed ran only as it was mended.
+        failed_lines = {(failure.module, failure.source) for failure in first.trace.failures}
+        merges = [merge for merge in findings.shapes.merges if (merge.module, merge.source) not in failed_lines]
         findings = findings._replace(shapes=findings.shapes._replace(merges=merges))
         return findings.with_problems(problems, last.trace.failure)
 
-    def in_training_mode(self, findings: Findings) -> Findings:
-        """The first run repairs nothing, because a model may catch its own shape errors."""
+    def mend_training_mode(self, findings: Findings) -> Findings:
+        """Returns the findings together with the problems that only training mode has."""
         if findings.shapes.stopped:
             return findings
+        found, last = self._mend_all(self._start_training())
+        problems = [*findings.shapes.problems, *(problem._replace(in_training=True) for problem in found)]
+        error = last.trace.failure
+        error_is_last_problem = bool(found) and not found[-1].fix["known"]
+        if error and not error_is_last_problem:
+            note = f"In training mode it was checked only up to an error. {error.splitlines()[0]}"
+            return findings.with_problems(problems, None)._replace(notes=(note,))
+        return findings.with_problems(problems, error)._replace(notes=self._notes_on_missing_labels())
+
+    def _start_training(self) -> _TrialRun:
+        """Switches to training mode, and returns the first run in it.
+
+        Repairs are made only once a run without them has failed, because a model may catch its own shape errors.
+        """
+        self._training = True
         # Tokens may be labels too, so they are spread over their table, unless the model cannot take that.
-        self._training, self._fills = True, spread_fills(self._trace) | self._fills
+        self._fills = spread_fills(self._trace) | self._fills
         run = self._run((), repairs=False)
         if run.trace.failure and self._fills != self._model.fills:
             self._fills = self._model.fills
             run = self._run((), repairs=False)
-        found, last = self._mend(self._run(()) if run.trace.failure else run)
-        problems = [*findings.shapes.problems, *(it._replace(in_training=True) for it in found)]
-        if last.trace.failure and not (found and not found[-1].fix["known"]):
-            note = f"In training mode it was checked only up to an error. {last.trace.failure.splitlines()[0]}"
-            return findings.with_problems(problems, None)._replace(notes=(note,))
-        return findings.with_problems(problems, last.trace.failure)._replace(notes=tuple(self._unchecked_loss()))
+        if run.trace.failure:
+            return self._run(())
+        return run
 
-    def _unchecked_loss(self) -> list[str]:
-        """A guess at the labels' shape could be the only mistake, so none are made up."""
-        accepted, inputs = self._model.parameters_of(self._build.module), self._trace.input_specs
-        given = {item.name for item in inputs} | set(accepted[: sum(not item.name for item in inputs)])
-        missing = [name for name in accepted if name in LABEL_NAMES and name not in given]
-        return [f"To check its loss too, give it labels, as in -i {name}=SHAPE:int64." for name in missing[:1]]
+    def _notes_on_missing_labels(self) -> tuple[str, ...]:
+        """Returns a note if the model takes labels and was given none.
 
-    def _mend(self, run: Run) -> tuple[list[Problem], Run]:
+        A guess at the labels' shape could be the only mistake, so none are made up.
+        """
+        parameters = self._model.parameters_of(self._build.module)
+        inputs = self._trace.input_specs
+        positional_count = sum(not spec.name for spec in inputs)
+        given = {spec.name for spec in inputs} | set(parameters[:positional_count])
+        for name in parameters:
+            if name in LABEL_NAMES and name not in given:
+                return (f"To check its loss too, give it labels, as in -i {name}=SHAPE:int64.",)
+        return ()
+
+    # Choosing among the explanations
+
+    def _mend_all(self, run: _TrialRun) -> tuple[list[Problem], _TrialRun]:
+        """Returns a problem for each mistake that shows in a run, and the run with all of their fixes."""
         problems = []
         while run.failures:
-            failure, *repeats = alike = _alike(run)
-            attempts = []
-            for attempt in self._attempts(run, alike):
-                attempts.append(attempt)
-                if not any(attempt.trouble):
-                    break
-            if attempts:
-                _, reading, fix, (_, *repeats), after = min(attempts, key=lambda attempt: attempt.trouble)
-                self._edits += fix.edits
+            failures = first_mistake(run.trace, run.failures)
+            if best := self._best_attempt(run, failures):
+                self._edits += best.fix.edits
+                problems.append(_problem(run, best.mended, best.fault, best.fix))
+                run = best.run
             else:
-                reading = next((it for it in failure.readings if not it.fix.edits), failure.readings[0])
-                self._given_up.update(it.place for it in alike)
-                fix = reading.fix.as_advice()
-                after = run._replace(failures=[it for it in run.failures if it.place not in self._given_up])
-                if reading.is_guess:  # the pass went on by a wrong guess, so what followed means nothing
-                    after = run._replace(trace=run.trace._replace(failure=reading.message), failures=[])
-            others = dict.fromkeys((_twin(it, reading) or it).module for it in repeats)
-            problem = run.finder.problem(failure, reading, fix)
-            problems.append(problem._replace(repeats=[module for module in others if module != reading.module]))
-            run = after
+                problem, run = self._give_up(run, failures)
+                problems.append(problem)
         return problems, run
 
-    def _attempts(self, run: Run, alike: list[Failure]) -> Iterator[Attempt]:
+    def _give_up(self, run: _TrialRun, failures: list[Failure]) -> tuple[Problem, _TrialRun]:
+        """Returns the problem of a mistake that no edit mends, and the run without its failures."""
+        faults = failures[0].readings
+        fault = next((fault for fault in faults if not fault.fix.edits), faults[0])
+        problem = _problem(run, failures, fault, fault.fix.as_advice())
+        self._given_up.update(failure.place for failure in failures)
+        if fault.is_guess:  # the pass went on by a wrong guess, so what followed means nothing
+            return problem, run._replace(trace=run.trace._replace(failure=fault.message), failures=[])
+        return problem, run._replace(failures=self._not_given_up(run.failures))
+
+    def _not_given_up(self, failures: list[Failure]) -> list[Failure]:
+        return [failure for failure in failures if failure.place not in self._given_up]
+
+    def _best_attempt(self, run: _TrialRun, failures: list[Failure]) -> _Attempt | None:
+        """Tries the explanations of one mistake, and returns the one that leaves the least trouble, if any works."""
+        best = None
         tried: set[Edits] = {()}
-        for reading in alike[0].readings:
-            if reading.fix.edits not in tried and self._runs < _MOST_RUNS:
-                tried.add(reading.fix.edits)
-                with suppress(EditFails):
-                    if attempt := self._attempt(run, reading, *_for_all(reading, alike)):
-                        yield attempt
-
-    def _attempt(self, before: Run, reading: Fault, fix: Fix, mended: list[Failure]) -> Attempt | None:
-        """None unless the model gets past these failures, and those that the edits cause, at both batch sizes."""
-        places, messages = {it.place for it in mended}, set(map(_message, mended))
-        # A cause takes one edit to mend. Its symptoms may take several.
-        patches = len({_role(before.trace, (_twin(it, reading) or reading).module) for it in mended}) - 1
-        earlier = {it.place for it in before.failures}
-
-        def is_ours(it: Failure) -> bool:
-            is_new = it.place not in earlier and it.kind == "mismatch" and not before.trace.failure
-            follows_norm = any(place in places and kind is Kind.NORM for place, kind in _feeding(after, it))
-            return is_new or follows_norm or it.place in places or bool(_completion(it))
-
-        for _ in range(_MOST_COMPLETIONS):
-            after = self._run(fix.edits)
-            if not (rest := list(filter(is_ours, after.failures))):
-                break
-            rest = _alike(after._replace(failures=rest))
-            first = _completion(rest[0]) or next((it for it in rest[0].readings if it.fix.edits), None)
-            if not first or _message(rest[0]) in messages or rest[0].kind == "batch":
-                return None
-            patches += not first.completes
-            fix = fix.then(_for_all(first, rest)[0])
-            places.update(it.place for it in rest)
-        if rest or (after.trace.failure and len(after.trace.nodes) <= mended[0].node):
-            return None
-        if reading.is_guess and any(place in places for it in after.failures for place, _ in _feeding(after, it)):
-            return None
-        known = {it.place for it in after.failures}
-        extra, other = set[Place](), after
-        for number, batching in enumerate(_other_batches(after)):
-            run = self._run(fix.edits, batching)
-            if not (new := {it.place for it in run.failures} - known) or not number:
-                extra, other = new, run
-            if not new:
-                break
-        if extra & places:
-            return None
-        stop = 1 / (len(after.trace.calls) + 1) if after.trace.failure else 0
-        trouble = (stop, any(it.kind == "batch" for it in after.failures), len(known) + len(extra), patches)
-        batches = dict.fromkeys([after.batch] if extra else [after.batch, other.batch])
-        return Attempt(trouble, reading, fix._replace(batches=tuple(batches)), mended, after)
-
-    def _run(self, edits: Edits, batching: Batching | None = None, *, repairs: bool = True) -> Run:
-        model, (module, runner) = self._model, self._build
-        self._runs += 1
-        needs_two_samples = False
-
-        def inputs() -> containers.Arguments:
-            given = self._batching(model.make_inputs(module, self._fills))
-            return batching(given) if batching else given
-
-        with model.prepared(self._build, inputs, training=self._training, again=True) as arguments:
-            batch = batch_of(arguments) or 1
-            run = Diagnoser(runner, module, model.sources, self._edits + edits, repairs=repairs)
+        for fault in failures[0].readings:
+            if fault.fix.edits in tried or self._run_count >= _MOST_RUNS:
+                continue
+            tried.add(fault.fix.edits)
             try:
-                trace = record_call(model, run.model, arguments, run, run.recording)[0]
+                attempt = self._attempt(run, fault, failures)
+            except EditFails:
+                continue
+            if attempt is None:
+                continue
+            if not any(attempt.trouble):
+                return attempt
+            if best is None or attempt.trouble < best.trouble:
+                best = attempt
+        return best
+
+    # Trying one explanation
+
+    def _attempt(self, before: _TrialRun, fault: Fault, failures: list[Failure]) -> _Attempt | None:
+        """Tries one explanation of a mistake.
+
+        Returns None unless the model then gets past its failures, and those that the edits cause, at both batch sizes.
+        """
+        fix, mended = fix_for_all(fault, failures)
+        completed = self._complete(before, fix, mended)
+        if completed is None:
+            return None
+        after = completed.run
+        if after.trace.failure and len(after.trace.nodes) <= mended[0].node:  # it stops no later than before
+            return None
+        if fault.is_guess and _only_moves_the_failure(completed):
+            return None
+        other_batch, new_places = self._try_other_batch(completed)
+        if new_places & completed.places:
+            return None
+
+        edited_roles = {role_of(before.trace, (counterpart(fault, failure) or fault).module) for failure in mended}
+        trouble = _Trouble(
+            early_stop=1 / (len(after.trace.calls) + 1) if after.trace.failure else 0,
+            changes_batch=any(failure.kind == "batch" for failure in after.failures),
+            failing_places=len(after.failing_places) + len(new_places),
+            patches=len(edited_roles) - 1 + completed.further_patches,
+        )
+        batches = [after.batch]
+        if not new_places and other_batch != after.batch:
+            batches.append(other_batch)
+        return _Attempt(trouble, fault, completed.fix._replace(batches=tuple(batches)), mended, after)
+
+    def _complete(self, before: _TrialRun, fix: Fix, mended: list[Failure]) -> _CompletedFix | None:
+        """Runs a fix, and adds edits for the failures that follow from it. Returns None if they do not end."""
+        places = {failure.place for failure in mended}
+        symptoms = {_symptom(failure) for failure in mended}
+        further_patches = 0
+        for _ in range(_MOST_RUNS_TO_COMPLETE_A_FIX):
+            after = self._run(fix.edits)
+            consequences = _consequences(before, after, places)
+            if not consequences:
+                return _CompletedFix(fix, after, places, further_patches)
+            failures = first_mistake(after.trace, consequences)
+            fault = _next_step(failures[0])
+            if fault is None or _symptom(failures[0]) in symptoms or failures[0].kind == "batch":
+                return None
+            if not fault.completes:
+                further_patches += 1
+            further_fix, _ = fix_for_all(fault, failures)
+            fix = fix.then(further_fix)
+            places.update(failure.place for failure in failures)
+        return None
+
+    def _try_other_batch(self, completed: _CompletedFix) -> tuple[int, set[Place]]:
+        """Runs a fix at another batch size. Returns that size, and the places that fail only there.
+
+        If there are two ways to make that batch and both fail, the first one counts.
+        """
+        outcomes = []
+        for batching in _other_batches(completed.run):
+            run = self._run(completed.fix.edits, batching)
+            new_places = run.failing_places - completed.run.failing_places
+            if not new_places:
+                return run.batch, new_places
+            outcomes.append((run.batch, new_places))
+        if outcomes:
+            return outcomes[0]
+        return completed.run.batch, set()
+
+    def _run(self, edits: Edits, batching: Batching | None = None, *, repairs: bool = True) -> _TrialRun:
+        """Runs the model once, with these edits after those that are already chosen."""
+        model = self._model
+        module, runner = self._build
+        self._run_count += 1
+
+        def make_inputs() -> containers.Arguments:
+            arguments = model.make_inputs(module, self._fills)
+            if self._needs_two_samples:
+                arguments = with_batch(arguments, 2)
+            return batching(arguments) if batching else arguments
+
+        has_too_few_samples = False
+        with model.prepared(self._build, make_inputs, training=self._training, again=True) as arguments:
+            batch = batch_of(arguments) or 1
+            diagnoser = Diagnoser(runner, module, model.sources, self._edits + edits, repairs=repairs)
+            try:
+                trace = record_call(model, diagnoser.model, arguments, diagnoser, diagnoser.recording)[0]
             except PassFailed as failure:
-                run.note_failure(failure.__cause__)
+                diagnoser.note_final_error(failure.__cause__)
                 trace = cast(Trace, failure.trace)
-                needs_two_samples = isinstance(failure, TooFewSamples)
+                has_too_few_samples = isinstance(failure, TooFewSamples)
                 drop_frames(failure)
-        if needs_two_samples and batch == 1 and not batching:
-            self._batching = lambda arguments: with_batch(arguments, 2)
-            return self._run(edits, self._batching, repairs=repairs)
-        trace = trace._replace(failures=tuple(run.failures))
-        finder = MergeFinder(LayerTable(Topology(trace)), run.site())
-        return Run(trace, finder, [it for it in finder.failures if it.place not in self._given_up], batch)
+        if has_too_few_samples and batch == 1 and not batching:
+            # A norm in training needs two samples. The retry has a `batching`, so it is not retried in its turn.
+            self._needs_two_samples = True
+            return self._run(edits, lambda arguments: with_batch(arguments, 2), repairs=repairs)
+        trace = trace._replace(failures=tuple(diagnoser.failures))
+        finder = MergeFinder(LayerTable(Topology(trace)), diagnoser.site())
+        return _TrialRun(trace, finder, self._not_given_up(finder.failures), batch)
 
 
-def _other_batches(run: Run) -> Iterator[Batching]:
-    """One more sample. An input with one or three axes may instead have no axis for the batch."""
-    rank = next((len(item.shape) for item in run.trace.input_specs), 0)
-    if rank:
-        yield lambda arguments: with_batch(arguments, run.batch + 1)
-    if rank in (1, 3):
-        yield lambda arguments: containers.with_tensors(arguments, lambda it: torch.stack([it, it]))
+def _problem(run: _TrialRun, failures: list[Failure], fault: Fault, fix: Fix) -> Problem:
+    """Returns the one problem of a mistake that shows as these failures, and has this explanation."""
+    first, *repeats = failures
+    modules = dict.fromkeys((counterpart(fault, failure) or failure).module for failure in repeats)
+    problem = run.finder.problem(first, fault, fix)
+    return problem._replace(repeats=[module for module in modules if module != fault.module])
 
 
-def _feeding(run: Run, failure: Failure) -> Iterator[tuple[Place, Kind]]:
-    """The operators that gave its operands their shapes."""
-    for index, node, _ in filter(None, map(run.finder.site.shaper, failure.readings[0].operands)):
-        yield run.finder.site.at(index).failure([]).place, node.kind
+def _consequences(before: _TrialRun, after: _TrialRun, places: set[Place]) -> list[Failure]:
+    """Returns the failures after a fix of these places that belong to the same mistake, or that the fix caused."""
+    earlier_places = before.failing_places
+    consequences = []
+    for failure in after.failures:
+        # If the earlier pass stopped, a failure that it did not have may be one that it never reached.
+        is_new = failure.place not in earlier_places and failure.kind == "mismatch" and not before.trace.failure
+        follows_mended_norm = any(place in places and kind is Kind.NORM for place, kind in after.shapers(failure))
+        completes_fix = any(fault.completes for fault in failure.readings)
+        if is_new or follows_mended_norm or completes_fix or failure.place in places:
+            consequences.append(failure)
+    return consequences
 
 
-def _message(failure: Failure) -> tuple[object, ...]:
+def _next_step(failure: Failure) -> Fault | None:
+    """Returns the explanation that is the rest of an edit already made, or else the likeliest that has edits."""
+    for fault in failure.readings:
+        if fault.completes:
+            return fault
+    return next((fault for fault in failure.readings if fault.fix.edits), None)
+
+
+def _only_moves_the_failure(completed: _CompletedFix) -> bool:
+    """Whether something now fails on the shape that a mended place gives."""
+    run = completed.run
+    return any(place in completed.places for failure in run.failures for place, _ in run.shapers(failure))
+
+
+def _symptom(failure: Failure) -> tuple[Place, str]:
+    """Returns where a failure shows and in what words, by which it is known again in another run."""
     return failure.place, failure.readings[0].message
 
 
-def _completion(failure: Failure) -> Fault | None:
-    return next((reading for reading in failure.readings if reading.completes), None)
+def _other_batches(run: _TrialRun) -> Iterator[Batching]:
+    """Yields the ways to make a larger batch than the run's.
 
-
-def _twin(failure: Failure, reading: Fault) -> Fault | None:
-    """The same reading of another failure, whatever its sizes."""
-    words = [re.sub("[0-9]+", "", it.fix.advice) for it in (reading, *failure.readings)]
-    return failure.readings[words.index(words[0], 1) - 1] if words[0] in words[1:] else None
-
-
-def _for_all(reading: Fault, alike: list[Failure]) -> tuple[Fix, list[Failure]]:
-    """A reading of the first failure with its twins' edits, and the failures that those are for."""
-    twins = [(alike[0], reading), *((it, twin) for it in alike[1:] if (twin := _twin(it, reading)))]
-    edits = dict.fromkeys(edit for _, twin in twins for edit in twin.fix.edits)
-    return reading.fix._replace(edits=tuple(edits)), [failure for failure, _ in twins]
-
-
-def _role(trace: Trace, module: str) -> tuple[str, ...]:
-    """What the repeats of a block have in common: their class, and for a layer of torch its place in the block."""
-    parent, _, name = module.rpartition(".")
-    kind = trace.module_types.get(module, "")
-    return (kind, trace.module_types.get(parent, ""), name) if hasattr(torch.nn, kind) else (kind,)
-
-
-def _alike(run: Run) -> list[Failure]:
-    """The first failure, and those from the same mistake: its line fails wherever it runs, or in the same words."""
-    (first, *others), trace = run.failures, run.trace
-    role, message = _role(trace, first.module), first.readings[0].message
-    others = [it for it in others if (*it.place[1:], it.kind) == (*first.place[1:], first.kind)]
-    running = {trace.calls[node.call].module for node in trace.nodes if node.source == first.source}
-    peers = {module for module in running - {first.module} if _role(trace, module) == role}
-    peers = peers if peers <= {it.module for it in others} else set()
-    same_words = (it for it in others if it.readings[0].message == message and _role(trace, it.module)[0] == role[0])
-    modules = peers | {it.module for it in same_words}
-    return [first, *(it for it in others if it.module in modules)]
+    The first is one more sample. An input with one or three axes may instead have no axis for the batch.
+    """
+    inputs = run.trace.input_specs
+    rank = len(inputs[0].shape) if inputs else 0
+    if rank:
+        yield lambda arguments: with_batch(arguments, run.batch + 1)
+    if rank in (1, 3):
+        yield lambda arguments: containers.with_tensors(arguments, lambda tensor: torch.stack([tensor, tensor]))

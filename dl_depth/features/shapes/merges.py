@@ -11,7 +11,7 @@ from dl_depth.engine.graph.faults import Failure, Fault, Fix
 from dl_depth.engine.graph.module_paths import is_within, show_module
 from dl_depth.engine.graph.settings import Join
 from dl_depth.engine.graph.shapes import show_shape
-from dl_depth.engine.graph.trace import Kind
+from dl_depth.engine.graph.trace import Kind, Node
 from dl_depth.features.shapes.explaining import causes
 from dl_depth.features.shapes.explaining.broadcasts import outer_broadcasts, shrank_by_accident
 from dl_depth.features.shapes.explaining.operands import wrong_sum
@@ -20,27 +20,29 @@ from dl_depth.support.errors import listed
 from dl_depth.support.records import Record, grouped
 
 _UNTRIED = Fix("No fix was tried here. dldepth shapecheck tries them.")
+_MOST_EDITS_SHOWN = 4
+_WIDEST_CODE = 76
 
 
 class Merge(Record, frozen=True):
-    """`kind` is identity, projection, parallel (a sum of two branches) or concatenation. The shortcut is first."""
+    """A residual sum or a concatenation that ran."""
 
-    kind: str
+    kind: str  # identity, projection, parallel (a sum of two branches) or concatenation
     module: str
-    shapes: list[list[int]]
+    shapes: list[list[int]]  # the shortcut's first
     source: str | None = None
 
 
 class Problem(Record, frozen=True):
-    """`kind` is mismatch, or broadcast or batch, which run. A layer's `shapes` are what it got and expects."""
+    """One shape mistake as it is reported: its cause, and its fix."""
 
-    kind: str
+    kind: str  # mismatch, which fails; or broadcast or batch, which run
     module: str
-    shapes: list[list[int | str]]
+    shapes: list[list[int | str]]  # for a layer, what it got and what it expects
     message: str
     fix: dict[str, Any]
     source: str | None = None
-    producers: list[str] | None = None
+    producers: list[str] | None = None  # where the first shapes came from
     layer: str | None = None  # its name in the layer table
     module_type: str = ""
     depends_on_size: bool = False  # an input of another height, width or length might not have it
@@ -49,39 +51,59 @@ class Problem(Record, frozen=True):
 
 
 class MergeFinder:
-    """Lists the merges, and completes the trace's failures with those that run and with their earlier causes."""
+    """Finds the `merges` of a pass, and all its `failures`: those that raised, and the mistakes that run.
+
+    A pass that tries edits gives its `site`, and its failures are then followed back to earlier causes too.
+    """
 
     def __init__(self, table: LayerTable, site: Site | None = None) -> None:
-        self._topology = topology = table.topology
-        self._ancestry, self._table = table.ancestry, table
-        self._trace = trace = topology.trace
-        self.site = site = site or Site(trace.values, trace.nodes, trace.calls)
-        self._input_bits = (1 << len(trace.inputs)) - 1
-        self.merges: list[Merge] = []
-        running = [*causes.changed_batch(site, trace), *outer_broadcasts(site)]
+        self._table = table
+        self._topology = table.topology
+        self._ancestry = table.ancestry
+        self._trace = table.topology.trace
+        self._input_bits = (1 << len(self._trace.inputs)) - 1
+        self.site = site or Site(self._trace.values, self._trace.nodes, self._trace.calls)
+        self.merges, broadcast_sums = self._find_merges()
+        self.failures = self._find_failures(broadcast_sums)
+
+    def _find_merges(self) -> tuple[list[Merge], list[Failure]]:
+        """Returns the merges, and a failure for each residual sum among them that runs only by broadcasting."""
+        site, trace, topology = self.site, self._trace, self._topology
+        merges = []
+        broadcast_sums = []
         for index in sorted(topology.merging):
             node = trace.nodes[index]
-            operands = site.by_depth(topology.carriers(node))
-            kind = self._residual_kind(*operands) if node.kind is Kind.SUM and len(operands) == 2 else None
-            if isinstance(node.settings, Join) and len({topology.frontier[part] for part in operands}) > 1:
-                kind = "concatenation"
-            if kind:
-                shapes = [list(site.shape(value)) for value in operands]
-                self.merges.append(Merge(kind, trace.module_of(node), shapes, node.source))
+            operands = site.shortcut_first(topology.carriers(node))
+            kind = self._merge_kind(node, operands)
+            if kind is None:
+                continue
+            shapes = [list(site.shape(value)) for value in operands]
+            merges.append(Merge(kind, trace.module_of(node), shapes, node.source))
             if kind in ("identity", "projection") and self._is_accidental_broadcast(*operands):
-                faults = wrong_sum(site.at(index), operands, "are added only by broadcasting")
-                running.append(site.at(index).failure(faults, kind="broadcast"))
-        found = sorted([*trace.failures, *{it.node: it for it in reversed(running)}.values()], key=lambda it: it.node)
-        self.failures = [causes.with_causes(site, it) if site.functions else it for it in found]
+                here = site.at(index)
+                faults = wrong_sum(here, operands, "are added only by broadcasting")
+                broadcast_sums.append(here.failure(faults, kind="broadcast"))
+        return merges, broadcast_sums
+
+    def _find_failures(self, broadcast_sums: list[Failure]) -> list[Failure]:
+        """Returns the failures in the order of the pass. Of the mistakes that run, a node has at most one."""
+        silent: dict[int, Failure] = {}
+        if changed_batch := causes.changed_batch(self.site, self._trace):
+            silent[changed_batch.node] = changed_batch
+        for failure in (*outer_broadcasts(self.site), *broadcast_sums):
+            silent.setdefault(failure.node, failure)
+        failures = sorted([*self._trace.failures, *silent.values()], key=lambda failure: failure.node)
+        if not self.site.functions:  # no edit could be tried
+            return failures
+        return [causes.with_earlier_causes(self.site, failure) for failure in failures]
 
     @property
     def problems(self) -> list[Problem]:
-        """Without fixes, since none has run."""
-        return [self.problem(it, it.readings[0], _UNTRIED) for it in self.failures]
+        """Each failure with its likeliest explanation, and without a fix, since none has run."""
+        return [self.problem(failure, failure.readings[0], _UNTRIED) for failure in self.failures]
 
     def problem(self, failure: Failure, fault: Fault, fix: Fix) -> Problem:
-        rows = self._table.row_of
-        row = next((rows[index] for index in range(failure.node, len(self._trace.nodes)) if index in rows), None)
+        """Returns a failure as it is reported, with the explanation and the fix that were chosen."""
         return Problem(
             kind=failure.kind,
             module=fault.module,
@@ -89,92 +111,155 @@ class MergeFinder:
             message=fault.message,
             fix=fix.to_dict(),
             source=fault.source,
-            producers=[self._producer(value) for value in fault.operands],
-            layer=None if row is None else self._table.names[row],
+            producers=[self._name_producer(value) for value in fault.operands],
+            layer=self._next_layer(failure.node),
             module_type=self._trace.module_types.get(fault.module, ""),
-            depends_on_size=any(reading.depends_on_size for reading in failure.readings),
+            depends_on_size=any(explanation.depends_on_size for explanation in failure.readings),
         )
 
-    def _producer(self, value: int) -> str:
-        """The latest weight layer behind this value; failing that, the input or the tensor that it comes from."""
-        trace, latest = self._trace, self._topology.frontier[value].bit_length() - 1
+    def _next_layer(self, start: int) -> str | None:
+        """Returns the name of the first row of the layer table that has a node at or after this one."""
+        for index in range(start, len(self._trace.nodes)):
+            if index in self._table.row_of:
+                return self._table.names[self._table.row_of[index]]
+        return None
+
+    def _name_producer(self, value: int) -> str:
+        """Names the latest weight layer behind a value, or else the input or the tensor that it comes from."""
+        trace = self._trace
+        latest = self._topology.frontier[value].bit_length() - 1
         if latest in self._topology.node_of:
             return self._table.names[self._table.row_of[self._topology.node_of[latest]]]
         if origins := trace.values[value].lineage.origins:
+            if len(trace.inputs) == 1:
+                return "the input"
             number = origins.bit_length()
-            return "the input" if len(trace.inputs) == 1 else f"input {trace.input_specs[number - 1].name or number}"
+            return f"input {trace.input_specs[number - 1].name or number}"
+
         while (producer := trace.values[value].producer) is not None and trace.nodes[producer].inputs:
             value = trace.nodes[producer].inputs[0]
         if (parameter := trace.values[value].parameter) is not None:
             return trace.parameters[parameter].name
-        line = None if producer is None else trace.nodes[producer].source
-        return self.site.names.get(value, f"a constant made at {line}" if line else "a constant")
+        if value in self.site.names:
+            return self.site.names[value]
+        if producer is not None and (line := trace.nodes[producer].source):
+            return f"a constant made at {line}"
+        return "a constant"
 
-    def _residual_kind(self, shortcut: int, branch: int) -> str | None:
-        frontier, behind = self._topology.frontier, self._ancestry[branch].any
+    def _merge_kind(self, node: Node, operands: list[int]) -> str | None:
+        """Returns the node's `Merge.kind`, or None if it does not join different paths. The shortcut is first."""
+        frontier = self._topology.frontier  # by value, the latest weight layers behind it, as bits
+        if isinstance(node.settings, Join) and len({frontier[part] for part in operands}) > 1:
+            return "concatenation"
+        if node.kind is not Kind.SUM or len(operands) != 2:
+            return None
+        shortcut, branch = operands
         if frontier[shortcut] == frontier[branch]:
             return None
-        if is_subset(frontier[shortcut], behind):
+        behind_branch = self._ancestry[branch].any
+        if is_subset(frontier[shortcut], behind_branch):
             return "identity"
-        if (self._ancestry[shortcut].any ^ behind) & self._input_bits:
+        if self._have_different_inputs(shortcut, branch):
             return None  # an embedding from another input
-        own = frontier[shortcut] & ~behind
-        is_deeper = self._trace.values[branch].products_before > self._trace.values[shortcut].products_before
-        is_one_layer = own.bit_count() == 1 and is_subset(self._topology.feed.get(own.bit_length() - 1, 0), behind)
-        return "projection" if is_deeper and is_one_layer else "parallel"
+        # A projection is the shortcut's one layer, and reads what the branch has read too.
+        shortcut_layers = frontier[shortcut] & ~behind_branch
+        if shortcut_layers.bit_count() != 1:
+            return "parallel"
+        reads_from_branch = is_subset(self._topology.feed.get(shortcut_layers.bit_length() - 1, 0), behind_branch)
+        is_branch_deeper = self._trace.values[branch].products_before > self._trace.values[shortcut].products_before
+        return "projection" if reads_from_branch and is_branch_deeper else "parallel"
+
+    def _have_different_inputs(self, first: int, second: int) -> bool:
+        """Whether one of the model's inputs is behind one value and not behind the other."""
+        return bool((self._ancestry[first].any ^ self._ancestry[second].any) & self._input_bits)
 
     def _is_accidental_broadcast(self, shortcut: int, branch: int) -> bool:
-        if (self._ancestry[shortcut].any ^ self._ancestry[branch].any) & self._input_bits:
+        """Whether one term of a sum is spread over an axis that a layer shrank to 1."""
+        shortcut_shape, branch_shape = self.site.shape(shortcut), self.site.shape(branch)
+        if shortcut_shape == branch_shape or self._have_different_inputs(shortcut, branch):
             return False
-        sizes = zip(reversed(self.site.shape(shortcut)), reversed(self.site.shape(branch)), strict=False)
-        spread = (
-            (shortcut if one == 1 else branch, axis) for axis, (one, other) in enumerate(sizes, 1) if one != other
-        )
-        return any(shrank_by_accident(self.site, term, axis) for term, axis in spread)
-
-
-def explain(problem: Problem) -> list[str]:
-    """A problem as lines of plain text: where, what, and from which layers."""
-    place = (
-        f"module {show_module(problem.module, problem.module_type)}" if problem.module else "the model's own forward"
-    )
-    place += (f" ({problem.source})" if problem.source else "") + (", in training" if problem.in_training else "")
-    lines = [f"{'Batch size changed' if problem.kind == 'batch' else problem.kind.title()} in {place}", problem.message]
-    origins = [
-        f"{show_shape(it)} from {name}" for it, name in zip(problem.shapes, problem.producers or (), strict=False)
-    ]
-    return [*lines, f"From: {'; '.join(dict.fromkeys(origins))}"] if origins else lines
-
-
-def fix_lines(fix: dict[str, Any]) -> list[str]:
-    """Its advice, and then its code. Only what has run is called a fix."""
-    edits = (fix["code"] or "").splitlines()
-    shown = edits if len(edits) <= 4 else [*edits[:3], f"# and {len(edits) - 3} more, which --json lists"]
-    code = [line for edit in shown for line in ([edit] if len(edit) <= 76 else re.split("  (?=#)", edit)[::-1])]
-    return [f"Fix: {fix['advice']}" if edits else fix["advice"], *code]
+        for axis in range(1, min(len(shortcut_shape), len(branch_shape)) + 1):  # counted from the end
+            if shortcut_shape[-axis] != branch_shape[-axis]:
+                spread = shortcut if shortcut_shape[-axis] == 1 else branch
+                if shrank_by_accident(self.site, spread, axis):
+                    return True
+        return False
 
 
 def explain_each(problems: Sequence[Problem]) -> list[tuple[Problem, list[str]]]:
-    """The same problem in the repeats of a block is explained once."""
-    alike = grouped(problems, lambda it: (it.kind, it.source, it.message, re.sub("[0-9]+", "*", it.module)))
-    found = []
-    for first, *others in alike.values():
-        modules = (module for it in (first, *others) for module in (it.module, *it.repeats))
-        places = dict.fromkeys(module for module in modules if module != first.module)
-        found.append((first, explain(first) + ([f"The same in {listed(places, most=2)}."] if places else [])))
-    return found
+    """Returns each problem with its lines of plain text. The same problem in the repeats of a block comes once."""
+
+    def likeness(problem: Problem) -> tuple[object, ...]:
+        return problem.kind, problem.source, problem.message, re.sub("[0-9]+", "*", problem.module)
+
+    explained = []
+    for alike in grouped(problems, likeness).values():
+        first = alike[0]
+        lines = _problem_lines(first)
+        modules = dict.fromkeys(module for problem in alike for module in (problem.module, *problem.repeats))
+        del modules[first.module]
+        if modules:
+            lines.append(f"The same in {listed(modules, most=2)}.")
+        explained.append((first, lines))
+    return explained
+
+
+def _problem_lines(problem: Problem) -> list[str]:
+    """Returns a problem as lines of plain text: where, what, and from which layers."""
+    place = "the model's own forward"
+    if problem.module:
+        place = f"module {show_module(problem.module, problem.module_type)}"
+    if problem.source:
+        place += f" ({problem.source})"
+    if problem.in_training:
+        place += ", in training"
+    title = "Batch size changed" if problem.kind == "batch" else problem.kind.title()
+    lines = [f"{title} in {place}", problem.message]
+    origins = dict.fromkeys(
+        f"{show_shape(shape)} from {producer}"
+        for shape, producer in zip(problem.shapes, problem.producers or (), strict=False)
+    )
+    if origins:
+        lines.append(f"From: {'; '.join(origins)}")
+    return lines
+
+
+def fix_lines(fix: dict[str, Any]) -> list[str]:
+    """Returns a fix as lines of plain text: its advice, and then its code. Only what has run is called a fix."""
+    edits = (fix["code"] or "").splitlines()
+    if not edits:
+        return [fix["advice"]]
+    if len(edits) > _MOST_EDITS_SHOWN:
+        kept = _MOST_EDITS_SHOWN - 1
+        edits = [*edits[:kept], f"# and {len(edits) - kept} more, which --json lists"]
+    lines = [f"Fix: {fix['advice']}"]
+    for edit in edits:
+        if len(edit) <= _WIDEST_CODE:
+            lines.append(edit)
+        else:  # its comment goes on a line above it
+            lines += reversed(re.split("  (?=#)", edit))
+    return lines
 
 
 def split_allowed(problems: Sequence[Problem], patterns: Sequence[str]) -> tuple[list[Problem], list[Problem]]:
-    """Those that stand, and those that run and are accepted by a module path, a wildcard or a source line."""
+    """Returns the problems that stand, and those that the user allows.
 
-    own = [pattern.strip() for pattern in patterns if pattern]
+    A pattern is a module's path, a wildcard or a source line. Only a problem that runs can be allowed, and only if the
+    patterns name it in each module that has it.
+    """
+    patterns = [pattern.strip() for pattern in patterns if pattern]
+    standing = []
+    allowed = []
+    for problem in problems:
+        modules = (problem.module, *problem.repeats)
+        if problem.kind != "mismatch" and all(_is_named(module, problem.source or "", patterns) for module in modules):
+            allowed.append(problem)
+        else:
+            standing.append(problem)
+    return standing, allowed
 
-    def is_named(module: str, source: str) -> bool:
-        places = (module or ".", source, source.rpartition("/")[2])
-        return any(is_within(module, it) or any(fnmatchcase(place, it) for place in places) for it in own)
 
-    def is_allowed(it: Problem) -> bool:
-        return it.kind != "mismatch" and all(is_named(module, it.source or "") for module in (it.module, *it.repeats))
-
-    return [p for p in problems if not is_allowed(p)], [p for p in problems if is_allowed(p)]
+def _is_named(module: str, source: str, patterns: Sequence[str]) -> bool:
+    """Whether a pattern matches the module, a module around it, or the line, with or without its folder."""
+    names = (module or ".", source, source.rpartition("/")[2])
+    return any(is_within(module, pattern) or any(fnmatchcase(name, pattern) for name in names) for pattern in patterns)

@@ -10,6 +10,7 @@ from dl_depth.support.errors import listed
 from dl_depth.support.units import counted
 
 _MOST_LAYERS = 12
+# The singular and the plural for each kind of problem.
 _NOUNS = {
     "mismatch": ("mismatch", "mismatches"),
     "broadcast": ("accidental broadcast", "accidental broadcasts"),
@@ -18,17 +19,20 @@ _NOUNS = {
 
 
 def verdict(merges: list[Merge], problems: list[Problem]) -> Text:
+    """Returns a phrase that counts the problems by kind, or else the merges that fit."""
     if problems:
         kinds = Counter(problem.kind for problem in problems)
         return Text(listed(counted(kinds[kind], *nouns) for kind, nouns in _NOUNS.items() if kinds[kind]), "bad")
     if not merges:
         return Text("no residual sums or concatenations")
-    nouns = Counter("concatenation" if merge.kind == "concatenation" else "residual sum" for merge in merges)
-    found = listed(counted(nouns[noun], noun) for noun in sorted(nouns, reverse=True))
-    return Text(f"{found} {'fits' if len(merges) == 1 else 'fit'}", "good")
+    counts = Counter("concatenation" if merge.kind == "concatenation" else "residual sum" for merge in merges)
+    found = listed(counted(counts[noun], noun) for noun in ("residual sum", "concatenation") if counts[noun])
+    verb = "fits" if len(merges) == 1 else "fit"
+    return Text(f"{found} {verb}", "good")
 
 
 def problem_blocks(problems: list[Problem]) -> list[Block]:
+    """Returns each problem's heading, its details and its fix."""
     blocks: list[Block] = []
     for problem, (heading, *details) in explain_each(problems):
         blocks += [Text(heading, "bad"), *map(Text, details), *fix_blocks(problem)]
@@ -36,20 +40,33 @@ def problem_blocks(problems: list[Problem]) -> list[Block]:
 
 
 def fix_blocks(problem: Problem) -> list[Block]:
+    """Returns a fix's advice and code, what its layer costs, and the batch sizes at which it ran."""
     fix = problem.fix
     advice, *code = fix_lines(fix)
     blocks: list[Block] = [Text(advice), *map(Code, code)]
     if fix["params"]:
-        each = " a sample" if isinstance(problem.shapes[0][0], str) else ""
-        cost = f" and takes {fix['macs']:,} MACs{each}" if fix["macs"] else ""
-        blocks.append(Text(f"It has {fix['params']:,} parameters{cost}.", "faint"))
-    if batches := fix.get("batches"):
-        only = f"a batch of {batches[0]}. At another, the model fails elsewhere"
-        ran = f"batches of {listed(map(str, batches))}" if len(batches) > 1 else only
-        blocks.append(Text(f"It was run at {ran}.", "faint"))
+        blocks.append(Text(_describe_cost(problem), "faint"))
+    batches = fix.get("batches") or []
+    if len(batches) > 1:
+        blocks.append(Text(f"It was run at batches of {listed(map(str, batches))}.", "faint"))
+    elif batches:
+        blocks.append(Text(f"It was run at a batch of {batches[0]}. At another, the model fails elsewhere.", "faint"))
     return blocks
 
 
+def _describe_cost(problem: Problem) -> str:
+    text = f"It has {problem.fix['params']:,} parameters"
+    if macs := problem.fix["macs"]:
+        text += f" and takes {macs:,} MACs"
+        is_batch_symbolic = isinstance(problem.shapes[0][0], str)
+        if is_batch_symbolic:
+            text += " a sample"
+    return f"{text}."
+
+
 def last_layers(headings: list[str], rows: Sequence[Any], when: str) -> list[Block]:
+    """Returns a table of the last few layers, if there are any. `when` ends its title, as in "that ran"."""
+    if not rows:
+        return []
     part = f"The last {_MOST_LAYERS} of the {len(rows)} layers" if len(rows) > _MOST_LAYERS else "Layers"
-    return [Table(headings, rows[-_MOST_LAYERS:], title=f"{part} {when}")] if rows else []
+    return [Table(headings, rows[-_MOST_LAYERS:], title=f"{part} {when}")]

@@ -1,4 +1,4 @@
-"""Runs a model on other sizes of input, to find those that work."""
+"""Runs a model on other sizes of input, to find those that work. `sizes` decides which to try."""
 
 import math
 import re
@@ -21,30 +21,32 @@ from dl_depth.engine.graph.shapes import Input, Shape
 from dl_depth.engine.graph.trace import Kind
 from dl_depth.engine.operators.invocation import Invocation
 from dl_depth.features.shapes.merges import Problem
-from dl_depth.features.shapes.repair.mismatches import RESHAPES, target_of
+from dl_depth.features.shapes.repair.mismatches import RESHAPES, reshape_target
 from dl_depth.features.shapes.sizes import Outcome, ValidSizes, resized, search_axes
 from dl_depth.support.errors import DlDepthError
 
 _MOST_HINTS = 4
 _FAILURES = (DlDepthError, NeedsRealRun, TooLarge, NoWeights, MemoryError)
+_WHOLE_NUMBER = r"(?<![0-9.])[1-9][0-9]{1,4}(?![0-9])"  # of two to five digits
 
 
-def valid_sizes(
+def find_valid_sizes(
     model: OpenModel, inputs: list[Input], layers: list[Layer], problems: list[Problem]
 ) -> ValidSizes | None:
-    """None unless another size cures every problem. Nothing is recorded, so a trial costs little."""
-    if not problems or not inputs or not all(it.depends_on_size for it in problems):
-        return None
-    if training := any(problem.in_training for problem in problems):  # where a norm needs two samples
-        inputs = [it._replace(shape=(2, *it.shape[1:])) if it.shape[:1] == (1,) else it for it in inputs]
-    fields = (layer.receptive_field for layer in layers if layer.receptive_field)
-    strides = {int(stride) for field in fields for stride in field.stride or () if stride == int(stride) > 0}
+    """Returns the sizes of input that work, or None unless another size cures every problem.
 
-    def find(build: Build) -> ValidSizes | None:
-        # The pass may have stopped before its first layer.
-        own = (getattr(module, "stride", None) for module in build.module.modules())
-        strides.update(step for it in own if isinstance(it, tuple) for step in it if isinstance(step, int) and step > 0)
-        hints: dict[int, None] = {}
+    Nothing is recorded, so a trial costs little.
+    """
+    if not problems or not inputs or not all(problem.depends_on_size for problem in problems):
+        return None
+    training = any(problem.in_training for problem in problems)
+    if training:  # where a norm needs two samples
+        inputs = [_with_two_samples(spec) for spec in inputs]
+
+    def search(build: Build) -> ValidSizes | None:
+        # The pass may have stopped before its first layer, so the modules' own strides count too.
+        strides = _total_strides(layers) | _module_strides(build.module)
+        hints: dict[int, None] = {}  # an ordered set
         with model.prepared(build, lambda: model.make_inputs(build.module, {}), training=training) as given:
 
             def probe(axes: Shape, sizes: Shape) -> Outcome:
@@ -53,58 +55,113 @@ def valid_sizes(
             return search_axes(probe, inputs[0].shape, strides, hints)
 
     with suppress(*_FAILURES):
-        return model.with_build(find)
+        return model.with_build(search)
     return None
+
+
+def _with_two_samples(spec: Input) -> Input:
+    if spec.shape[:1] == (1,):
+        return spec._replace(shape=(2, *spec.shape[1:]))
+    return spec
+
+
+def _total_strides(layers: list[Layer]) -> set[int]:
+    """Returns the whole numbers by which the layers have downsampled the input."""
+    strides: set[int] = set()
+    for layer in layers:
+        field = layer.receptive_field
+        if field and field.stride:
+            strides.update(int(stride) for stride in field.stride if stride > 0 and stride == int(stride))
+    return strides
+
+
+def _module_strides(model: torch.nn.Module) -> set[int]:
+    strides: set[int] = set()
+    for module in model.modules():
+        by_axis = getattr(module, "stride", None)
+        if isinstance(by_axis, tuple):
+            strides.update(stride for stride in by_axis if isinstance(stride, int) and stride > 0)
+    return strides
 
 
 def _probe(
     model: OpenModel, build: Build, given: containers.Arguments, inputs: Sequence[Input], hints: dict[int, None]
 ) -> Outcome:
-    """An error often says which size was wanted, so its other numbers go to `hints`."""
-    prober, shapes = _Prober(), (item.shape for item in inputs)
+    """Runs the model on its `given` arguments at the shapes of `inputs`, and returns how that went.
 
-    def like(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.clone() if tensor.shape == (shape := next(shapes)) else tensor.new_ones(shape)
+    An error often says which size was wanted, so its other numbers go to `hints`.
+    """
+    judge = _SizeJudge()
+    shapes = (spec.shape for spec in inputs)
+
+    def resize(tensor: torch.Tensor) -> torch.Tensor:
+        shape = next(shapes)
+        return tensor.clone() if tensor.shape == shape else tensor.new_ones(shape)
 
     try:
-        with Interceptor(build.runner, [prober]).intercepting():
-            outputs = containers.find_tensors(model.forward(build.module, containers.with_tensors(given, like)))
+        with Interceptor(build.runner, [judge]).intercepting():
+            outputs = containers.find_tensors(model.forward(build.module, containers.with_tensors(given, resize)))
     except _FAILURES as error:
-        numbers = map(int, re.findall(r"(?<![0-9.])[1-9][0-9]{1,4}(?![0-9])", str(error.__cause__)))
-        if len(hints) < _MOST_HINTS and prober.outcome is Outcome.FAILS:
+        if len(hints) < _MOST_HINTS and judge.outcome is Outcome.FAILS:
+            numbers = map(int, re.findall(_WHOLE_NUMBER, str(error.__cause__)))
             hints.update(dict.fromkeys(number for number in numbers if number not in inputs[0].shape))
-        return prober.outcome
+        return judge.outcome
     batch = inputs[0].shape[0]
-    if prober.cut_rows and any(output.shape[:1] == prober.cut_rows[:1] != (batch,) for output in outputs):
-        return prober.cut_rows[1]
+    if judge.changed_batch:
+        rows, outcome = judge.changed_batch
+        if rows != batch and any(output.shape[:1] == (rows,) for output in outputs):
+            return outcome
     return Outcome.FITS
 
 
-class _Prober(Observer):
-    """Compares what an operator gets with what it is made for."""
+class _SizeJudge(Observer):
+    """Watches a pass for an operator that shows whether the input is too small or too large."""
 
-    outcome = Outcome.FAILS
-    cut_rows: tuple[int, Outcome] | None = None  # of a reshape that ran, but did not keep the batch
+    outcome = Outcome.FAILS  # of the last operator that failed
+    changed_batch: tuple[int, Outcome] | None = None  # the rows of a reshape that ran, but did not keep the batch
 
     def on_failure(self, call: Invocation, recorder: Recorder | None, error: Exception) -> None:
-        if isinstance(error, RuntimeError | ValueError | IndexOutOfTable):
-            self.outcome = Outcome.TOO_LARGE if isinstance(error, IndexOutOfTable) else _direction(call)
+        if isinstance(error, IndexOutOfTable):
+            self.outcome = Outcome.TOO_LARGE
+        elif isinstance(error, RuntimeError | ValueError):
+            self.outcome = _judge_size(call)
 
     def after_operator(self, call: Invocation, recorder: Recorder | None, result: Any) -> None:
-        if call.name in RESHAPES and result.dim() == 2 < call.args[0].dim() and len(result) != len(call.args[0]):
-            self.cut_rows = len(result), _direction(call)
+        if call.name not in RESHAPES:
+            return
+        operand = call.args[0]
+        if result.dim() == 2 and operand.dim() > 2 and len(result) != len(operand):
+            self.changed_batch = len(result), _judge_size(call)
 
 
-def _direction(call: Invocation) -> Outcome:
-    kind, got, wanted = call.operator.entry.kind, 0, 0
-    if kind in (Kind.CONVOLUTION, Kind.POOL):
+def _judge_size(call: Invocation) -> Outcome:
+    """Returns whether an operator got too little or too much, or only that it fails."""
+    if call.operator.entry.kind in (Kind.CONVOLUTION, Kind.POOL):
         return Outcome.TOO_SMALL
-    if call.name in RESHAPES and -1 not in (target := target_of(call))[1:] and len(target) == 2:
-        got, wanted = math.prod(call.args[0].shape[1:]), target[1]
-    elif call.name == "linear" and call.args[0].dim():
-        got, wanted = call.args[0].shape[-1], call.args[1].shape[-1]
-    elif call.name == "layer_norm":
-        got, wanted = (math.prod(sizes) for sizes in (call.args[0].shape[-len(call.args[1]) :], call.args[1]))
-    elif kind is Kind.SUM and len(call.tensors) == 2 and isinstance(call.args[1], torch.nn.Parameter):
-        got, wanted = (math.prod(tensor.shape[-2:]) for tensor in call.tensors)
-    return Outcome.FAILS if got == wanted else Outcome.TOO_SMALL if got < wanted else Outcome.TOO_LARGE
+    sizes = _got_and_wanted(call)
+    if sizes is None:
+        return Outcome.FAILS
+    got, wanted = sizes
+    if got < wanted:
+        return Outcome.TOO_SMALL
+    if got > wanted:
+        return Outcome.TOO_LARGE
+    return Outcome.FAILS
+
+
+def _got_and_wanted(call: Invocation) -> tuple[int, int] | None:
+    """Returns how many elements an operator gets and how many it is made for, if it is made for a fixed number."""
+    if call.name in RESHAPES:
+        target = reshape_target(call)
+        if len(target) == 2 and target[1] != -1:
+            return math.prod(call.args[0].shape[1:]), target[1]
+    if call.name == "linear" and call.args[0].dim():
+        return call.args[0].shape[-1], call.args[1].shape[-1]
+    if call.name == "layer_norm":
+        normalized_shape = call.args[1]
+        return math.prod(call.args[0].shape[-len(normalized_shape) :]), math.prod(normalized_shape)
+    is_sum = call.operator.entry.kind is Kind.SUM and len(call.tensors) == 2
+    if is_sum and isinstance(call.args[1], torch.nn.Parameter):  # a table of positions
+        tokens, table = call.tensors
+        return math.prod(tokens.shape[-2:]), math.prod(table.shape[-2:])
+    return None

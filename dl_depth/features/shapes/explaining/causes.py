@@ -2,65 +2,110 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from dl_depth.engine.graph.faults import Failure, Fault, Fix
 from dl_depth.engine.graph.settings import Convolution, Join, Mix, Reduce, Select, Sliding
 from dl_depth.engine.graph.shapes import Shape, broadcast, show_shape
 from dl_depth.engine.graph.trace import Kind, Node, Trace
 from dl_depth.features.shapes.explaining import refits, reshapes
-from dl_depth.features.shapes.explaining.layouts import Refit
-from dl_depth.features.shapes.explaining.refits import with_size
+from dl_depth.features.shapes.explaining.refits import Refit, with_size
 from dl_depth.features.shapes.explaining.site import Site
 
 
-def with_causes(site: Site, failure: Failure) -> Failure:
-    """A cause that needs no new weights goes before the readings at the failure itself."""
+class _EarlierCause(NamedTuple):
+    """An operator that ran, but may be why a later one failed."""
+
+    site: Site
+    message: str  # what it does to a shape
+    fix: Fix
+
+    def explain(self, symptom: Fault) -> Fault:
+        """Returns the explanation that blames this operator for the symptom."""
+        where = f"at {symptom.source}" if symptom.source else f"in {symptom.module or 'the model'}"
+        message = f"{self.message} That fails {where}: {symptom.message}"
+        return symptom._replace(module=self.site.module, source=self.site.source, message=message, fix=self.fix)
+
+
+class _WindowUse(NamedTuple):
+    """A convolution or pool that ran."""
+
+    site: Site
+    window: Convolution | Sliding
+    shape: Shape  # of its operand
+
+
+def with_earlier_causes(site: Site, failure: Failure) -> Failure:
+    """Returns the failure with further explanations, whose causes lie before it.
+
+    A cause that needs no new weights goes before the explanations at the failure itself.
+    """
     symptom = failure.readings[0]
     if failure.kind == "batch" or symptom.completes:
         return failure
-    first, last = [], []
+    likelier: list[Fault] = []
+    less_likely: list[Fault] = []
     for value in symptom.operands:
-        first += _batch_readings(site, value)[:-1]
-        for wanted in (shape for shape in symptom.shapes[:2] if shape != site.shape(value)):
-            first += [_blamed(symptom, *found) for found in _other_axes(site, value, wanted)]
-            if len(symptom.operands) == 2 and _differ_in_size(site.shape(value), wanted):
-                windows = list(_own_windows(site, value, symptom.operands))
-                first += [_blamed(symptom, *found) for found in _centred(site, windows)]
-                last += [_blamed(symptom, *found) for found in _unstrided(site, windows)]
-    return failure._replace(readings=(*first, *failure.readings, *last))
+        shape = site.shape(value)
+        likelier += _explain_lost_batch(site, value)[:-1]
+        for wanted in symptom.shapes[:2]:
+            if wanted == shape:
+                continue
+            likelier += [cause.explain(symptom) for cause in _wrong_axes(site, value, wanted)]
+            maps_differ = len(shape) == len(wanted) and shape[2:] != wanted[2:]
+            if len(symptom.operands) == 2 and maps_differ:
+                windows = _windows_since_fork(site, value, symptom.operands)
+                likelier += [cause.explain(symptom) for cause in _off_centre(windows)]
+                less_likely += [cause.explain(symptom) for cause in _strided(windows)]
+    return failure._replace(readings=(*likelier, *failure.readings, *less_likely))
 
 
-def _blamed(symptom: Fault, cause: Site, what: str, fix: Fix) -> Fault:
-    where = f"at {symptom.source}" if symptom.source else f"in {symptom.module or 'the model'}"
-    message = f"{what} That fails {where}: {symptom.message}"
-    return symptom._replace(module=cause.module, source=cause.source, message=message, fix=fix)
+# The batch
 
 
-def changed_batch(site: Site, trace: Trace) -> Iterator[Failure]:
-    """The model runs, but its first output has another number of samples than its input."""
+def changed_batch(site: Site, trace: Trace) -> Failure | None:
+    """Returns a failure if the model runs, but its first output has another number of samples than its input."""
     output = next((value for value in trace.outputs if site.shape(value)), None)
-    if output is not None and (lost := _lost_batch(site, output)):
-        index, operand = lost
-        before, after = site.shape(operand), site.shape(site.nodes[index].outputs[0])
-        is_unbatched = before[0] == 1 and (len(after) == 1 or site.nodes[index].op == "squeeze")
-        if not is_unbatched and all(failure.node < index for failure in trace.failures):
-            yield site.at(index).failure(_batch_readings(site, output), kind="batch")
-
-
-def _lost_batch(site: Site, value: int) -> tuple[int, int] | None:
-    """The node that changed the size of the first axis by accident, if that has lasted, and its operand."""
-    path, found = list(site.behind(value))[::-1], None
-    if not path or len(start := site.shape(path[0][2])) < 2:
+    if output is None:
         return None
-    for (index, node, operand), result in zip(path, [*(step[2] for step in path[1:]), value], strict=True):
-        before, after = site.shape(operand), site.shape(result)
+    lost = _find_lost_batch(site, output)
+    if lost is None:
+        return None
+    index, operand = lost
+    node = site.nodes[index]
+    is_single_sample = site.shape(operand)[0] == 1
+    if is_single_sample and (len(site.result_shape(node)) == 1 or node.op == "squeeze"):
+        return None  # it only loses the batch's axis
+    if any(failure.node >= index for failure in trace.failures):
+        return None
+    return site.at(index).failure(_explain_lost_batch(site, output), kind="batch")
+
+
+def _find_lost_batch(site: Site, value: int) -> tuple[int, int] | None:
+    """Returns the index and the operand of the node that last changed the value's first axis, if by accident."""
+    path = list(site.behind(value))
+    if not path:
+        return None
+    _, _, model_input = path[-1]
+    if len(site.shape(model_input)) < 2:
+        return None
+    batch = site.shape(model_input)[:1]
+
+    after = site.shape(value)
+    for index, node, operand in path:
+        before = site.shape(operand)
         if before[:1] != after[:1] and not (len(before) == 1 and node.op == "linear"):
-            is_lost = before[:1] == start[:1] and after and _is_accidental(site, node, operand, after)
-            found = (index, operand) if is_lost or _after_recurrence(site, node, operand) else None
-    return found
+            if before[:1] == batch and after and _is_accidental(site, node, operand, after):
+                return index, operand
+            if _meant_after_recurrence(site, node, operand):
+                return index, operand
+            return None
+        after = before
+    return None
 
 
 def _is_accidental(site: Site, node: Node, operand: int, after: Shape) -> bool:
+    """Whether a node that changes the number of samples is unlikely to mean to."""
     before = site.shape(operand)
     if node.settings == Join(0, is_new_axis=False):  # two inputs, or two views of one, are joined on purpose
         parts = {(site.shape(part), site.values[part].lineage.origins) for part in node.inputs}
@@ -70,134 +115,171 @@ def _is_accidental(site: Site, node: Node, operand: int, after: Shape) -> bool:
     if not site.is_reshape(node) or 0 in before:
         return False
     only_squeezes = [size for size in before if size > 1] == [size for size in after if size > 1]
+    if only_squeezes:
+        return False
     # Tokens, pixels, windows and frames move into the batch whole, and so do parts of their features.
     has_positions = len(before) > 2 and not (len(before) == 4 and site.is_map(operand))
-    return not only_squeezes and not (has_positions and len(after) > 1 and before[-1] % after[-1] == 0)
+    moves_positions = has_positions and len(after) > 1 and before[-1] % after[-1] == 0
+    return not moves_positions
 
 
-def _after_recurrence(site: Site, node: Node, operand: int) -> str | None:
-    """What is meant where a sample is taken for the last step, or the states of all layers for a batch."""
-    producer, before, after = site.values[operand].producer, site.shape(operand), site.shape(node.outputs[0])
-    if (
-        producer is None
-        or (layer := site.nodes[producer]).kind is not Kind.RECURRENT
-        or len(before) < 3
-        or before[0] < 2
-    ):
+def _meant_after_recurrence(site: Site, node: Node, operand: int) -> str | None:
+    """Returns the code that was meant, if the node misreads the result of a recurrent layer.
+
+    It may take the last sample for the last step, or the states of all layers for a batch.
+    """
+    producer = site.values[operand].producer
+    if producer is None:
         return None
-    if operand != layer.outputs[0]:
-        return "x[-1]" if site.is_reshape(node) and after[0] == before[0] * before[1] else None
+    layer = site.nodes[producer]
+    before = site.shape(operand)
+    if layer.kind is not Kind.RECURRENT or len(before) < 3 or before[0] < 2:
+        return None
+    is_state = operand != layer.outputs[0]
+    if is_state:
+        merges_layers = site.is_reshape(node) and site.result_shape(node)[0] == before[0] * before[1]
+        return "x[-1]" if merges_layers else None
     is_batch_first = isinstance(layer.settings, Mix) and layer.settings.axes[0] == 1
-    return "x[:, -1]" if is_batch_first and node.settings == Select(0, before[0] - 1) else None
+    takes_last_sample = is_batch_first and node.settings == Select(0, before[0] - 1)
+    return "x[:, -1]" if takes_last_sample else None
 
 
-def _batch_readings(site: Site, value: int) -> list[Fault]:
-    """The last is only advice."""
-    if not (lost := _lost_batch(site, value)):
+def _explain_lost_batch(site: Site, value: int) -> list[Fault]:
+    """Explains how a value came to have another number of samples. The last explanation has advice, but no edit."""
+    lost = _find_lost_batch(site, value)
+    if lost is None:
         return []
-    cause, operand = site.at(lost[0]), lost[1]
-    node = site.nodes[cause.node]
-    before, after = site.shape(operand), site.shape(node.outputs[0])
+    index, operand = lost
+    cause = site.at(index)
+    node = site.nodes[index]
+    before, after = site.shape(operand), site.result_shape(node)
     message = (
         f"Its {node.called} turns {show_shape(before)} into {show_shape(after)}, which is another number of samples."
     )
-    fixes = [fix for _, fix in _other_joins(cause, node)]
-    if code := _after_recurrence(site, node, operand):
-        fixes = [Fix("Take the last one of each sample.", edits=(cause.call_edit(code),))]
-    elif node.op == "squeeze":
-        axes = tuple(axis for axis, size in enumerate(before) if size == 1 and axis)
-        fixes = [Fix("Name the axes, or a batch of 1 goes too.", edits=(cause.call_edit(f"x.squeeze({axes})"),))]
-    found = [cause.fault([operand], [before, after], message, fix) for fix in fixes]
-    if not fixes and site.is_reshape(node):
-        found = reshapes.other_sizes(cause, operand, (-1, *after[1:]), message)
-    found.append(cause.fault([operand], [before, after], message, Fix("Keep the first axis for the batch.")))
-    return [
-        it._replace(module=cause.module, source=cause.source, shapes=(before, after), message=message) for it in found
-    ]
+    advice_only = cause.fault([operand], [before, after], message, Fix("Keep the first axis for the batch."))
+    faults = [advice_only._replace(fix=fix) for fix in _batch_keeping_fixes(cause, node, operand)]
+    if not faults and site.is_reshape(node):
+        faults = [
+            fault._replace(module=cause.module, source=cause.source, shapes=(before, after), message=message)
+            for fault in reshapes.wrong_sizes(cause, operand, (-1, *after[1:]), message)
+        ]
+    return [*faults, advice_only]
 
 
-def _other_axes(site: Site, value: int, wanted: Shape) -> Iterator[tuple[Site, str, Fix]]:
-    """A concatenation or reduction that would give the wanted shape along another axis."""
-    got, shaper = site.shape(value), site.shaper(value)
-    if not shaper or (shaper[1].settings == Join(1, is_new_axis=False) and site.is_map(value)):  # as maps are joined
+def _batch_keeping_fixes(site: Site, node: Node, operand: int) -> list[Fix]:
+    """Returns fixes for the use of a recurrent layer's result, a squeeze or a concatenation that lost the batch."""
+    if code := _meant_after_recurrence(site, node, operand):
+        return [Fix("Take the last one of each sample.", edits=(site.call_edit(code),))]
+    if node.op == "squeeze":
+        axes = tuple(axis for axis, size in enumerate(site.shape(operand)) if size == 1 and axis > 0)
+        return [Fix("Name the axes, or a batch of 1 goes too.", edits=(site.call_edit(f"x.squeeze({axes})"),))]
+    return [fix for _, fix in _other_joins(site, node)]
+
+
+# The axis of a concatenation or a reduction
+
+
+def _wrong_axes(site: Site, value: int, wanted: Shape) -> Iterator[_EarlierCause]:
+    """Yields each way in which the value's concatenation or reduction would give `wanted` along another axis."""
+    shaper = site.shaper(value)
+    if shaper is None:
         return
-    cause, node, before = site.at(shaper[0]), shaper[1], site.shape(shaper[2])
-    what = f"Its {node.called} turns {show_shape(before)} into {show_shape(got)}."
-    wrong = [axis for axis, sizes in enumerate(zip(got, wanted, strict=False)) if sizes[0] != sizes[1]]
+    index, node, operand = shaper
+    if node.settings == Join(1, is_new_axis=False) and site.is_map(value):  # that is how maps are joined
+        return
+    cause = site.at(index)
+    before, got = site.shape(operand), site.shape(value)
+    message = f"Its {node.called} turns {show_shape(before)} into {show_shape(got)}."
     for shape, fix in (*_other_joins(cause, node), *_other_reductions(cause, node, before)):
-        if len(shape) != len(wanted):
-            continue
-        if (
-            all(shape[at] == wanted[at] for at in wrong)
-            if len(got) == len(wanted)
-            else broadcast(shape, wanted) == wanted
-        ):
-            yield cause, what, fix
+        if _would_fit(shape, got, wanted):
+            yield _EarlierCause(cause, message, fix)
+
+
+def _would_fit(shape: Shape, got: Shape, wanted: Shape) -> bool:
+    """Whether `shape` agrees with `wanted` wherever `got` does not."""
+    if len(shape) != len(wanted):
+        return False
+    if len(got) != len(wanted):
+        return broadcast(shape, wanted) == wanted
+    return all(shape[axis] == size for axis, size in enumerate(wanted) if got[axis] != size)
 
 
 def _other_joins(site: Site, node: Node) -> Iterator[tuple[Shape, Fix]]:
-    parts = list(map(site.shape, node.inputs))
-    for axis in range(1, len(parts[0])) if isinstance(node.settings, Join) else ():
-        if len({with_size(part, axis, 0) for part in parts}) == 1:
+    """Yields the result and the fix for each axis, but the batch's, along which the node's parts can be joined."""
+    if not isinstance(node.settings, Join):
+        return
+    parts = [site.shape(part) for part in node.inputs]
+    for axis in range(1, len(parts[0])):
+        agree_elsewhere = len({with_size(part, axis, 0) for part in parts}) == 1
+        if agree_elsewhere:
             fix = Fix(f"Join the parts along axis {axis}.", edits=(site.call_edit(f"torch.cat(parts, dim={axis})"),))
             yield with_size(parts[0], axis, sum(part[axis] for part in parts)), fix
 
 
 def _other_reductions(site: Site, node: Node, before: Shape) -> Iterator[tuple[Shape, Fix]]:
-    if isinstance(node.settings, Reduce) and node.op in ("mean", "sum", "amax", "amin", "std", "var"):
-        axes = node.settings.axes
-        edit = site.call_edit(f"x.{node.op}({axes if len(axes) > 1 else axes[0]}, keepdim=True)")
-        kept = tuple(1 if axis in axes else size for axis, size in enumerate(before))
-        yield kept, Fix("Keep the axes that it reduces.", edits=(edit,))
-        for axis in range(1, len(before)) if len(axes) == 1 else ():
+    """Yields the result and the fix for the node's reduction with `keepdim`, and along each other axis."""
+    if not isinstance(node.settings, Reduce) or node.op not in ("mean", "sum", "amax", "amin", "std", "var"):
+        return
+    axes = node.settings.axes
+    written_axes = axes if len(axes) > 1 else axes[0]
+    edit = site.call_edit(f"x.{node.op}({written_axes}, keepdim=True)")
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(before))
+    yield kept, Fix("Keep the axes that it reduces.", edits=(edit,))
+    if len(axes) == 1:
+        for axis in range(1, len(before)):
             fix = Fix(f"Reduce along axis {axis}.", edits=(site.call_edit(f"x.{node.op}({axis})"),))
             yield before[:axis] + before[axis + 1 :], fix
 
 
-def _differ_in_size(first: Shape, second: Shape) -> bool:
-    return len(first) == len(second) and first[2:] != second[2:]
+# The size of a map
 
 
-_Window = tuple[Site, Convolution | Sliding, Shape]  # with its operand's shape
+def _windows_since_fork(site: Site, value: int, operands: tuple[int, ...]) -> list[_WindowUse]:
+    """Returns the convolutions and pools behind one operand since it parted from the other, the latest first."""
+    return [
+        _WindowUse(site.at(index), node.settings, site.shape(operand))
+        for index, node, operand in site.path_since_fork(value, operands)
+        if isinstance(node.settings, Convolution | Sliding) and node.kind is not Kind.OTHER
+    ]
 
 
-def _own_windows(site: Site, value: int, operands: tuple[int, ...]) -> Iterator[_Window]:
-    """The convolutions and pools on this operand's way, since it parted from the other's."""
-    for index, node, operand in site.own_way(value, operands):
-        if isinstance(node.settings, Convolution | Sliding) and node.kind is not Kind.OTHER:
-            yield site.at(index), node.settings, site.shape(operand)
-
-
-def _centred(site: Site, windows: list[_Window]) -> Iterator[tuple[Site, str, Fix]]:
-    """Those that change the size by more than their stride does are one reading."""
-    found = []
-    for cause, window, shape in reversed(windows):
+def _off_centre(uses: list[_WindowUse]) -> list[_EarlierCause]:
+    """Returns one cause for all the windows that change the size by more than their stride does, if any do."""
+    causes = []
+    for use in reversed(uses):
+        site, window, shape = use
         is_tiling = window.kernel_size == window.stride and not any(window.padding)
-        sizes, centred = shape[-len(window.stride) :], refits.centred(window)
-        if not is_tiling and site.shape(site.nodes[cause.node].outputs[0])[-len(sizes) :] != refits.slid(
-            sizes, centred
-        ):
-            found.append(
-                _rebuilt(cause, centred, shape, "Centre the window, so that only its stride changes the size.")
-            )
-    if found:
-        cause, what, fix = found[0]
-        yield cause, what, fix._replace(edits=tuple(edit for *_, each in found for edit in each.edits))
+        if is_tiling:
+            continue
+        centred = refits.centred(window)
+        sizes = shape[-len(window.stride) :]
+        if site.result_shape(site.nodes[site.node])[-len(sizes) :] != refits.output_sizes(sizes, centred):
+            causes.append(_with_window(use, centred, "Centre the window, so that only its stride changes the size."))
+    if not causes:
+        return []
+    earliest = causes[0]
+    edits = tuple(edit for cause in causes for edit in cause.fix.edits)
+    return [earliest._replace(fix=earliest.fix._replace(edits=edits))]
 
 
-def _unstrided(site: Site, windows: list[_Window]) -> Iterator[tuple[Site, str, Fix]]:
-    for cause, window, shape in windows:
-        if math.prod(window.stride) > 1:
-            plain = refits.centred(window._replace(stride=(1,) * len(window.stride)))
-            yield _rebuilt(cause, plain, shape, "Give it a stride of 1.")
+def _strided(uses: list[_WindowUse]) -> Iterator[_EarlierCause]:
+    """Yields each window with a stride, as one that should have none."""
+    for use in uses:
+        if math.prod(use.window.stride) > 1:
+            unstrided = use.window._replace(stride=(1,) * len(use.window.stride))
+            yield _with_window(use, refits.centred(unstrided), "Give it a stride of 1.")
 
 
-def _rebuilt(cause: Site, window: Convolution | Sliding, shape: Shape, advice: str) -> tuple[Site, str, Fix]:
-    node, axes = cause.nodes[cause.node], len(window.stride)
+def _with_window(use: _WindowUse, window: Convolution | Sliding, advice: str) -> _EarlierCause:
+    """Returns a convolution or pool as a cause, whose fix builds it again with another window."""
+    node = use.site.nodes[use.site.node]
+    axes = len(window.stride)
     if isinstance(window, Convolution):
-        refit = refits.convolution(window, shape)
+        refit = refits.convolution(window, use.shape)
     else:
         arguments = {name: sizes for name, sizes in window._asdict().items() if name != "dilation" or max(sizes) > 1}
-        refit = Refit(f"{'Max' if 'max' in node.op else 'Avg'}Pool{axes}d", arguments)
-    before, after = (show_shape(it[-axes:]) for it in (shape, cause.shape(node.outputs[0])))
-    return cause, f"It turns a map of {before} into {after}.", refit.fix(cause, advice)
+        kind = "Max" if "max" in node.op else "Avg"
+        refit = Refit(f"{kind}Pool{axes}d", arguments)
+    before = show_shape(use.shape[-axes:])
+    after = show_shape(use.site.result_shape(node)[-axes:])
+    return _EarlierCause(use.site, f"It turns a map of {before} into {after}.", refit.fix(use.site, advice))

@@ -1,4 +1,7 @@
-"""What would make two shapes fit, as a layer to paste where one exists."""
+"""What would let a shortcut be added to a branch, as a layer to paste where one exists.
+
+It needs only the two shapes, so it serves shapes that the user typed as well as those in a model.
+"""
 
 import math
 from typing import Any
@@ -7,6 +10,7 @@ from dl_depth.engine.graph.faults import Fix
 from dl_depth.engine.graph.shapes import Shape, show_shape
 
 _WIDEST_STRIDE = 4
+# The arguments that people write without their names.
 _BY_POSITION = {
     "in_channels", "out_channels", "in_features", "out_features", "num_features", "num_groups", "num_channels",
     "num_parameters", "normalized_shape", "input_size", "hidden_size", "embed_dim", "num_heads", "d_model", "nhead",
@@ -14,128 +18,220 @@ _BY_POSITION = {
 
 
 def layer_code(layer: str, arguments: dict[str, Any]) -> str:
-    """
+    """Returns the code that builds a layer of torch.nn, as a person would write it.
+
     >>> layer_code("Conv2d", {"in_channels": 64, "out_channels": 128, "kernel_size": 1, "stride": (2, 2)})
     'nn.Conv2d(64, 128, kernel_size=1, stride=2)'
     """
     words = []
-    for name, item in arguments.items():
-        text = repr(item[0] if isinstance(item, tuple) and len(set(item)) == 1 else item)
-        words.append(text if name in _BY_POSITION else f"{name}={text}")
+    for name, argument in arguments.items():
+        if isinstance(argument, tuple) and len(set(argument)) == 1:
+            argument = argument[0]
+        words.append(repr(argument) if name in _BY_POSITION else f"{name}={argument!r}")
     return f"nn.{layer}({', '.join(words)})"
 
 
-def layer_fix(advice: str, layer: str, arguments: dict[str, Any], params: int, positions: int) -> Fix:
-    return Fix(advice, layer, arguments, params, positions * params, layer_code(layer, arguments))
+def channel_permutation(rank: int, *, to_last: bool) -> tuple[int, ...]:
+    """Returns the order of axes that moves the channels from axis 1 to the end, or back.
+
+    >>> channel_permutation(4, to_last=True), channel_permutation(4, to_last=False)
+    ((0, 2, 3, 1), (0, 3, 1, 2))
+    """
+    if to_last:
+        return (0, *range(2, rank), 1)
+    return (0, rank - 1, *range(1, rank - 1))
 
 
-def fit(shortcut: Shape, branch: Shape, *, channels_last: bool, is_strided: bool = True) -> Fix:
-    """How to add `shortcut` to `branch`. Both start with a batch axis, unless they have only one axis.
+def permuted_shape(shape: Shape, order: tuple[int, ...]) -> Shape:
+    return tuple(shape[axis] for axis in order)
 
-    A branch that has shrunk although it is not `is_strided` lacks padding.
+
+def fit_shortcut(shortcut: Shape, branch: Shape, *, channels_last: bool, is_strided: bool = True) -> Fix:
+    """Returns the fix that lets `shortcut` be added to `branch`.
+
+    Both start with a batch axis, unless they have only one axis. A branch that has shrunk although it is not
+    `is_strided` lacks padding.
     """
     if len(shortcut) != len(branch):
-        fewer, more = sorted((shortcut, branch), key=len)
-        if fewer == more[: len(fewer)]:
-            code = f"x[..., {', '.join(['None'] * (len(more) - len(fewer)))}]"
-            return Fix(f"Give the {show_shape(fewer)} term the axes that it is to be spread over.", code=code)
-        return Fix(f"The shortcut has {len(shortcut)} axes and the branch {len(branch)}. Reshape one to match.")
+        return _match_ranks(shortcut, branch)
     if len(branch) > 1 and shortcut[0] != branch[0]:
         sizes = f"{shortcut[0]} and {branch[0]}"
         return Fix(f"The batch sizes differ ({sizes}). No layer can change that; check the reshapes.")
-    axis = len(branch) - 1 if channels_last or len(branch) < 3 else 1
-    before, after = (shape[1:axis] + shape[axis + 1 :] for shape in (shortcut, branch))
-    width, new_width = shortcut[axis], branch[axis]
-    positions = math.prod(branch) // max(new_width, 1)
-    if before == after and (axis == len(branch) - 1 or len(after) > 3):
-        arguments: dict[str, Any] = {"in_features": width, "out_features": new_width, "bias": False}
-        where = "" if axis == len(branch) - 1 else ", with its channels moved last"
-        fix = layer_fix(f"Project the shortcut{where}.", "Linear", arguments, width * new_width, positions)
-        return fix._replace(only_projects=True)
-    if not is_strided and before != after and all(size >= target for size, target in zip(before, after, strict=True)):
-        return _restored(shortcut, branch, axis, "Nothing in the branch strides, so it has lost its borders. ")
+
+    last_axis = len(branch) - 1
+    channel_axis = last_axis if channels_last or len(branch) < 3 else 1
+    before = _map_sizes(shortcut, channel_axis)
+    after = _map_sizes(branch, channel_axis)
+    if before == after and (channel_axis == last_axis or len(after) > 3):  # torch has no convolution over four axes
+        return _project_linearly(shortcut, branch, channel_axis)
+    if not is_strided and before != after and _never_grows(before, after):
+        preface = "Nothing in the branch strides, so it has lost its borders. "
+        return _restore_borders(shortcut, branch, channel_axis, preface)
+    if projection := _project_by_convolution(shortcut, branch, channel_axis, channels_last):
+        return projection
+    for to_last in (True, False):
+        order = channel_permutation(len(branch), to_last=to_last)
+        if permuted_shape(branch, order) == shortcut:
+            advice = "The same sizes stand in another order. Move the branch's channels back."
+            return Fix(advice, code=f"branch.permute{order}")
+    return _resize(shortcut, branch, channel_axis)
+
+
+def pad_branch(branch: Shape, target: Shape, preface: str = "") -> Fix:
+    """Returns the fix that pads or crops a branch to `target`, evenly on both sides."""
+    gaps = [wanted - size for size, wanted in zip(branch, target, strict=True)]
+    first_axis = next(axis for axis, gap in enumerate(gaps) if gap)
+    amounts: list[int] = []
+    for gap in reversed(gaps[first_axis:]):  # F.pad takes the last axis first
+        amounts += [gap // 2, gap - gap // 2]
+
+    distinct_gaps = set(gaps) - {0}
+    widest = max(distinct_gaps)
+    if widest < 0:
+        advice = "Crop the branch."
+    elif len(distinct_gaps) == 1 and widest % 2 == 0:
+        advice = f"Give the branch's convolutions {widest // 2} more padding in all, or pad its output."
+    else:
+        advice = "Pad the branch."
+    return Fix(preface + advice, code=f"F.pad(branch, {tuple(amounts)})")
+
+
+def _map_sizes(shape: Shape, channel_axis: int) -> Shape:
+    """Returns the shape without its batch and its channels."""
+    return shape[1:channel_axis] + shape[channel_axis + 1 :]
+
+
+def _never_grows(before: Shape, after: Shape) -> bool:
+    return all(size >= target for size, target in zip(before, after, strict=True))
+
+
+def _match_ranks(shortcut: Shape, branch: Shape) -> Fix:
+    fewer, more = sorted((shortcut, branch), key=len)
+    if fewer != more[: len(fewer)]:
+        return Fix(f"The shortcut has {len(shortcut)} axes and the branch {len(branch)}. Reshape one to match.")
+    new_axes = ", ".join(["None"] * (len(more) - len(fewer)))
+    advice = f"Give the {show_shape(fewer)} term the axes that it is to be spread over."
+    return Fix(advice, code=f"x[..., {new_axes}]")
+
+
+def _projection_fix(advice: str, layer: str, arguments: dict[str, Any], params: int, branch: Shape, width: int) -> Fix:
+    """Returns the fix of a layer without a bias, which runs once at each position of a branch of this width."""
+    positions = math.prod(branch) // max(width, 1)
+    return Fix(advice, layer, arguments, params, positions * params, layer_code(layer, arguments))
+
+
+def _project_linearly(shortcut: Shape, branch: Shape, channel_axis: int) -> Fix:
+    width, new_width = shortcut[channel_axis], branch[channel_axis]
+    advice = "Project the shortcut."
+    if channel_axis != len(branch) - 1:
+        advice = "Project the shortcut, with its channels moved last."
+    arguments = {"in_features": width, "out_features": new_width, "bias": False}
+    fix = _projection_fix(advice, "Linear", arguments, width * new_width, branch, new_width)
+    return fix._replace(only_projects=True)
+
+
+def _project_by_convolution(shortcut: Shape, branch: Shape, channel_axis: int, channels_last: bool) -> Fix | None:
+    """Returns the strided convolution that gives the shortcut the branch's shape, if there is one."""
+    before = _map_sizes(shortcut, channel_axis)
+    after = _map_sizes(branch, channel_axis)
     # A stride that leaves one position would throw the rest of the map away.
     is_pooled = any(size > _WIDEST_STRIDE and target == 1 for size, target in zip(before, after, strict=True))
-    for strides, kernel in ((_strides(before, after, _ceiling), 1), (_strides(before, after, int.__floordiv__), None)):
-        if strides and len(after) <= 3 and not is_pooled:
-            arguments = {"in_channels": width, "out_channels": new_width}
-            arguments |= {"kernel_size": kernel or strides, "stride": strides, "bias": False}
-            params = width * new_width * (kernel or math.prod(strides))
-            advice = "Project the shortcut." if kernel else (
-                f"No strided 1x1 turns {show_shape(before)} into {show_shape(after)}, since the branch rounds down. "
-                "Pad the branch so that it rounds up, or project the shortcut with a kernel as wide as its stride."
-            )  # fmt: skip
-            advice += " Move its channels to axis 1 first, and back after." if channels_last else ""
-            fix = layer_fix(advice, f"Conv{len(after)}d", arguments, params, positions)
-            return fix._replace(only_projects=kernel == 1)
-    for moved in (channels_moved(len(branch), to_last=True), channels_moved(len(branch), to_last=False)):
-        if tuple(branch[dim] for dim in moved) == shortcut:
-            advice = "The same sizes stand in another order. Move the branch's channels back."
-            return Fix(advice, code=f"branch.permute{moved}")
-    return _resizing(shortcut, branch, axis, before, after)
+    if is_pooled or len(after) > 3:
+        return None
+
+    width, new_width = shortcut[channel_axis], branch[channel_axis]
+    params = width * new_width
+    kernel_size: int | Shape
+    if strides := _smallest_strides(before, after, rounds_up=True):
+        kernel_size = 1
+        advice = "Project the shortcut."
+    elif strides := _smallest_strides(before, after, rounds_up=False):
+        kernel_size = strides
+        params *= math.prod(strides)
+        advice = (
+            f"No strided 1x1 turns {show_shape(before)} into {show_shape(after)}, since the branch rounds down. "
+            "Pad the branch so that it rounds up, or project the shortcut with a kernel as wide as its stride."
+        )
+    else:
+        return None
+    if channels_last:
+        advice += " Move its channels to axis 1 first, and back after."
+    arguments = {
+        "in_channels": width,
+        "out_channels": new_width,
+        "kernel_size": kernel_size,
+        "stride": strides,
+        "bias": False,
+    }
+    fix = _projection_fix(advice, f"Conv{len(after)}d", arguments, params, branch, new_width)
+    return fix._replace(only_projects=kernel_size == 1)
 
 
-def _ceiling(size: int, stride: int) -> int:
-    return -(-size // stride)
+def _smallest_strides(before: Shape, after: Shape, *, rounds_up: bool) -> Shape | None:
+    """Returns the smallest strides that turn the sizes `before` into those `after`.
 
-
-def _strides(before: Shape, after: Shape, divide: Any) -> tuple[int, ...] | None:
-    """The smallest strides that give these sizes; the same for every axis that shrinks, if one serves them all."""
-
-    def smallest(size: int, target: int) -> int:
-        return max(_ceiling(size, target) if divide is _ceiling else size // (target + 1) + 1, 1)
-
-    pairs = list(zip(before, after, strict=True))
+    They are the same for every axis that shrinks, if one stride serves them all. A 1x1 kernel rounds a size up, and a
+    kernel as wide as its stride rounds it down.
+    """
     if 0 in after:
         return None
-    own = tuple(smallest(size, target) for size, target in pairs)
-    shared = tuple(1 if size == target else max(own) for size, target in pairs)
-    for strides in (shared, own):
-        if all(divide(size, stride) == target for (size, target), stride in zip(pairs, strides, strict=True)):
+
+    def strided(size: int, stride: int) -> int:
+        return _divide_up(size, stride) if rounds_up else size // stride
+
+    def smallest_stride(size: int, target: int) -> int:
+        if rounds_up:
+            return max(_divide_up(size, target), 1)
+        return size // (target + 1) + 1
+
+    pairs = list(zip(before, after, strict=True))
+    by_axis = tuple(smallest_stride(size, target) for size, target in pairs)
+    shared = tuple(1 if size == target else max(by_axis) for size, target in pairs)
+    for strides in (shared, by_axis):
+        if tuple(map(strided, before, strides)) == after:
             return strides
     return None
 
 
-def _resizing(shortcut: Shape, branch: Shape, axis: int, before: Shape, after: Shape) -> Fix:
-    """For sizes that no stride connects: restore lost padding if that is all it is, or else resize."""
-    width, new_width = shortcut[axis], branch[axis]
-    cannot = f"No strided 1x1 turns {show_shape(before)} into {show_shape(after)}. "
+def _divide_up(size: int, divisor: int) -> int:
+    return -(-size // divisor)
+
+
+def _resize(shortcut: Shape, branch: Shape, channel_axis: int) -> Fix:
+    """Returns the fix for sizes that no stride connects: lost padding if they are close, or else a resizing."""
+    before = _map_sizes(shortcut, channel_axis)
+    after = _map_sizes(branch, channel_axis)
+    preface = f"No strided 1x1 turns {show_shape(before)} into {show_shape(after)}. "
     is_close = all(2 * abs(size - target) < min(size, target) for size, target in zip(before, after, strict=True))
     if is_close:
-        return _restored(shortcut, branch, axis, cannot)
-    if axis != 1 or len(after) > 3:
-        return Fix(cannot + "Resize the shortcut with F.interpolate, with its channels on axis 1.")
-    shrinks = all(size >= target for size, target in zip(before, after, strict=True))
-    code = f"nn.AdaptiveAvgPool{len(after)}d({after})" if shrinks else f"nn.Upsample(size={after})"
-    if width == new_width:
-        layer, name = (f"AdaptiveAvgPool{len(after)}d", "output_size") if shrinks else ("Upsample", "size")
-        return Fix(cannot + "Resize the shortcut.", layer, {name: after}, code=code)
-    projection = fit((*shortcut[:2], *after), branch, channels_last=False)
-    code = f"nn.Sequential({code}, {projection.code})"
-    return projection._replace(advice=cannot + "Resize the shortcut, then project it.", code=code, only_projects=False)
+        return _restore_borders(shortcut, branch, channel_axis, preface)
+    if channel_axis != 1 or len(after) > 3:
+        return Fix(preface + "Resize the shortcut with F.interpolate, with its channels on axis 1.")
+
+    if _never_grows(before, after):
+        layer = f"AdaptiveAvgPool{len(after)}d"
+        arguments = {"output_size": after}
+        code = f"nn.{layer}({after})"
+    else:
+        layer = "Upsample"
+        arguments = {"size": after}
+        code = f"nn.Upsample(size={after})"
+    if shortcut[channel_axis] == branch[channel_axis]:
+        return Fix(preface + "Resize the shortcut.", layer, arguments, code=code)
+    projection = fit_shortcut((*shortcut[:2], *after), branch, channels_last=False)
+    return projection._replace(
+        advice=preface + "Resize the shortcut, then project it.",
+        code=f"nn.Sequential({code}, {projection.code})",
+        only_projects=False,
+    )
 
 
-def _restored(shortcut: Shape, branch: Shape, axis: int, preface: str) -> Fix:
-    """Pads or crops the branch to the shortcut's size."""
-    result = (*shortcut[:axis], branch[axis], *shortcut[axis + 1 :])
-    fix = padding(branch, result, preface)
-    if result == shortcut:
-        return fix
-    projection = fit(shortcut, result, channels_last=axis == len(branch) - 1)
-    advice = f"{fix.advice[:-1]}, with {fix.code}. Then project the shortcut."
+def _restore_borders(shortcut: Shape, branch: Shape, channel_axis: int, preface: str) -> Fix:
+    """Returns the fix that pads or crops the branch to the shortcut's size, with a projection if widths differ."""
+    restored = (*shortcut[:channel_axis], branch[channel_axis], *shortcut[channel_axis + 1 :])
+    padding = pad_branch(branch, restored, preface)
+    if restored == shortcut:
+        return padding
+    projection = fit_shortcut(shortcut, restored, channels_last=channel_axis == len(branch) - 1)
+    advice = f"{padding.advice.removesuffix('.')}, with {padding.code}. Then project the shortcut."
     return projection._replace(advice=advice, only_projects=False)
-
-
-def padding(branch: Shape, result: Shape, preface: str = "") -> Fix:
-    gaps = [target - size for size, target in zip(branch, result, strict=True)]
-    first = next(dim for dim, gap in enumerate(gaps) if gap)
-    amounts = tuple(side for gap in reversed(gaps[first:]) for side in (gap // 2, gap - gap // 2))
-    changed = set(gaps) - {0}
-    advice = "Crop the branch." if max(changed) < 0 else "Pad the branch."
-    if len(changed) == 1 and max(changed) > 0 and max(changed) % 2 == 0:
-        advice = f"Give the branch's convolutions {max(changed) // 2} more padding in all, or pad its output."
-    return Fix(preface + advice, code=f"F.pad(branch, {amounts})")
-
-
-def channels_moved(rank: int, *, to_last: bool) -> tuple[int, ...]:
-    return (0, *range(2, rank), 1) if to_last else (0, rank - 1, *range(1, rank - 1))

@@ -1,4 +1,8 @@
-"""Explains a layer that would get its width if its input were rearranged."""
+"""Explains a layer that would get its width if its input were flattened, pooled or permuted.
+
+The trial search in `repair/variations.py` also flattens and permutes, but only an operand of a call that the user
+wrote. These rules put a step before a layer, and can add what it then needs: the inverse permute, or another width.
+"""
 
 import math
 from collections.abc import Callable
@@ -8,110 +12,124 @@ from dl_depth.engine.graph.faults import Edit, Fault, Fix
 from dl_depth.engine.graph.settings import Adaptive
 from dl_depth.engine.graph.shapes import Shape, show_shape
 from dl_depth.engine.graph.trace import MULTIPLYING
-from dl_depth.features.shapes.explaining import fixes
+from dl_depth.features.shapes.explaining.fixes import channel_permutation, permuted_shape
+from dl_depth.features.shapes.explaining.refits import Refit, with_size
 from dl_depth.features.shapes.explaining.site import Site
 
 
-class Refit(NamedTuple):
-    """A layer of torch.nn, built for another width."""
-
-    layer: str
-    arguments: dict[str, Any]
-    params: int = 0
-    macs: int = 0
-
-    def fix(self, site: Site, advice: str) -> Fix:
-        code = fixes.layer_code(self.layer, self.arguments)
-        if subclass := site.layers.get(site.module):
-            code = subclass + code.removeprefix(f"nn.{self.layer}")
-        edit = Edit("replace", site.module, code) if site.module in site.layers else site.call_edit(code)
-        return Fix(advice, self.layer, self.arguments, self.params, self.macs, edits=(edit,))
-
-
-class Reader(NamedTuple):
-    """A layer that expects a certain width on one axis of its operand."""
+class WidthMismatch(NamedTuple):
+    """A layer that expects one width on an axis of its operand, and gets another."""
 
     operand: int
     axis: int
     expected: int
-    refits: Callable[[Shape], list[Refit]]  # the likeliest first
+    refits: Callable[[Shape], list[Refit]]  # the layer built again for a shape, the likeliest way first
     unit: str = "channels"
     keeps_shape: bool = False  # as a norm does, so that what follows it expects the layout from before it
     takes_vectors: bool = False
     shown: Shape | None = None  # what the layer was given, if it padded that itself
 
-    def fault(self, site: Site, fed: Shape, fix: Fix, **more: Any) -> Fault:
+    def is_on_last_axis(self, site: Site) -> bool:
+        return self.axis == len(site.shape(self.operand)) - 1
+
+    def fault(self, site: Site, wanted: Shape, fix: Fix, **flags: Any) -> Fault:
+        """Returns the explanation that the layer should get the shape `wanted`."""
         got = self.shown or site.shape(self.operand)
         message = f"The layer expects {self.expected} input {self.unit}, but gets {got[self.axis]} ({show_shape(got)})."
-        return site.fault([self.operand], [got, fed], message, fix, **more)
+        return site.fault([self.operand], [got, wanted], message, fix, **flags)
 
 
-def flattened(site: Site, reader: Reader) -> list[Fault]:
-    """For a linear layer on a map. Sized for the last axis it would run, but along the image's width."""
-    shape = site.shape(reader.operand)
-    is_last_norm = reader.keeps_shape and reader.axis == len(shape) - 1
-    if not (reader.takes_vectors or is_last_norm) or len(shape) < 3:
+def flatten_fix(site: Site) -> Fix:
+    """Returns the fix that flattens the input of the layer at `site`."""
+    return Fix("Flatten its input first.", "Flatten", edits=(Edit("before", site.module, "nn.Flatten()"),))
+
+
+def missing_flatten(site: Site, mismatch: WidthMismatch) -> list[Fault]:
+    """Explains a layer that takes vectors, but gets a map.
+
+    A linear layer that was sized for the last axis would run, but along the image's width.
+    """
+    shape = site.shape(mismatch.operand)
+    is_last_axis_norm = mismatch.keeps_shape and mismatch.is_on_last_axis(site)
+    if len(shape) < 3 or not (mismatch.takes_vectors or is_last_axis_norm):
         return []
-    vectors, wanted = (shape[0], math.prod(shape[1:])), (shape[0], reader.expected)
-    flatten = Edit("before", site.module, "nn.Flatten()")
-    fix = Fix("Flatten its input first.", "Flatten", edits=(flatten,))
-    if vectors == wanted:
-        return [reader.fault(site, wanted, fix)]
-    if is_last_norm or not site.is_map(reader.operand):
+    flattened = (shape[0], math.prod(shape[1:]))
+    wanted = (shape[0], mismatch.expected)
+    if flattened == wanted:
+        return [mismatch.fault(site, wanted, flatten_fix(site))]
+    if is_last_axis_norm or not site.is_map(mismatch.operand):
         return []
-    refit = reader.refits(vectors)[0].fix(site, f"That gives it {vectors[1]} features.")
-    faults = [reader.fault(site, wanted, fix.then(refit))]
-    if shape[1] != reader.expected or len(shape) > 5:
-        return faults
+    if shape[1] != mismatch.expected or len(shape) > 5:
+        refit = mismatch.refits(flattened)[0].fix(site, f"That gives it {flattened[1]} features.")
+        return [mismatch.fault(site, wanted, flatten_fix(site).then(refit))]
+
+    # The layer fits the map's channels, so either a pool or a permute is missing.
     pool = Edit("before", site.module, f"nn.Sequential(nn.AdaptiveAvgPool{len(shape) - 2}d(1), nn.Flatten())")
     advice = "It fits the channels, so pool the map and flatten it first."
-    pooled = reader.fault(site, wanted, Fix(advice, edits=(pool,)))
-    # On a signal, a linear layer more often works on each step.
-    return [pooled, *permuted(site, reader)] if len(shape) > 3 else [*permuted(site, reader), pooled]
+    pooled = mismatch.fault(site, wanted, Fix(advice, edits=(pool,)))
+    if len(shape) == 3:  # on a signal, a linear layer more often works on each step
+        return [*missing_permute(site, mismatch), pooled]
+    return [pooled, *missing_permute(site, mismatch)]
 
 
-def pooled_across(site: Site, reader: Reader) -> list[Fault]:
-    """For a layer after a global pool that averaged the channels, because they were on the last axis."""
-    shape = site.shape(reader.operand)
-    for index, node, operand in site.behind(reader.operand):
-        before = site.shape(operand)
-        if node.kind in MULTIPLYING or math.prod(site.shape(node.outputs[0])) != math.prod(shape):
+def pooled_channels(site: Site, mismatch: WidthMismatch) -> list[Fault]:
+    """Explains a layer after a global pool that averaged the channels, because they were on the last axis."""
+    shape = site.shape(mismatch.operand)
+    for index, node, operand in site.behind(mismatch.operand):
+        if node.kind in MULTIPLYING or math.prod(site.result_shape(node)) != math.prod(shape):
             break
-        is_last = before[-1:] == (reader.expected,) and site.is_channels_last(operand)
-        if isinstance(node.settings, Adaptive) and is_last and (pool := site.at(index)).module in site.layers:
-            edit = Edit("before", pool.module, f"x.permute{fixes.channels_moved(len(before), to_last=False)}")
-            fed = (*shape[: reader.axis], reader.expected, *shape[reader.axis + 1 :])
+        before = site.shape(operand)
+        if not isinstance(node.settings, Adaptive) or before[-1:] != (mismatch.expected,):
+            continue
+        pool = site.at(index)
+        if site.is_channels_last(operand) and site.is_layer(pool.module):
+            edit = Edit("before", pool.module, f"x.permute{channel_permutation(len(before), to_last=False)}")
             advice = f"{pool.name} averages over the channels, since they are on the last axis. Move them to axis 1."
-            return [reader.fault(site, fed, Fix(advice, edits=(edit,)))]
+            wanted = with_size(shape, mismatch.axis, mismatch.expected)
+            return [mismatch.fault(site, wanted, Fix(advice, edits=(edit,)))]
     return []
 
 
-def permuted(site: Site, reader: Reader) -> list[Fault]:
-    """For a layer that reads its channels from the wrong end. The permute may need its inverse after the layer."""
-    shape = site.shape(reader.operand)
-    wants_last = reader.axis == len(shape) - 1
-    if len(shape) < 3 or reader.axis not in (1, len(shape) - 1) or shape[1 if wants_last else -1] != reader.expected:
+def missing_permute(site: Site, mismatch: WidthMismatch) -> list[Fault]:
+    """Explains a layer that reads its channels from the wrong end. The permute may need its inverse after it."""
+    shape = site.shape(mismatch.operand)
+    wants_last = mismatch.is_on_last_axis(site)
+    if len(shape) < 3 or not (wants_last or mismatch.axis == 1):
         return []
-    order, inverse = (fixes.channels_moved(len(shape), to_last=last) for last in (wants_last, not wants_last))
-    fed = tuple(shape[axis] for axis in order)
-    before, after = Edit("before", site.module, f"x.permute{order}"), Edit("after", site.module, f"x.permute{inverse}")
-    advice = f"It reads its {reader.unit} from {'the last axis' if wants_last else 'axis 1'}. Move them there first"
-    if [edit.code for edit in site.edits].count(after.code) > [edit.code for edit in site.edits].count(before.code):
+    other_end = 1 if wants_last else -1
+    if shape[other_end] != mismatch.expected:
+        return []
+
+    order = channel_permutation(len(shape), to_last=wants_last)
+    inverse = channel_permutation(len(shape), to_last=not wants_last)
+    wanted = permuted_shape(shape, order)
+    before = Edit("before", site.module, f"x.permute{order}")
+    after = Edit("after", site.module, f"x.permute{inverse}")
+    applied = [edit.code for edit in site.edits]
+    if applied.count(after.code) > applied.count(before.code):  # an earlier edit moved the channels away
         back = Fix(f"Move them back before {site.name}.", edits=(before,))
-        return [reader.fault(site, fed, back, completes=True)]
-    one_way = Fix(f"{advice}.", edits=(before,))
-    both = Fix(f"{advice}, and back after it.", edits=(before, after))
+        return [mismatch.fault(site, wanted, back, completes=True)]
+
+    where = "the last axis" if wants_last else "axis 1"
+    advice = f"It reads its {mismatch.unit} from {where}. Move them there first"
+    one_way = mismatch.fault(site, wanted, Fix(f"{advice}.", edits=(before,)))
+    both_ways = mismatch.fault(site, wanted, Fix(f"{advice}, and back after it.", edits=(before, after)))
     # A convolution or norm that follows a permute is more often the victim of that permute than in need of two.
-    is_paired = reader.keeps_shape and not (site.is_input(reader.operand) or _follows_permute(site, reader.operand))
-    return [reader.fault(site, fed, fix) for fix in ((both, one_way) if is_paired else (one_way, both))]
+    if mismatch.keeps_shape and not site.is_input(mismatch.operand) and not _follows_permute(site, mismatch.operand):
+        return [both_ways, one_way]
+    return [one_way, both_ways]
 
 
 def _follows_permute(site: Site, value: int) -> bool:
     shaper = site.shaper(value)
-    return bool(shaper and shaper[1].op in ("permute", "transpose"))
+    if shaper is None:
+        return False
+    _, node, _ = shaper
+    return node.op in ("permute", "transpose")
 
 
-def is_misplaced(site: Site, reader: Reader) -> bool:
+def are_channels_misplaced(site: Site, mismatch: WidthMismatch) -> bool:
     """Whether the layer before left its channels at the other end, so that a match there is no coincidence."""
-    is_last = site.is_channels_last(reader.operand)
-    return site.is_input(reader.operand) or is_last != (reader.axis == len(site.shape(reader.operand)) - 1)
+    if site.is_input(mismatch.operand):
+        return True
+    return site.is_channels_last(mismatch.operand) != mismatch.is_on_last_axis(site)

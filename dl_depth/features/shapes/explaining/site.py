@@ -1,4 +1,8 @@
-"""Where a failure happened, and what ran before it."""
+"""Where a failure happened, and what ran before it.
+
+Values and nodes are passed around as their numbers in the trace. A "map" is a feature map: a batch of images, volumes
+or signals with its channels on axis 1.
+"""
 
 import itertools
 import math
@@ -14,125 +18,191 @@ from dl_depth.support.records import Record
 
 _BY_ELEMENT = (Kind.ACTIVATION, Kind.OTHER, *REARRANGING)
 
+# One step back towards the input: a node's index, the node, and its operand on that path.
+PathStep = tuple[int, Node, int]
+# A call of a torch function: the index of its first node, the call, and the values of its tensors.
+RecordedFunction = tuple[int, FunctionCall, list[int]]
+
 
 class Site(Record, frozen=True):
+    """A place in a pass (`module`, `source` and `node`), with all that was recorded around it."""
+
     values: Sequence[Value]
     nodes: Sequence[Node]
     calls: Sequence[Call]
-    # The modules that are layers of torch.nn. A subclass with a forward of its own has its name here.
+    # The modules that are layers of torch.nn, by path. A subclass with a forward of its own has its class's name here,
+    # and any other layer has "".
     layers: Mapping[str, str] = {}
     module: str = ""
     source: str | None = None
     node: int = 0
     # The rest are known only in a pass that tries edits.
     edits: Sequence[Edit] = ()
-    functions: Sequence[tuple[int, FunctionCall, list[int]]] = ()  # each with its first node, and its tensors' values
+    functions: Sequence[RecordedFunction] = ()
     names: Mapping[int, str] = {}  # by value, of the tensors that modules hold
 
-    def shape(self, value: int) -> Shape:
-        return self.values[value].shape
-
     def at(self, index: int) -> "Site":
-        """The place of an earlier node."""
+        """Returns the site of an earlier node."""
         node = self.nodes[index]
         return self._replace(module=self.calls[node.call].module, source=node.source, node=index)
 
     @property
     def name(self) -> str:
+        """What a message calls the module here."""
         return self.module or "the model"
 
-    def behind(self, value: int) -> Iterator[tuple[int, Node, int]]:
-        """The nodes on the way back to the input, each with the largest operand that it got from there."""
+    def shape(self, value: int) -> Shape:
+        return self.values[value].shape
+
+    def result_shape(self, node: Node) -> Shape:
+        return self.values[node.outputs[0]].shape
+
+    def is_layer(self, module: str) -> bool:
+        """Whether the module is a layer of torch.nn, or a subclass of one."""
+        return module in self.layers
+
+    def is_stock_layer(self, module: str) -> bool:
+        """Whether the module runs the `forward` of a layer of torch.nn, which the user cannot edit."""
+        return self.layers.get(module) == ""
+
+    def is_reshape(self, node: Node) -> bool:
+        return node.kind in REARRANGING and node.op.endswith(("view", "reshape")) and not node.settings
+
+    # Following a value back towards the input
+
+    def behind(self, value: int) -> Iterator[PathStep]:
+        """Yields the nodes on the way from a value back to the input. At a fork it follows the largest operand."""
         while (index := self.values[value].producer) is not None:
             node = self.nodes[index]
             varying = [operand for operand in node.inputs if self.values[operand].varies]
             if not varying:
                 return
-            value = max(varying, key=lambda it: (math.prod(self.shape(it)), self.values[it].products_before))
+            value = max(varying, key=self._size_and_depth)
             yield index, node, value
 
-    def shaper(self, value: int) -> tuple[int, Node, int] | None:
-        """The latest node behind this value that did more than work element by element."""
+    def _size_and_depth(self, value: int) -> tuple[int, int]:
+        return math.prod(self.shape(value)), self.values[value].products_before
+
+    def shaper(self, value: int) -> PathStep | None:
+        """Returns the node that gave a value its shape: the latest that did more than work element by element."""
         for index, node, operand in self.behind(value):
             if node.kind not in _BY_ELEMENT or self.shape(operand) != self.shape(value):
                 return index, node, operand
         return None
 
-    def is_reshape(self, node: Node) -> bool:
-        return node.kind in REARRANGING and node.op.endswith(("view", "reshape")) and not node.settings
+    def path_since_fork(self, value: int, operands: Sequence[int]) -> list[PathStep]:
+        """Returns what is behind one operand of a merge, back to where it parted from the other operands."""
+        shared = {index for other in operands if other != value for index, _, _ in self.behind(other)}
+        return list(itertools.takewhile(lambda step: step[0] not in shared, self.behind(value)))
+
+    def shortcut_first(self, operands: Sequence[int]) -> list[int]:
+        """Sorts the operands of a merge by how many layers they have crossed. Tables and constants come last."""
+
+        def depth(operand: int) -> tuple[bool, int, int]:
+            value = self.values[operand]
+            return not value.carries, value.products_before, operand
+
+        return sorted(operands, key=depth)
+
+    # What a value is
 
     def is_input(self, value: int) -> bool:
-        """Whether no layer has touched it."""
+        """Whether the value comes from the model's input, and no layer has touched it."""
         return self.values[value].varies and not self.values[value].learned
 
     def is_map(self, value: int) -> bool:
-        """Whether this is a batch of images or signals, with its channels on axis 1."""
-        rank, axis = len(self.shape(value)), 1
-        for _, node, operand in self.behind(value) if rank > 2 else ():
+        """Whether the value is a batch of images or signals, with its channels on axis 1."""
+        rank = len(self.shape(value))
+        if rank <= 2:
+            return False
+        axis = 1  # where the value's axis 1 lies at each earlier step
+        for _, node, operand in self.behind(value):
             if node.kind in MULTIPLYING or node.kind is Kind.GATHER:
-                is_by_pixel = node.op == "linear" and axis == rank - 1 > 2
-                return is_by_pixel or (node.kind is Kind.CONVOLUTION and axis == 1)
+                is_linear_by_pixel = node.op == "linear" and rank > 3 and axis == rank - 1
+                return is_linear_by_pixel or (node.kind is Kind.CONVOLUTION and axis == 1)
             if isinstance(node.settings, Permute) and len(self.shape(operand)) == rank:
                 axis = node.settings.order[axis]
-            elif node.kind in REARRANGING and self.shape(operand)[:2] != self.shape(node.outputs[0])[:2]:
+            elif node.kind in REARRANGING and self.shape(operand)[:2] != self.result_shape(node)[:2]:
                 return False
         return rank > 3 and axis == 1
 
     def is_channels_last(self, value: int) -> bool:
-        """Whether the layer that made this value left its channels on the last axis."""
+        """Whether the layer that made the value left its channels on the last axis.
+
+        Without such a layer, a value of up to three axes is taken to have them there.
+        """
         rank = len(self.shape(value))
-        axis = rank - 1
-        for _, node, operand in self.behind(value) if rank else ():
+        if rank == 0:
+            return True
+        axis = rank - 1  # where the value's last axis lies at each earlier step
+        for _, node, operand in self.behind(value):
             if node.kind in MULTIPLYING or node.op in ("embedding", "layer_norm", "rms_norm"):
-                return axis == (1 if node.kind is Kind.CONVOLUTION else rank - 1)
+                channel_axis = 1 if node.kind is Kind.CONVOLUTION else rank - 1
+                return axis == channel_axis
             if len(self.shape(operand)) != rank:
                 break
-            axis = node.settings.order[axis] if isinstance(node.settings, Permute) else axis
+            if isinstance(node.settings, Permute):
+                axis = node.settings.order[axis]
         return rank <= 3
 
-    def by_depth(self, operands: Sequence[int]) -> list[int]:
-        """The shortcut first: it has crossed the fewest layers."""
-        return sorted(operands, key=lambda it: (not self.values[it].carries, self.values[it].products_before, it))
-
-    def own_way(self, value: int, operands: Sequence[int]) -> list[tuple[int, Node, int]]:
-        """What is behind one operand of a merge, back to where it parted from the others."""
-        shared = {index for other in operands if other != value for index, _, _ in self.behind(other)}
-        return list(itertools.takewhile(lambda step: step[0] not in shared, self.behind(value)))
-
     def grows_with_input(self, value: int) -> bool:
-        """Whether a larger input would give this value more elements a sample."""
+        """Whether a larger input would give the value more elements a sample."""
         for _, node, _ in self.behind(value):
-            is_dense = node.kind is Kind.PRODUCT and len(self.shape(node.outputs[0])) < 3
+            is_dense = node.kind is Kind.PRODUCT and len(self.result_shape(node)) < 3
             if is_dense or isinstance(node.settings, Adaptive | Reduce):
                 return False
         return self.values[value].varies
 
+    # Edits and findings at this place
+
     def _function(self) -> tuple[FunctionCall | None, list[int]]:
-        position = bisect_right(self.functions, self.node, key=lambda function: function[0])
-        return self.functions[position - 1][1:] if position else (None, [])
+        """Returns the call of a torch function that this node belongs to, and the values of its tensors."""
+        started = bisect_right(self.functions, self.node, key=lambda function: function[0])
+        if not started:
+            return None, []
+        _, call, values = self.functions[started - 1]
+        return call, values
 
     @property
     def is_edited(self) -> bool:
-        call = self._function()[0]
-        return any(edit.call == call if edit.call else edit.module == self.module for edit in self.edits)
+        """Whether one of the edits that are being tried applies here."""
+        call, _ = self._function()
+        return any(edit_applies(edit, self.module, call) for edit in self.edits)
 
-    def edit(self, layer: str, expression: str) -> Edit:
-        """Replaces what runs here, which is either a module or a call inside one."""
-        return Edit("replace", self.module, layer) if self.layers.get(self.module) == "" else self.call_edit(expression)
+    def replacing_edit(self, layer: str, expression: str) -> Edit:
+        """Returns an edit that replaces what runs here: a stock layer by `layer`, or else the call by `expression`."""
+        if self.is_stock_layer(self.module):
+            return Edit("replace", self.module, layer)
+        return self.call_edit(expression)
 
     def call_edit(self, code: str) -> Edit:
-        return Edit("call", self.module, code, self._function()[0])
+        """Returns an edit that replaces the call of a torch function here."""
+        call, _ = self._function()
+        return Edit("call", self.module, code, call)
 
     def operand_edit(self, value: int, code: str) -> Edit:
+        """Returns an edit that changes one tensor before the call here gets it."""
         call, values = self._function()
         if value not in values:  # it was made inside torch, where nobody can edit
             return Edit("operand", self.module, code)
         return Edit("operand", self.module, code, call, values.index(value))
 
-    def fault(self, operands: Sequence[int], shapes: Sequence[Shape], message: str, fix: Fix, **more: Any) -> Fault:
-        return Fault(self.module, self.source, tuple(operands), tuple(shapes), message, fix, **more)
+    def fault(self, operands: Sequence[int], shapes: Sequence[Shape], message: str, fix: Fix, **flags: Any) -> Fault:
+        """Returns an explanation whose cause lies here."""
+        return Fault(self.module, self.source, tuple(operands), tuple(shapes), message, fix, **flags)
 
-    def failure(self, readings: Sequence[Fault], **more: Any) -> Failure:
-        call = self._function()[0] if self.layers.get(self.module) != "" else None
-        function = call.function if call and (call.module, call.source) == (self.module, self.source) else ""
-        return Failure(self.node, self.module, self.source, function, tuple(readings), **more)
+    def failure(self, faults: Sequence[Fault], kind: str = "mismatch") -> Failure:
+        """Returns a failure that shows here, with these possible explanations."""
+        function = ""
+        if not self.is_stock_layer(self.module):
+            call, _ = self._function()
+            if call and call.module == self.module and call.source == self.source:
+                function = call.function
+        return Failure(self.node, self.module, self.source, function, tuple(faults), kind)
+
+
+def edit_applies(edit: Edit, module: str, call: FunctionCall | None) -> bool:
+    """Whether the edit changes this call, or else the whole of this module."""
+    if edit.call:
+        return edit.call == call
+    return edit.module == module

@@ -1,84 +1,126 @@
-"""Explains a layer that was fed the wrong width. Each function gives every reading, the likeliest first."""
+"""Explains a layer that was fed the wrong width: the wrong number of channels or features."""
 
 from collections.abc import Callable
 
 from dl_depth.engine.graph.faults import Fault, Fix
 from dl_depth.engine.graph.settings import Convolution, Join, Permute, Product
 from dl_depth.engine.graph.shapes import Shape, show_shape
-from dl_depth.engine.graph.trace import REARRANGING, Kind
+from dl_depth.engine.graph.trace import REARRANGING, Kind, Node
 from dl_depth.features.shapes.explaining import layouts, refits
-from dl_depth.features.shapes.explaining.layouts import Reader, Refit
-from dl_depth.features.shapes.explaining.refits import with_size
+from dl_depth.features.shapes.explaining.layouts import WidthMismatch
+from dl_depth.features.shapes.explaining.refits import Refit, with_size
 from dl_depth.features.shapes.explaining.site import Site
 
 _KEEP_THE_WIDTH = (Kind.ACTIVATION, Kind.POOL, Kind.RESIZE, Kind.REDUCE, Kind.OTHER, *REARRANGING)
 
 
-def wrong_width(site: Site, reader: Reader) -> list[Fault]:
-    if faults := _after_reshape(site, reader) or layouts.flattened(site, reader) or layouts.pooled_across(site, reader):
-        return faults
-    shape = site.shape(reader.operand)
-    wanted, got = with_size(shape, reader.axis, reader.expected), shape[reader.axis]
-    earlier = widened(site, reader.operand, reader.axis, reader.expected)
-    width = f"{reader.expected} {reader.unit}"
-    if _flattened_map(site, reader.operand):
-        advice = f"Make it take the {got} features that the flattened map has."
-    elif site.is_input(reader.operand):
-        advice = f"Either use an input with {width}, or make it take {got}."
-    else:
-        advice = f"Either have {width} reach it, or make it take {got}."
-    depends_on_size = _flattened_map(site, reader.operand) and site.grows_with_input(reader.operand)
-    faults = [
-        reader.fault(site, wanted, refit.fix(site, advice), depends_on_size=depends_on_size)
-        for refit in reader.refits(shape)
-    ]
-    if earlier:
-        cause, fix = earlier
-        message = f"It gives {got} {reader.unit} ({show_shape(shape)}), but {site.name} expects {reader.expected}."
-        faults.append(cause.fault([reader.operand], [shape, wanted], message, fix))
-    moved = layouts.permuted(site, reader)
-    return moved + faults if layouts.is_misplaced(site, reader) else faults + moved
+def wrong_width(site: Site, mismatch: WidthMismatch) -> list[Fault]:
+    """Explains a mismatch by the layout of the operand, by this layer's width, or by that of the layer before."""
+    for rule in (_after_edited_reshape, layouts.missing_flatten, layouts.pooled_channels):
+        if faults := rule(site, mismatch):
+            return faults
+    other_widths = _this_layer_is_wrong(site, mismatch) + _earlier_layer_is_wrong(site, mismatch)
+    permutes = layouts.missing_permute(site, mismatch)
+    if layouts.are_channels_misplaced(site, mismatch):
+        return permutes + other_widths
+    return other_widths + permutes
 
 
-def _flattened_map(site: Site, value: int) -> bool:
-    shaper = site.shaper(value)
-    return bool(shaper and shaper[1].kind in REARRANGING and len(site.shape(shaper[2])) > len(site.shape(value)) == 2)
-
-
-def _after_reshape(site: Site, reader: Reader) -> list[Fault]:
-    """The reshape before the layer was sized wrongly too, so this is the same mistake."""
-    shape, shaper = site.shape(reader.operand), site.shaper(reader.operand)
-    if not shaper or not site.is_reshape(shaper[1]) or len(shape) != 2 or not site.at(shaper[0]).is_edited:
+def wrong_norm_width(site: Site, value: int, axis: int, expected: int, refit: Callable[[Shape], Refit]) -> list[Fault]:
+    """Explains a norm, or another layer that has weights for each channel and keeps its operand's shape."""
+    if site.shape(value)[axis] == expected:
         return []
-    fix = reader.refits(shape)[0].fix(site, f"Then make {site.name} take {shape[-1]} features.")
-    return [reader.fault(site, with_size(shape, -1, reader.expected), fix, completes=True, depends_on_size=True)]
+    return wrong_width(site, WidthMismatch(value, axis, expected, lambda shape: [refit(shape)], keeps_shape=True))
 
 
-def same_shape(site: Site, value: int, axis: int, expected: int, refit: Callable[[Shape], Refit]) -> list[Fault]:
-    """For a layer with weights for each channel, whose result has its operand's shape."""
-    reader = Reader(value, axis, expected, lambda fed: [refit(fed)], keeps_shape=True)
-    return [] if site.shape(value)[axis] == expected else wrong_width(site, reader)
+def _after_edited_reshape(site: Site, mismatch: WidthMismatch) -> list[Fault]:
+    """Explains a layer behind a reshape that is being mended. Both were sized wrongly, so it is the same mistake."""
+    shape = site.shape(mismatch.operand)
+    shaper = site.shaper(mismatch.operand)
+    if shaper is None or len(shape) != 2:
+        return []
+    index, node, _ = shaper
+    if not site.is_reshape(node) or not site.at(index).is_edited:
+        return []
+    fix = mismatch.refits(shape)[0].fix(site, f"Then make {site.name} take {shape[-1]} features.")
+    wanted = with_size(shape, -1, mismatch.expected)
+    return [mismatch.fault(site, wanted, fix, completes=True, depends_on_size=True)]
 
 
-def widened(site: Site, value: int, axis: int, width: int) -> tuple[Site, Fix] | None:
-    """The layer that set the size of this axis, built to give `width`, unless another layer agrees with that size."""
+def _this_layer_is_wrong(site: Site, mismatch: WidthMismatch) -> list[Fault]:
+    shape = site.shape(mismatch.operand)
+    got = shape[mismatch.axis]
+    expected = f"{mismatch.expected} {mismatch.unit}"
+    depends_on_size = False
+    if _is_flattened_map(site, mismatch.operand):
+        advice = f"Make it take the {got} features that the flattened map has."
+        depends_on_size = site.grows_with_input(mismatch.operand)
+    elif site.is_input(mismatch.operand):
+        advice = f"Either use an input with {expected}, or make it take {got}."
+    else:
+        advice = f"Either have {expected} reach it, or make it take {got}."
+    wanted = with_size(shape, mismatch.axis, mismatch.expected)
+    return [
+        mismatch.fault(site, wanted, refit.fix(site, advice), depends_on_size=depends_on_size)
+        for refit in mismatch.refits(shape)
+    ]
+
+
+def _earlier_layer_is_wrong(site: Site, mismatch: WidthMismatch) -> list[Fault]:
+    earlier = refit_producer(site, mismatch.operand, mismatch.axis, mismatch.expected)
+    if earlier is None:
+        return []
+    cause, fix = earlier
+    shape = site.shape(mismatch.operand)
+    got = f"{shape[mismatch.axis]} {mismatch.unit} ({show_shape(shape)})"
+    message = f"It gives {got}, but {site.name} expects {mismatch.expected}."
+    wanted = with_size(shape, mismatch.axis, mismatch.expected)
+    return [cause.fault([mismatch.operand], [shape, wanted], message, fix)]
+
+
+def _is_flattened_map(site: Site, value: int) -> bool:
+    shaper = site.shaper(value)
+    if shaper is None:
+        return False
+    _, node, operand = shaper
+    return node.kind in REARRANGING and len(site.shape(value)) == 2 and len(site.shape(operand)) > 2
+
+
+def refit_producer(site: Site, value: int, axis: int, width: int) -> tuple[Site, Fix] | None:
+    """Returns the layer that set the size of a value's axis, and the fix that makes that size `width`.
+
+    Returns None if another layer on the way, such as a norm, agrees with the present size.
+    """
     size = site.shape(value)[axis]
     for index, node, operand in site.behind(value):
-        cause, shape, settings = site.at(index), site.shape(operand), node.settings
-        is_own = cause.module in site.layers
-        if isinstance(settings, Convolution) and is_own and axis == 1 and settings.groups == 1:
-            refit = refits.convolution(settings._replace(out_channels=width), shape)
-        elif isinstance(settings, Product) and is_own and axis == len(shape) - 1 and site.calls[node.call].is_leaf:
-            refit = refits.linear(shape, width, bias=settings.bias)
-        elif settings == Join(axis, is_new_axis=False):  # its newest part, since others have read the older ones
-            part = max(node.inputs)
-            return widened(site, part, axis, own) if (own := site.shape(part)[axis] + width - size) > 0 else None
-        else:
-            axis = settings.order[axis] if isinstance(settings, Permute) else axis
-            if site.is_reshape(node) and shape[-1:] == (size,) and axis == len(site.shape(node.outputs[0])) - 1:
-                axis = len(shape) - 1
-            if node.kind not in _KEEP_THE_WIDTH or node.op == "prelu" or shape[axis : axis + 1] != (size,):
+        cause = site.at(index)
+        shape = site.shape(operand)
+        if refit := _with_output_width(cause, node, shape, axis, width):
+            advice = f"Make {cause.name} give {width}, which is what the layers after it expect."
+            return cause, refit.fix(cause, advice)
+        if node.settings == Join(axis, is_new_axis=False):
+            part = max(node.inputs)  # its newest part, since others have read the older ones
+            part_width = site.shape(part)[axis] + width - size
+            if part_width <= 0:
                 return None
-            continue
-        return cause, refit.fix(cause, f"Make {cause.name} give {width}, which is what the layers after it expect.")
+            return refit_producer(site, part, axis, part_width)
+
+        if isinstance(node.settings, Permute):
+            axis = node.settings.order[axis]
+        if site.is_reshape(node) and shape[-1:] == (size,) and axis == len(site.result_shape(node)) - 1:
+            axis = len(shape) - 1
+        if node.kind not in _KEEP_THE_WIDTH or node.op == "prelu" or shape[axis : axis + 1] != (size,):
+            return None
+    return None
+
+
+def _with_output_width(site: Site, node: Node, shape: Shape, axis: int, width: int) -> Refit | None:
+    """Returns the node's layer built to give `width` on this axis, if it is a layer that sets that size."""
+    if not site.is_layer(site.module):
+        return None
+    settings = node.settings
+    if isinstance(settings, Convolution) and axis == 1 and settings.groups == 1:
+        return refits.convolution(settings._replace(out_channels=width), shape)
+    if isinstance(settings, Product) and axis == len(shape) - 1 and site.calls[node.call].is_leaf:
+        return refits.linear(shape, width, bias=settings.bias)
     return None

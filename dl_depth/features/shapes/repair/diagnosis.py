@@ -1,4 +1,9 @@
-"""A pass with edits, which notes the readings of each failure and carries on with the first that runs on the spot."""
+"""One pass of a model with trial edits, which explains each shape failure and carries on past it where it can.
+
+The pass is watched at three levels. A layer's own checks come first (`_run_checked_layer`). Each torch function is
+where an edit applies, and where a failure is caught (`_run_function`). The operator that failed inside that function
+says best what was wrong (`note_failed_operator`).
+"""
 
 import functools
 import weakref
@@ -20,159 +25,219 @@ from dl_depth.engine.capture.sources import SourceFinder
 from dl_depth.engine.graph.faults import NO_FIX, Edit, Failure, Fault, Fix, FunctionCall
 from dl_depth.engine.operators import torch_private
 from dl_depth.engine.operators.invocation import Invocation
-from dl_depth.engine.operators.layouts import elementwise_size
-from dl_depth.features.shapes.explaining.site import Site
-from dl_depth.features.shapes.repair import divisors, mismatches, variations
-from dl_depth.features.shapes.repair.editing import EditFails, Function, replacement, torch_base
-from dl_depth.features.shapes.repair.layer_checks import CHECKS
+from dl_depth.features.shapes.explaining.site import RecordedFunction, Site, edit_applies
+from dl_depth.features.shapes.repair import divisors, labels, mismatches, variations
+from dl_depth.features.shapes.repair.editing import EditFails, PendingCall, build_replacement, torch_base
+from dl_depth.features.shapes.repair.layer_checks import LAYER_CHECKS
 from dl_depth.support.records import grouped
 
 _NOT_LAYERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity)
 
 
 class Diagnoser(Interceptor):
-    """It changes the model's modules, so they are to be put back after the pass."""
+    """Runs the model with trial edits and records its shape failures. The caller must restore the model's modules.
+
+    With `repairs`, a call that fails is run again with the first fix that works on the spot, so that the pass goes on
+    and shows the later mistakes too. Without it, an error reaches the model as it is.
+    """
 
     def __init__(
         self, runner: RealRunner, model: nn.Module, sources: SourceFinder, edits: Sequence[Edit], *, repairs: bool
     ) -> None:
         super().__init__(runner, [_FailureListener(self)])
-        self._edits, self._by_call, self._repairs = edits, grouped(edits, lambda edit: edit.call), repairs
-        self.model = self._with_replacements(model)
-        self._modules = _by_path(self.model)
+        self._edits = edits
+        self._edits_by_call = grouped(edits, lambda edit: edit.call)
+        self._repairs = repairs
+        self.model = self._replace_layers(model)
+        self._modules = _modules_by_path(self.model)
         self.recording = Recorder(self.model, sources)
-        self._layers: dict[str, str] = {}
-        self._held: dict[int, str] = {}  # by the tensor's id
-        self._names: dict[int, str] = {}
-        self._functions: list[tuple[int, FunctionCall, list[int]]] = []
-        self._on_line: Counter[str] = Counter()
-        self._of_operator: list[Fault] = []  # the readings of the one that failed inside the running function
-        self._is_by_element = False
-        self._uncured: tuple[str, Failure | None] = ("", None)  # with its error's words, as the model may catch that
-        for path, module in self._modules.items():
-            self._follow(path, module)
-        self.failures = list(divisors.failures_in(self._modules, self.site()))
 
-    def _with_replacements(self, model: nn.Module) -> nn.Module:
-        for edit in (edit for edit in self._edits if edit.action == "replace"):
+        # These three become the fields of the same names in `Site`.
+        self._layers: dict[str, str] = {}
+        self._names: dict[int, str] = {}
+        self._functions: list[RecordedFunction] = []
+        self._names_by_id: dict[int, str] = {}  # of the tensors that modules hold
+        self._calls_on_line: Counter[str] = Counter()  # by the function's name
+        # What is known of the operator that failed inside the running function.
+        self._operator_faults: list[Fault] = []
+        self._is_elementwise = False
+        # The last failure that no fix got past, and its error's words. The model may yet catch that error.
+        self._uncured: Failure | None = None
+        self._uncured_words = ""
+
+        for path, module in self._modules.items():
+            self._register(path, module)
+            self._wrap_forward(path, module)
+        self.failures = list(divisors.construction_failures(self._modules, self.site()))
+
+    def _replace_layers(self, model: nn.Module) -> nn.Module:
+        """Applies the edits that replace a layer. Returns the model, which may itself be that layer."""
+        for edit in self._edits:
+            if edit.action != "replace":
+                continue
             with Interceptor(self.runner).intercepting():
-                new = replacement(old := _by_path(model)[edit.module], edit.code)
+                old = _modules_by_path(model)[edit.module]
+                new = build_replacement(old, edit.code)
             for parent in list(model.modules()):
                 parent._modules.update({name: new for name, child in parent._modules.items() if child is old})
-            model = new if old is model else model
+            if old is model:
+                model = new
         return model
 
-    def _follow(self, path: str, module: nn.Module) -> None:
-        held, base = vars(module) | module._buffers | module._parameters, torch_base(module)
-        self._held |= {id(it): f"{path}.{name}".lstrip(".") for name, it in held.items() if torch.is_tensor(it)}
+    def _register(self, path: str, module: nn.Module) -> None:
+        """Notes the names of the module's tensors, and whether it is a layer of torch.nn."""
+        for name, attribute in (vars(module) | module._buffers | module._parameters).items():
+            if torch.is_tensor(attribute):
+                self._names_by_id[id(attribute)] = f"{path}.{name}".lstrip(".")
+        base = torch_base(module)
         if base not in _NOT_LAYERS:
             self._layers[path] = "" if type(module).forward is base.forward else type(module).__name__
-        if self._repairs and self._layers.get(path) == "" and base in CHECKS:
-            vars(module)["forward"] = functools.partial(self._checked, module, module.forward)
-        if own := [it for it in self._edits if it.module == path and it.action in ("before", "after", "state")]:
+
+    def _wrap_forward(self, path: str, module: nn.Module) -> None:
+        """Puts our checks around the module's `forward`, and the edits of its input, result or state around those."""
+        is_stock_layer = self._layers.get(path) == ""
+        if self._repairs and is_stock_layer and torch_base(module) in LAYER_CHECKS:
+            vars(module)["forward"] = functools.partial(self._run_checked_layer, module, module.forward)
+        edits = [edit for edit in self._edits if edit.module == path and edit.action in ("before", "after", "state")]
+        if edits:
             forward = module.forward
-            vars(module)["forward"] = lambda *args, **kwargs: Function(forward, args, kwargs).with_edits(own).run()
+            vars(module)["forward"] = lambda *args, **kwargs: PendingCall(forward, args, kwargs).with_edits(edits).run()
 
     @contextmanager
     def intercepting(self) -> Iterator[None]:
-        with super().intercepting(), _Calls(self._call):
+        with super().intercepting(), _FunctionHandler(self._run_function):
             yield
 
     def site(self) -> Site:
-        it = self.recording
-        place = it.modules.running, it.sources.current(), len(it.nodes)
+        """Returns the place that the pass has reached."""
+        recording = self.recording
         return Site(
-            it.values, it.nodes, it.modules.calls, self._layers, *place, self._edits, self._functions, self._names
+            values=recording.values,
+            nodes=recording.nodes,
+            calls=recording.modules.calls,
+            layers=self._layers,
+            module=recording.modules.running,
+            source=recording.sources.current(),
+            node=len(recording.nodes),
+            edits=self._edits,
+            functions=self._functions,
+            names=self._names,
         )
 
-    def _value(self, tensor: torch.Tensor) -> int:
+    def _value_of(self, tensor: torch.Tensor) -> int:
+        """Returns the tensor's number in the trace, and notes its name if a module holds it."""
         with torch_private.outside_the_pass():
             value = self.recording.number_of(tensor)
-        self._names |= {value: self._held[id(tensor)]} if id(tensor) in self._held else {}
+        if id(tensor) in self._names_by_id:
+            self._names[value] = self._names_by_id[id(tensor)]
         return value
 
-    def _checked(self, layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Puts our own checks before those that a layer makes in Python."""
-        function = Function(forward, args, kwargs)
-        if not (given := function.by_name) or not function.tensors:
-            return function.run()  # torch says best what is wrong with that
-        faults = CHECKS[torch_base(layer)](self.site(), self._value, layer, given)
+    def _run_checked_layer(self, layer: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs a layer, with our own checks before those that it makes in Python."""
+        pending = PendingCall(forward, args, kwargs)
+        given = pending.arguments_by_name
+        if not given or not pending.tensors:
+            return pending.run()  # torch says best what is wrong with that
+        faults = LAYER_CHECKS[torch_base(layer)](self.site(), self._value_of, layer, given)
         if not faults:
-            return function.run()
-        return self._carry_on(function, self.site().failure(faults), ValueError(faults[0].message))
+            return pending.run()
+        return self._carry_on(pending, self.site().failure(faults), ValueError(faults[0].message))
 
-    def note_failed_operator(self, call: Invocation) -> None:
-        """Notes the readings of the first operator that fails inside the running function."""
-        if self.recorder and call.tensors and not self._of_operator:
-            values = list(map(self.recorder.number_of, call.tensors))
-            self._of_operator = mismatches.readings(call, self.site(), values)
-            self._is_by_element = bool(self._of_operator) and call.operator.entry.size is elementwise_size
-
-    def _call(self, function: Function) -> Any:
-        """Each torch function as the model calls it, which is where an edit applies and a loss is checked."""
-        if not self.recorder or not function.tensors or function.name == "__get__":
-            return function.run()
-        line = self.recording.modules.running, self.recording.sources.current()
-        if not self._functions or self._functions[-1][1][:2] != line:
-            self._on_line.clear()
-        call = FunctionCall(*line, function.name, self._on_line[function.name])
-        self._on_line[function.name] += 1
+    def _run_function(self, pending: PendingCall) -> Any:
+        """Runs a torch function that the model calls, with its edits, and explains it if it fails."""
+        if not self.recorder or not pending.tensors or pending.name == "__get__":
+            return pending.run()
+        module = self.recording.modules.running
+        source = self.recording.sources.current()
+        if not self._functions or self._functions[-1][1][:2] != (module, source):  # a new line has begun
+            self._calls_on_line.clear()
+        call = FunctionCall(module, source, pending.name, self._calls_on_line[pending.name])
+        self._calls_on_line[pending.name] += 1
+        # The call is listed before its edits run, so that their nodes belong to it. Its values are known only after.
         values: list[int] = []
         self._functions.append((len(self.recording.nodes), call, values))
-        function = function.with_edits(self._by_call.get(call, ()))
-        self._of_operator, self._is_by_element = [], False
-        values += map(self._value, function.tensors)
-        if too_large := variations.labels_past_classes(self.site, self.runner, function, values):
-            self.failures.append(self.site().failure(too_large))
-            function = function.with_tensor(1, function.tensors[1] * 0)
+        pending = pending.with_edits(self._edits_by_call.get(call, ()))
+        self._operator_faults = []
+        self._is_elementwise = False
+        values += map(self._value_of, pending.tensors)
+
+        if label_faults := labels.check_labels(self.site, self.runner, pending, values):
+            self.failures.append(self.site().failure(label_faults))
+            pending = pending.with_tensor(1, pending.tensors[1] * 0)
         try:
-            return function.run()
+            return pending.run()
         except SHAPE_ERRORS as error:
             if not self._repairs:
                 raise
-            # Nobody can edit the reshapes inside torch's attention.
-            site, faults = self.site(), [] if "multi_head" in function.name else self._of_operator
-            if not faults or self._layers.get(site.module) != "":
-                with self.unrecorded():
-                    faults = faults + variations.accepted(site, function, values, error, self._is_by_element)
-            if not faults and not is_about_shapes(error):
+            failure = self._explain_function(pending, values, error)
+            if failure is None:
                 raise
-            return self._carry_on(function, site.failure(faults or [_without_a_fix(site, values, error)]), error)
+            return self._carry_on(pending, failure, error)
 
-    def _carry_on(self, function: Function, failure: Failure, error: BaseException) -> Any:
-        call = self._functions[-1][1] if self._functions and function.name != "forward" else None
-        for edits in (fault.fix.edits for fault in failure.readings):
-            if edits and all(it.call == call if it.call else it.module == failure.module for it in edits):
+    def note_failed_operator(self, call: Invocation) -> None:
+        """Notes the explanations of the first operator that fails inside the running function."""
+        if self.recorder and call.tensors and not self._operator_faults:
+            values = list(map(self.recorder.number_of, call.tensors))
+            self._operator_faults = mismatches.explain_operator(call, self.site(), values)
+            self._is_elementwise = bool(self._operator_faults) and mismatches.is_elementwise(call)
+
+    def _explain_function(self, pending: PendingCall, values: list[int], error: BaseException) -> Failure | None:
+        """Returns a function's failure, explained by rule and by trial, or None if it is not about shapes."""
+        site = self.site()
+        faults = self._operator_faults
+        if "multi_head" in pending.name:  # nobody can edit the reshapes inside torch's attention
+            faults = []
+        if not faults or not site.is_stock_layer(site.module):
+            with self.unrecorded():
+                faults = faults + variations.explain_by_trial(site, pending, values, error, self._is_elementwise)
+        if faults:
+            return site.failure(faults)
+        if is_about_shapes(error):
+            return site.failure([_fault_without_edits(site, values, error)])
+        return None
+
+    def _carry_on(self, pending: PendingCall, failure: Failure, error: BaseException) -> Any:
+        """Records the failure and returns the call's result with the first fix that runs here, or else raises."""
+        call = None
+        if self._functions and pending.name != "forward":
+            _, call, _ = self._functions[-1]
+        for fault in failure.readings:
+            edits = fault.fix.edits
+            if edits and all(edit_applies(edit, failure.module, call) for edit in edits):
                 with suppress(EditFails, *SHAPE_ERRORS):
-                    result = (
-                        self._with_layer(function, edits).with_edits(it for it in edits if it.action != "replace").run()
-                    )
+                    result = self._with_trial_edits(pending, edits).run()
                     self.failures.append(failure)
                     return result
-        if call and self._is_by_element:  # so its larger operand has the result's shape
+        if call and self._is_elementwise:  # so its larger operand has the result's shape
             self.failures.append(failure)
-            return max(function.tensors, key=lambda it: (self.recording.value_of(it).varies, it.numel()))
-        self._uncured = str(error), failure
+            return max(pending.tensors, key=lambda tensor: (self.recording.value_of(tensor).varies, tensor.numel()))
+        self._uncured = failure
+        self._uncured_words = str(error)
         raise error
 
-    def _with_layer(self, function: Function, edits: Sequence[Edit]) -> Function:
-        for edit in (edit for edit in edits if edit.action == "replace"):
+    def _with_trial_edits(self, pending: PendingCall, edits: Sequence[Edit]) -> PendingCall:
+        """Returns the call with edits for this one time. A replaced layer is called, but not put into the model."""
+        for edit in edits:
+            if edit.action != "replace":
+                continue
             with self.unrecorded():
-                new = replacement(self._modules[edit.module], edit.code)
-            own = function if function.name == "forward" else Function(None, (function.tensors[0],), {})
-            function = own._replace(func=functools.partial(torch_base(new).forward, new))
-        return function
+                layer = build_replacement(self._modules[edit.module], edit.code)
+            forward = functools.partial(torch_base(layer).forward, layer)
+            if pending.name == "forward":
+                pending = pending._replace(func=forward)
+            else:  # the function inside the old layer, whose other arguments are its weights and settings
+                pending = PendingCall(forward, (pending.tensors[0],), {})
+        return pending.with_edits(edit for edit in edits if edit.action != "replace")
 
-    def note_failure(self, error: BaseException | None) -> None:
-        """Keeps the error that ended the pass, if it is about shapes."""
-        words, failure = self._uncured
-        if failure and words == str(error):
-            self.failures.append(failure)
+    def note_final_error(self, error: BaseException | None) -> None:
+        """Records the error that ended the pass as a failure, if it is about shapes."""
+        if self._uncured and self._uncured_words == str(error):
+            self.failures.append(self._uncured)
         elif error and is_about_shapes(error):  # the model's own code raised it
             module = self.recording.modules.raiser_of(error).partition(" (")[0]
             site = self.site()._replace(module=module, source=self.recording.sources.of_error(error))
-            latest = [value for value, item in enumerate(site.values) if item.varies][-1:]
-            self.failures.append(site.failure([_without_a_fix(site, latest, error)]))
+            varying = [number for number, value in enumerate(site.values) if value.varies]
+            self.failures.append(site.failure([_fault_without_edits(site, varying[-1:], error)]))
 
 
 class _FailureListener(Observer):
@@ -186,23 +251,28 @@ class _FailureListener(Observer):
             self._diagnoser.note_failed_operator(call)
 
 
-class _Calls(TorchFunctionMode):
-    def __init__(self, handle: Callable[[Function], Any]) -> None:
+class _FunctionHandler(TorchFunctionMode):
+    """Hands each call of a torch function to `handle`, which is to run it."""
+
+    def __init__(self, handle: Callable[[PendingCall], Any]) -> None:
         super().__init__()
         self._handle = handle
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        return self._handle(Function(func, args, kwargs or {}))
+        return self._handle(PendingCall(func, args, kwargs or {}))
 
 
-def _by_path(model: nn.Module) -> dict[str, nn.Module]:
+def _modules_by_path(model: nn.Module) -> dict[str, nn.Module]:
     return {torch_private.public_path(path): module for path, module in model.named_modules()}
 
 
-def _without_a_fix(site: Site, values: list[int], error: BaseException) -> Fault:
-    values, fix = [value for value in values if site.values[value].varies] or values, NO_FIX
+def _fault_without_edits(site: Site, values: list[int], error: BaseException) -> Fault:
+    """Returns torch's words as the explanation, with the shapes that come from the input, and advice at most."""
+    shown = [value for value in values if site.values[value].varies] or values
     if isinstance(error, IndexOutOfTable):
         fix = Fix("Give the table more rows. If it holds positions, the input is too long for it.")
-    elif values and not any(site.values[value].learned for value in values):
+    elif shown and not any(site.values[value].learned for value in shown):
         fix = Fix("No layer has changed the input yet. If the model expects another, set it with -i.")
-    return site.fault(values, [*map(site.shape, values)], sentence(error), fix, depends_on_size=True)
+    else:
+        fix = NO_FIX
+    return site.fault(shown, [site.shape(value) for value in shown], sentence(error), fix, depends_on_size=True)

@@ -6,7 +6,6 @@ import inspect
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -21,8 +20,8 @@ class EditFails(BaseException):
     """The edit's own code raised. Not an Exception, so that the model cannot swallow it."""
 
 
-class Function(NamedTuple):
-    """One call of a torch function or of a module's `forward`, with its arguments."""
+class PendingCall(NamedTuple):
+    """A call of a torch function or of a module's `forward`, which can be edited before it runs."""
 
     func: Any
     args: tuple[Any, ...]
@@ -34,70 +33,93 @@ class Function(NamedTuple):
 
     @property
     def tensors(self) -> list[torch.Tensor]:
+        """The tensors among the arguments. An edit names its operand by its position here."""
         return tensors_in([self.args, *self.kwargs.values()])
 
     @property
-    def by_name(self) -> dict[str, Any]:
-        """A function that is written in C names only its keywords."""
-        with suppress(ValueError, TypeError):
+    def arguments_by_name(self) -> dict[str, Any]:
+        """The arguments whose names are known. A function that is written in C names only its keywords."""
+        try:
             return inspect.signature(self.func).bind(*self.args, **self.kwargs).arguments
-        return self.kwargs
+        except (ValueError, TypeError):
+            return self.kwargs
 
-    def with_tensor(self, position: int, tensor: torch.Tensor) -> "Function":
-        count = itertools.count()
-        arguments = substitute([self.args, self.kwargs], lambda old: tensor if next(count) == position else old)
-        return Function(self.func, *arguments)
-
-    def other_than(self, position: int) -> int:
-        """The position of the largest other tensor, if there is one."""
-        return max(range(len(self.tensors)), key=lambda at: (at != position, self.tensors[at].numel()))
+    def largest_other_than(self, position: int) -> int:
+        """Returns the position of the largest other tensor, or `position` itself if there is no other."""
+        tensors = self.tensors
+        return max(range(len(tensors)), key=lambda other: (other != position, tensors[other].numel()))
 
     def run(self) -> Any:
         return self.func(*self.args, **self.kwargs)
 
-    def edited(self, edit: Edit) -> "Function":
-        x = self.tensors[edit.operand or 0]
+    def with_tensor(self, position: int, tensor: torch.Tensor) -> "PendingCall":
+        """Returns the call with another tensor at this position among its tensors."""
+        positions = itertools.count()
+        arguments = substitute([self.args, self.kwargs], lambda old: tensor if next(positions) == position else old)
+        return PendingCall(self.func, *arguments)
+
+    def with_edit(self, edit: Edit) -> "PendingCall":
+        """Returns the edited call. An edit of an operand or a state is computed now, and any other when it runs."""
+        position = edit.operand or 0
+        operand = self.tensors[position]
         if edit.action == "after":
-            return self._replace(func=lambda *args, **kwargs: _applied_to_first(edit.code, self.func(*args, **kwargs)))
+            return self._replace(func=lambda *args, **kwargs: _apply_to_first(edit.code, self.func(*args, **kwargs)))
         if edit.action == "state":
-            return Function(self.func, (x, _applied(edit.code, x)), {})
+            return PendingCall(self.func, (operand, _apply(edit.code, operand)), {})
         if edit.action == "call":
-            return Function(functools.partial(_applied, edit.code, parts=self.args[0]), (x,), {})
-        other = self.tensors[self.other_than(edit.operand or 0)]
-        return self.with_tensor(edit.operand or 0, _applied(edit.code, x, other=other))
+            return PendingCall(functools.partial(_apply, edit.code, parts=self.args[0]), (operand,), {})
+        other = self.tensors[self.largest_other_than(position)]
+        return self.with_tensor(position, _apply(edit.code, operand, other=other))
 
-    def with_edits(self, edits: Iterable[Edit]) -> "Function":
-        return functools.reduce(Function.edited, edits, self)
+    def with_edits(self, edits: Iterable[Edit]) -> "PendingCall":
+        return functools.reduce(PendingCall.with_edit, edits, self)
 
 
-def _evaluated(code: str, x: Any, **names: Any) -> Any:
-    """The code is ours, made from shapes and settings. Any other name in it stands for `x`."""
+def _evaluate(code: str, x: Any, **names: Any) -> Any:
+    """Evaluates an edit's code, in which any unknown name stands for `x`.
+
+    The code is ours, made from shapes and settings.
+    """
+    scope = defaultdict(lambda: x, {"torch": torch, "nn": nn, "F": F, "len": len} | names)
     try:
-        return eval(code, {}, defaultdict(lambda: x, {"torch": torch, "nn": nn, "F": F, "len": len} | names))
+        return eval(code, {}, scope)
     except Exception as error:
         raise EditFails from error
 
 
-def _applied(code: str, x: torch.Tensor, **names: Any) -> Any:
-    result = _evaluated(code, x, **names)
-    return result.to(x.device, x.dtype).eval()(x) if isinstance(result, nn.Module) else result
+def _apply(code: str, x: torch.Tensor, **names: Any) -> Any:
+    """Returns what an edit's code makes of a tensor. The code is an expression in it, or a layer to call on it."""
+    result = _evaluate(code, x, **names)
+    if isinstance(result, nn.Module):
+        return result.to(x.device, x.dtype).eval()(x)
+    return result
 
 
-def _applied_to_first(code: str, result: Any) -> Any:
-    return (_applied(code, result[0]), *result[1:]) if isinstance(result, tuple) else _applied(code, result)
+def _apply_to_first(code: str, result: Any) -> Any:
+    """Applies an edit's code to a module's result, or to the first of several."""
+    if isinstance(result, tuple):
+        return (_apply(code, result[0]), *result[1:])
+    return _apply(code, result)
 
 
 def torch_base(module: nn.Module) -> Any:
+    """Returns the nearest class of torch.nn that the module is an instance of."""
     return next(cls for cls in type(module).__mro__ if cls.__module__.startswith("torch.nn.modules."))
 
 
-def replacement(old: nn.Module, code: str) -> nn.Module:
-    """A subclass keeps its own methods and attributes, and gets the layer's new arguments."""
-    new = _evaluated(code, torch_base(old)).train(old.training)
-    for weight in list(old.parameters())[:1]:
-        new.to(weight.device, weight.dtype)
+def build_replacement(old: nn.Module, code: str) -> nn.Module:
+    """Builds the layer that an edit puts in place of `old`, in the same mode, dtype and device.
+
+    A subclass keeps its own methods and attributes, and gets the layer's new arguments.
+    """
+    layer = _evaluate(code, torch_base(old)).train(old.training)
+    weight = next(old.parameters(), None)
+    if weight is not None:
+        layer.to(weight.device, weight.dtype)
     if code.startswith("nn."):
-        return new
-    own = copy.copy(old)
-    vars(own).update(vars(new), **{it: vars(old)[it] | vars(new)[it] for it in ("_modules", "_parameters", "_buffers")})
-    return own
+        return layer
+    subclassed = copy.copy(old)
+    vars(subclassed).update(vars(layer))
+    for registry in ("_modules", "_parameters", "_buffers"):
+        vars(subclassed)[registry] = vars(old)[registry] | vars(layer)[registry]
+    return subclassed

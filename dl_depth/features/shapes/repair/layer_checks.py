@@ -1,4 +1,8 @@
-"""Explains what some layers of torch.nn check in Python, before any operator could fail."""
+"""Explains what some layers of torch.nn check in Python, before any operator could fail.
+
+Each check gets the layer and the arguments of its `forward` by name. It returns no faults if all is well, or if torch
+says better what is wrong.
+"""
 
 import inspect
 import math
@@ -13,92 +17,154 @@ from dl_depth.engine.graph.faults import Edit, Fault, Fix
 from dl_depth.engine.graph.module_paths import ancestors
 from dl_depth.engine.graph.shapes import Shape, show_shape
 from dl_depth.features.shapes.explaining import refits, widths
-from dl_depth.features.shapes.explaining.layouts import Reader, Refit
+from dl_depth.features.shapes.explaining.layouts import WidthMismatch, flatten_fix
+from dl_depth.features.shapes.explaining.refits import Refit
 from dl_depth.features.shapes.explaining.site import Site
 from dl_depth.features.shapes.repair.editing import torch_base
 
-ValueOf = Callable[[torch.Tensor], int]
+ValueOf = Callable[[torch.Tensor], int]  # gives a tensor's number in the trace
+_NORM_RANKS = {"1d": (2, 3), "2d": (4,), "3d": (5,)}
 
 
 def constructor_arguments(layer: nn.Module, cls: type, required: int, **changes: Any) -> dict[str, Any]:
-    """The first few, and each other one that the layer keeps by its name and that is not at its default."""
+    """Returns the arguments that would build the layer again as a `cls`, with some changes.
+
+    They are the first `required` ones, and each other one that the layer keeps by its name and is not at its default.
+    """
     arguments = {}
     for position, (name, parameter) in enumerate(inspect.signature(cls).parameters.items()):
-        item = changes.get(name, vars(layer).get(name, parameter.default))
-        if position < required or (item != parameter.default and isinstance(item, int | float | str)):
-            arguments[name] = item
+        argument = changes.get(name, vars(layer).get(name, parameter.default))
+        if position < required or (argument != parameter.default and isinstance(argument, int | float | str)):
+            arguments[name] = argument
+    return arguments
+
+
+def attention_arguments(layer: nn.MultiheadAttention, **changes: Any) -> dict[str, Any]:
+    """Returns the arguments that would build an attention layer again, with some changes."""
+    biases = {"bias": layer.in_proj_bias is not None, "add_bias_kv": layer.bias_k is not None}
+    arguments = constructor_arguments(layer, nn.MultiheadAttention, 2, **(biases | changes))
+    for name in ("kdim", "vdim"):
+        if arguments.get(name) == arguments["embed_dim"]:  # which is their default
+            del arguments[name]
     return arguments
 
 
 def _wrong_features(
-    site: Site, value: int, expected: int, refit: Callable[[Shape], Refit], unit: str = ""
+    site: Site, value: int, expected: int, refit: Callable[[Shape], Refit], where: str = ""
 ) -> list[Fault]:
-    reader = Reader(value, len(site.shape(value)) - 1, expected, lambda fed: [refit(fed)], f"features{unit}")
-    return widths.wrong_width(site, reader)
+    """Explains an operand whose last axis is not `expected`. `where` names the operand, as in " in its key"."""
+    last_axis = len(site.shape(value)) - 1
+    mismatch = WidthMismatch(value, last_axis, expected, lambda shape: [refit(shape)], f"features{where}")
+    return widths.wrong_width(site, mismatch)
 
 
-def _recurrent(site: Site, value_of: ValueOf, layer: Any, given: dict[str, Any]) -> list[Fault]:
-    """Layers and cells. A cell reads one step, and its state has no axis for layers."""
-    data, state, is_cell = given["input"], given.get("hx"), isinstance(layer, nn.RNNCellBase)
-    sequence, cls = data.data if isinstance(data, PackedSequence) else data, torch_base(layer)
-    if not isinstance(sequence, torch.Tensor) or sequence.dim() not in ((1, 2) if is_cell else (2, 3)):
+def _flip_batch_first(site: Site, refit: Refit, batch_first: bool) -> Fix:
+    batch_axis = 0 if batch_first else 1
+    return refit.fix(site, f"It takes its batch from axis {batch_axis}. Set batch_first={not batch_first}.")
+
+
+# Recurrent layers and cells. A cell reads one step, and its state has no axis for layers.
+
+
+def _check_recurrent(site: Site, value_of: ValueOf, layer: Any, given: dict[str, Any]) -> list[Fault]:
+    """Checks the width of the input, and then the shape of the state."""
+    is_packed = isinstance(given["input"], PackedSequence)
+    sequence = given["input"].data if is_packed else given["input"]
+    ranks = (1, 2) if isinstance(layer, nn.RNNCellBase) else (2, 3)
+    if not isinstance(sequence, torch.Tensor) or sequence.dim() not in ranks:
         return []
-
-    def refit(**changes: Any) -> Refit:
-        arguments = constructor_arguments(layer, cls if is_cell else nn.RNNBase, 2 if is_cell else 3, **changes)
-        arguments.pop("mode", None)
-        return Refit(
-            cls.__name__, arguments | ({"nonlinearity": "relu"} if vars(layer).get("nonlinearity") == "relu" else {})
+    if sequence.shape[-1] != layer.input_size:
+        value = value_of(sequence)
+        return _wrong_features(
+            site, value, layer.input_size, lambda shape: _refit_recurrent(layer, input_size=shape[-1])
         )
 
-    if sequence.shape[-1] != layer.input_size:
-        return _wrong_features(site, value_of(sequence), layer.input_size, lambda fed: refit(input_size=fed[-1]))
-    shape, is_pair = tuple(sequence.shape), isinstance(layer, nn.LSTM | nn.LSTMCell)
-    parts: list[Any] = list(state) if isinstance(state, tuple | list) else [state]
-    if sequence is not data or not parts or not all(isinstance(part, torch.Tensor) for part in parts):
+    state = given.get("hx")
+    states: list[Any] = list(state) if isinstance(state, tuple | list) else [state]
+    if is_packed or not states or not all(isinstance(part, torch.Tensor) for part in states):
         return []
+    return _check_state(site, value_of, layer, tuple(sequence.shape), states)
 
-    def needed(batch_first: bool) -> list[Shape]:
-        if is_cell:
-            return [(*shape[:-1], layer.hidden_size)] * (2 if is_pair else 1)
-        batch = (shape[0 if batch_first else 1],) if len(shape) == 3 else ()
-        sizes = (layer.proj_size or layer.hidden_size, layer.hidden_size) if is_pair else (layer.hidden_size,)
-        return [(layer.num_layers * (1 + layer.bidirectional), *batch, size) for size in sizes]
 
+def _check_state(site: Site, value_of: ValueOf, layer: Any, shape: Shape, states: list[torch.Tensor]) -> list[Fault]:
+    """Checks the state of a recurrent layer whose input has this shape. An LSTM's state is a pair of tensors."""
     batch_first = getattr(layer, "batch_first", False)
-    got, wanted = [tuple(part.shape) for part in parts], needed(batch_first)
+    got = [tuple(state.shape) for state in states]
+    wanted = _state_shapes(layer, shape, batch_first)
     if got == wanted:
         return []
-    first, needs = next((pair for pair in zip(got, wanted, strict=False) if pair[0] != pair[1]), (got[0], wanted[0]))
-    message = f"Its state is {show_shape(first)}, but for an input of {show_shape(shape)} it needs {show_shape(needs)}."
-    if len(got) != len(wanted):
-        message = f"Its state must be {'a pair of tensors' if is_pair else 'one tensor'} of {show_shape(needs)}."
-    sizes = [list(map(str, each)) for each in wanted]
-    for words in sizes if len(shape) == (2 if is_cell else 3) else ():
-        words[-2] = f"x.size({0 if batch_first or is_cell else 1})"
-    code = ", ".join(f"x.new_zeros({', '.join(words)})" for words in sizes)
-    axes = "batch, hidden size" if is_cell else "layers x directions, batch, hidden size"
-    advice = f"A state is ({axes}), whatever the input's layout. Leave it out to start from zeros."
-    fix = Fix(advice, edits=(Edit("state", site.module, f"({code})" if is_pair else code),))
-    if site.values[value_of(parts[0])].carries:  # zeros would cut it off
+    differing = (pair for pair in zip(got, wanted, strict=False) if pair[0] != pair[1])
+    wrong, needed = next(differing, (got[0], wanted[0]))
+    if len(got) == len(wanted):
+        message = (
+            f"Its state is {show_shape(wrong)}, but for an input of {show_shape(shape)} it needs {show_shape(needed)}."
+        )
+    else:
+        tensors = "a pair of tensors" if len(wanted) == 2 else "one tensor"
+        message = f"Its state must be {tensors} of {show_shape(needed)}."
+
+    value = value_of(states[0])
+    axes = "batch, hidden size" if isinstance(layer, nn.RNNCellBase) else "layers x directions, batch, hidden size"
+    if got == _state_shapes(layer, shape, not batch_first):
+        fix = _flip_batch_first(site, _refit_recurrent(layer, batch_first=not batch_first), batch_first)
+    elif site.values[value].carries:  # zeros would cut off what computed the state
         fix = Fix(f"Bring the state to ({axes}). An encoder's two directions can be added, or joined and projected.")
-    if got == needed(not batch_first):
-        fix = _other_layout(site, refit(batch_first=not batch_first), batch_first)
-    return [site.fault([value_of(parts[0])], [first, needs], message, fix)]
+    else:
+        advice = f"A state is ({axes}), whatever the input's layout. Leave it out to start from zeros."
+        fix = Fix(advice, edits=(Edit("state", site.module, _zero_state_code(layer, shape, batch_first)),))
+    return [site.fault([value], [wrong, needed], message, fix)]
 
 
-def _other_layout(site: Site, refit: Refit, batch_first: bool) -> Fix:
-    return refit.fix(site, f"It takes its batch from axis {int(not batch_first)}. Set batch_first={not batch_first}.")
+def _state_shapes(layer: Any, shape: Shape, batch_first: bool) -> list[Shape]:
+    """Returns the shape of each tensor of the state that goes with an input of this shape."""
+    state_widths = [layer.hidden_size]
+    if isinstance(layer, nn.LSTM):
+        state_widths = [layer.proj_size or layer.hidden_size, layer.hidden_size]
+    elif isinstance(layer, nn.LSTMCell):
+        state_widths = [layer.hidden_size, layer.hidden_size]
+
+    if isinstance(layer, nn.RNNCellBase):
+        return [(*shape[:-1], width) for width in state_widths]
+    depth = layer.num_layers * (2 if layer.bidirectional else 1)
+    if len(shape) < 3:  # unbatched
+        return [(depth, width) for width in state_widths]
+    batch = shape[0 if batch_first else 1]
+    return [(depth, batch, width) for width in state_widths]
 
 
-def attention_arguments(layer: nn.MultiheadAttention, **changes: Any) -> dict[str, Any]:
-    changes = {"bias": layer.in_proj_bias is not None, "add_bias_kv": layer.bias_k is not None} | changes
-    arguments = constructor_arguments(layer, nn.MultiheadAttention, 2, **changes)
-    width = arguments["embed_dim"]
-    return {name: item for name, item in arguments.items() if name not in ("kdim", "vdim") or item != width}
+def _zero_state_code(layer: Any, shape: Shape, batch_first: bool) -> str:
+    """Returns an expression for a state of zeros, which takes its batch size from the input `x`."""
+    is_cell = isinstance(layer, nn.RNNCellBase)
+    is_batched = len(shape) == (2 if is_cell else 3)
+    batch_axis = 0 if batch_first or is_cell else 1
+    tensors = []
+    for state_shape in _state_shapes(layer, shape, batch_first):
+        sizes = [str(size) for size in state_shape]
+        if is_batched:
+            sizes[-2] = f"x.size({batch_axis})"
+        tensors.append(f"x.new_zeros({', '.join(sizes)})")
+    if len(tensors) == 1:
+        return tensors[0]
+    return f"({', '.join(tensors)})"
 
 
-def _attention(site: Site, value_of: ValueOf, layer: Any, given: dict[str, Any]) -> list[Fault]:
+def _refit_recurrent(layer: Any, **changes: Any) -> Refit:
+    cls = torch_base(layer)
+    if isinstance(layer, nn.RNNCellBase):
+        arguments = constructor_arguments(layer, cls, 2, **changes)
+    else:  # the layers' own constructors take only *args and **kwargs
+        arguments = constructor_arguments(layer, nn.RNNBase, 3, **changes)
+        del arguments["mode"]
+    if vars(layer).get("nonlinearity") == "relu":
+        arguments["nonlinearity"] = "relu"
+    return Refit(cls.__name__, arguments)
+
+
+# Attention
+
+
+def _check_attention(site: Site, value_of: ValueOf, layer: Any, given: dict[str, Any]) -> list[Fault]:
+    """Checks the widths of the query, the key and the value, and then on which axis they have their batch."""
     expected = {"query": layer.embed_dim, "key": layer.kdim, "value": layer.vdim}
     tensors = [given[name] for name in expected]
     if any(tensor.is_nested or tensor.dim() not in (2, 3) or tensor.dim() != tensors[0].dim() for tensor in tensors):
@@ -112,25 +178,34 @@ def _attention(site: Site, value_of: ValueOf, layer: Any, given: dict[str, Any])
 
     for name, width in expected.items():
         if given[name].shape[-1] != width:
-            unit = "" if name == "query" else f" in its {name}"
-            return _wrong_features(site, value_of(given[name]), width, lambda _: refit(), unit)
-    # The keys and the padding mask both say what the batch is.
-    axis, mask = 0 if layer.batch_first else 1, given.get("key_padding_mask")
-    batch = key[axis] if mask is None or len(query) < 3 or key[axis] != query[axis] else len(mask)
-    other = key[1 - axis] if mask is None else len(mask)
-    if len(query) < 3 or query[axis] == batch or not query[1 - axis] == other == key[1 - axis]:
+            where = "" if name == "query" else f" in its {name}"
+            return _wrong_features(site, value_of(given[name]), width, lambda _: refit(), where)
+    if len(query) < 3:  # unbatched
         return []
-    message = f"It reads a batch of {query[axis]} from its query ({show_shape(query)}), but the rest are for {other}."
-    fix = _other_layout(site, refit(batch_first=not layer.batch_first), layer.batch_first)
-    return [site.fault([*map(value_of, tensors[:2])], [query, key], message, fix)]
+
+    mask = given.get("key_padding_mask")
+
+    def is_batch_axis(axis: int) -> bool:
+        """Whether the keys and the padding mask agree with the query on the size of this axis."""
+        return query[axis] == key[axis] and (mask is None or len(mask) == query[axis])
+
+    axis = 0 if layer.batch_first else 1
+    if is_batch_axis(axis) or not is_batch_axis(1 - axis):
+        return []
+    message = (
+        f"It reads a batch of {query[axis]} from its query ({show_shape(query)}), but the rest are for {key[1 - axis]}."
+    )
+    fix = _flip_batch_first(site, refit(batch_first=not layer.batch_first), layer.batch_first)
+    return [site.fault([value_of(given["query"]), value_of(given["key"])], [query, key], message, fix)]
 
 
-def _transformer(site: Site, value_of: ValueOf, layer: Any, given: dict[str, Any]) -> list[Fault]:
-    """Every part of such a layer has its width, so that is one mistake."""
-    data, width = next(iter(given.values())), layer.self_attn.embed_dim
-    if data.is_nested or data.dim() < 2 or data.shape[-1] == width or width != layer.linear1.in_features:
+def _check_transformer(site: Site, value_of: ValueOf, layer: Any, given: dict[str, Any]) -> list[Fault]:
+    """Checks the width of a transformer layer's input. Every part of the layer has it, so that is one mistake."""
+    tokens = next(iter(given.values()))
+    width = layer.self_attn.embed_dim
+    if tokens.is_nested or tokens.dim() < 2 or tokens.shape[-1] == width or width != layer.linear1.in_features:
         return []
-    shape = tuple(data.shape)
+    shape = tuple(tokens.shape)
     arguments = {
         "d_model": shape[-1],
         "nhead": refits.nearest_divisors(shape[-1], layer.self_attn.num_heads)[0],
@@ -138,45 +213,55 @@ def _transformer(site: Site, value_of: ValueOf, layer: Any, given: dict[str, Any
         "dropout": layer.dropout.p,
         "batch_first": layer.self_attn.batch_first,
     }
-    arguments |= {"norm_first": True} if layer.norm_first else {}
-    arguments |= {"activation": "gelu"} if layer.activation is nn.functional.gelu else {}
-    faults = _wrong_features(site, value_of(data), width, lambda _: Refit(torch_base(layer).__name__, arguments))
+    if layer.norm_first:
+        arguments["norm_first"] = True
+    if layer.activation is nn.functional.gelu:
+        arguments["activation"] = "gelu"
+    faults = _wrong_features(site, value_of(tokens), width, lambda _: Refit(torch_base(layer).__name__, arguments))
+
+    # Or else the whole stack of layers is right, and lacks a projection before it.
+    stack = next((path for path in ancestors(site.module)[1:] if site.is_layer(path)), site.module)
     projection = refits.linear(shape, width, bias=True).fix(site, f"Project its input to {width} features first.")
-    stack = next((path for path in ancestors(site.module)[1:] if path in site.layers), site.module)
     edit = Edit("before", stack, f"nn.Linear({shape[-1]}, {width})")
     return [*faults, faults[0]._replace(fix=projection._replace(edits=(edit,)))]
 
 
-_RANKS = {"1d": (2, 3), "2d": (4,), "3d": (5,)}
+# Norms
 
 
-def _norm(site: Site, value_of: ValueOf, layer: Any, given: dict[str, Any]) -> list[Fault]:
-    name, value = torch_base(layer).__name__, value_of(given["input"])
-    family, shape, ranks = name[:-2], site.shape(value), _RANKS[name[-2:]]
-    if (family == "InstanceNorm" and len(shape) == ranks[-1] - 1) or not 2 <= len(shape) <= 5:  # it may be unbatched
+def _check_norm(site: Site, value_of: ValueOf, layer: Any, given: dict[str, Any]) -> list[Fault]:
+    """Checks the number of axes that a batch or instance norm gets, and then the number of channels."""
+    class_name = torch_base(layer).__name__
+    family = class_name[:-2]
+    ranks = _NORM_RANKS[class_name[-2:]]
+    value = value_of(given["input"])
+    shape = site.shape(value)
+    may_be_unbatched = family == "InstanceNorm" and len(shape) == ranks[-1] - 1
+    if may_be_unbatched or not 2 <= len(shape) <= 5:
         return []
 
     def refit(fed: Shape) -> Refit:
-        cls, has_bias = getattr(nn, f"{family}{max(len(fed) - 2, 1)}d"), layer.bias is not None or not layer.affine
+        cls = getattr(nn, f"{family}{max(len(fed) - 2, 1)}d")
+        has_bias = layer.bias is not None or not layer.affine
         arguments = constructor_arguments(layer, cls, 1, num_features=fed[1], bias=has_bias)
         return Refit(cls.__name__, arguments, fed[1] * len(list(layer.parameters())))
 
     if len(shape) in ranks:
-        has_channels = layer.affine or layer.track_running_stats
-        return widths.same_shape(site, value, 1, layer.num_features, refit) if has_channels else []
-    message = f"The layer takes {' or '.join(map(str, ranks))} axes, but gets {len(shape)} ({show_shape(shape)})."
-    fixes = [refit(shape).fix(site, "Use the norm for that many axes.")]
+        if not layer.affine and not layer.track_running_stats:  # then it holds nothing for each channel
+            return []
+        return widths.wrong_norm_width(site, value, 1, layer.num_features, refit)
+    fixes = []
     if 2 in ranks and math.prod(shape[1:]) == layer.num_features:
-        fixes.insert(
-            0, Fix("Flatten its input first.", "Flatten", edits=(Edit("before", site.module, "nn.Flatten()"),))
-        )
+        fixes.append(flatten_fix(site))
+    fixes.append(refit(shape).fix(site, "Use the norm for that many axes."))
+    message = f"The layer takes {' or '.join(map(str, ranks))} axes, but gets {len(shape)} ({show_shape(shape)})."
     return [site.fault([value], [shape], message, fix) for fix in fixes]
 
 
-CHECKS: dict[type, Callable[[Site, ValueOf, Any, dict[str, Any]], list[Fault]]] = {
-    **dict.fromkeys((nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell), _recurrent),
-    nn.MultiheadAttention: _attention,
-    **dict.fromkeys((nn.TransformerEncoderLayer, nn.TransformerDecoderLayer), _transformer),
-    **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), _norm),
-    **dict.fromkeys((nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d), _norm),
+LAYER_CHECKS: dict[type, Callable[[Site, ValueOf, Any, dict[str, Any]], list[Fault]]] = {
+    **dict.fromkeys((nn.LSTM, nn.GRU, nn.RNN, nn.LSTMCell, nn.GRUCell, nn.RNNCell), _check_recurrent),
+    nn.MultiheadAttention: _check_attention,
+    **dict.fromkeys((nn.TransformerEncoderLayer, nn.TransformerDecoderLayer), _check_transformer),
+    **dict.fromkeys((nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d), _check_norm),
+    **dict.fromkeys((nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d), _check_norm),
 }

@@ -1,182 +1,254 @@
-"""Readings of any call that fails, found by asking torch which small changes to an operand it accepts."""
+"""The trial search: explains any call that fails, by asking torch which small changes to an operand it accepts."""
 
 import itertools
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from enum import IntEnum, auto
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from dl_depth.engine.capture.failures import sentence
-from dl_depth.engine.capture.skipping.runners import RealRunner
 from dl_depth.engine.graph.faults import Edit, Fault, Fix
 from dl_depth.engine.graph.shapes import Shape, show_shape
-from dl_depth.engine.graph.trace import Kind, Value
-from dl_depth.engine.operators import torch_private
+from dl_depth.engine.graph.trace import Value
 from dl_depth.engine.operators.invocation import substitute
-from dl_depth.features.shapes.explaining.fixes import channels_moved
+from dl_depth.features.shapes.explaining.fixes import channel_permutation
 from dl_depth.features.shapes.explaining.site import Site
-from dl_depth.features.shapes.explaining.widths import widened
-from dl_depth.features.shapes.repair.editing import EditFails, Function
+from dl_depth.features.shapes.repair.editing import EditFails, PendingCall
 
 _MOST_OPERANDS = 12
+_MOST_REPEATS = 256
 
 
-_Change = tuple[list[int], str, str]  # positions among the tensors, an expression in each as `x`, and the advice
+class _Variation(NamedTuple):
+    """One change to some of a call's tensors."""
+
+    positions: list[int]  # among the call's tensors
+    code: str  # an expression in the tensor, as `x`
+    advice: str  # with {} for the tensor
 
 
-def accepted(
-    site: Site, function: Function, values: list[int], error: BaseException, is_by_element: bool
+class _Plainness(IntEnum):
+    """The kinds of rearrangement, in the order in which they are offered."""
+
+    TIDY = auto()
+    TRANSPOSE = auto()
+    CUT_OR_FLATTEN = auto()
+    ADD_AXES = auto()
+    MOVE_CHANNELS = auto()
+    SWAP_BATCH = auto()
+    MERGE_BATCH = auto()
+    REPEAT = auto()
+    RESIZE = auto()
+
+
+def explain_by_trial(
+    site: Site, call: PendingCall, values: list[int], error: BaseException, is_elementwise: bool
 ) -> list[Fault]:
-    """One change if that will do, or else a rearrangement and a cast. They are tried on zeros, which are cheap."""
-    if len(values) > _MOST_OPERANDS or any(it.is_nested or it.layout is not torch.strided for it in function.tensors):
+    """Returns an explanation for each single change that torch accepts, or else each rearrangement with a cast.
+
+    The changes are tried on zeros, which are cheap. `values` holds the number of each tensor in the call.
+    """
+    if len(values) > _MOST_OPERANDS:
         return []
-    zeros = Function(function.func, *substitute([function.args, function.kwargs], _zeros))
-    if _runs(zeros, ()):  # then it is the values that are wrong
+    if any(tensor.is_nested or tensor.layout is not torch.strided for tensor in call.tensors):
         return []
-    named = {id(item): name for name, item in function.by_name.items() if name not in ("self", "input")}
-    names = [named.get(id(tensor)) for tensor in function.tensors]
+    on_zeros = PendingCall(call.func, *substitute([call.args, call.kwargs], _zeros_like))
+    if _runs(on_zeros, ()):  # then it is the values that are wrong
+        return []
 
-    def faults(positions: list[int], code: str, advice: str) -> list[Fault]:
-        edits = (
-            site.operand_edit(values[at], re.sub(r"\bx\b", names[at] or "x", code))._replace(operand=at)
-            for at in positions
-        )
-        value, name = values[positions[0]], names[positions[0]] or "operand"
-        what = f"the {name} of {function.name.strip('_')} ({show_shape(site.shape(value))})"
-        fix = Fix(advice.format(what), edits=tuple(edits))
-        fault = site.fault([value], [site.shape(value)], sentence(error), fix, is_guess=True)
-        return _never_cast(site, fault, code) if code.startswith("x.to(") else [fault]
+    def is_accepted(fault: Fault) -> bool:
+        return _runs(on_zeros, fault.fix.edits, is_elementwise)
 
-    casts, forms = (
-        [faults(*it) for it in changes] for changes in (_casts(site, values), _rearrangements(site, function, values))
-    )
-    found = [it for own in (*casts, *forms) if _runs(zeros, own[-1].fix.edits, is_by_element) for it in own]
-    pairs = (form._replace(fix=form.fix.then(cast[-1].fix)) for (form,) in forms for cast in casts)
-    return found or [it for it in pairs if _runs(zeros, it.fix.edits, is_by_element)]
+    names = _tensor_names(call)
+
+    def explain(variation: _Variation) -> Fault:
+        edits = []
+        for position in variation.positions:
+            code = re.sub(r"\bx\b", names[position] or "x", variation.code)
+            edits.append(site.operand_edit(values[position], code)._replace(operand=position))
+        first = variation.positions[0]
+        shape = site.shape(values[first])
+        described = f"the {names[first] or 'operand'} of {call.name.strip('_')} ({show_shape(shape)})"
+        fix = Fix(variation.advice.format(described), edits=tuple(edits))
+        return site.fault([values[first]], [shape], sentence(error), fix, is_guess=True)
+
+    found = []
+    casts = []
+    for dtype, variation in _casts(site, values):
+        cast = explain(variation)
+        casts.append(cast)
+        if is_accepted(cast):
+            found += _trace_odd_dtype(site, cast, dtype)
+    rearrangements = [explain(variation) for variation in _rearrangements(site, call, values)]
+    found += filter(is_accepted, rearrangements)
+    if found:
+        return found
+    pairs = (fault._replace(fix=fault.fix.then(cast.fix)) for fault in rearrangements for cast in casts)
+    return list(filter(is_accepted, pairs))
 
 
-def _zeros(like: torch.Tensor) -> torch.Tensor:
-    count, device = like.untyped_storage().nbytes() // like.itemsize, "cpu" if like.is_meta else like.device
-    return torch.zeros(count, dtype=like.dtype, device=device).as_strided(like.shape, like.stride())
+def _tensor_names(call: PendingCall) -> list[str | None]:
+    """Returns the name of each tensor's parameter, such as "target", where that says more than `x` would."""
+    by_id = {id(argument): name for name, argument in call.arguments_by_name.items() if name not in ("self", "input")}
+    return [by_id.get(id(tensor)) for tensor in call.tensors]
 
 
-def _runs(function: Function, edits: tuple[Edit, ...], is_by_element: bool = False) -> bool:
+def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns real zeros with the tensor's shape, dtype and strides."""
+    count = tensor.untyped_storage().nbytes() // tensor.itemsize
+    device = "cpu" if tensor.is_meta else tensor.device
+    return torch.zeros(count, dtype=tensor.dtype, device=device).as_strided(tensor.shape, tensor.stride())
+
+
+def _runs(call: PendingCall, edits: tuple[Edit, ...], is_elementwise: bool = False) -> bool:
+    """Whether torch accepts the edited call, without a warning and without an outer broadcast."""
     with warnings.catch_warnings(), suppress(Exception, EditFails):
         warnings.simplefilter("error", UserWarning)  # as a loss warns that it broadcasts
-        result = function.with_edits(edits).run()
-        # Almost any two tensors broadcast, once each is spread over the other's axes.
-        sizes = [tensor.numel() for tensor in function.tensors]
-        return not (is_by_element and isinstance(result, torch.Tensor) and result.numel() > max(sizes))
+        result = call.with_edits(edits).run()
+        if is_elementwise and isinstance(result, torch.Tensor):
+            # Almost any two tensors broadcast, once each is spread over the other's axes.
+            return result.numel() <= max(tensor.numel() for tensor in call.tensors)
+        return True
     return False
 
 
-def _casts(site: Site, values: list[int]) -> Iterator[_Change]:
-    """What has the dtype of most weights stays a float, unless no layer has touched it."""
-    usual = Counter(value.dtype for value in site.values if value.parameter is not None).most_common(1)
-    dtypes = [site.values[value].dtype for value in values]
+def _casts(site: Site, values: list[int]) -> Iterator[tuple[str, _Variation]]:
+    """Yields each cast of the operands of one dtype, with its new dtype.
+
+    What has the dtype of most weights stays a float, unless no layer has touched it.
+    """
+    weight_dtypes = Counter(value.dtype for value in site.values if value.parameter is not None)
+    usual = weight_dtypes.most_common(1)[0][0] if weight_dtypes else None
+    operands = [site.values[value] for value in values]
+    dtypes = [operand.dtype for operand in operands]
     for old, new in itertools.product(dict.fromkeys(dtypes), dict.fromkeys([*dtypes, "int64", "bool", "float32"])):
-        positions = [at for at, dtype in enumerate(dtypes) if dtype == old]
-        is_usual, is_float = [old] == [dtype for dtype, _ in usual], "float" in new
-        fixed = [at for at in positions if site.values[values[at]].learned and (is_usual or not is_float)]
-        if "float" in old and not is_float and any(site.values[values[at]].producer is None for at in positions):
-            continue  # that input lacks its dtype in -i, and its made-up values are no indices
-        if old != new and not (is_usual and is_float) and len(fixed) < len(positions):
-            yield [at for at in positions if at not in fixed], f"x.to(torch.{new})", f"Cast {{}} to {new}."
+        to_float = "float" in new
+        if old == new or (old == usual and to_float):
+            continue
+        positions = [position for position, dtype in enumerate(dtypes) if dtype == old]
+        if not to_float:
+            if "float" in old and any(operands[position].producer is None for position in positions):
+                continue  # that input lacks its dtype in -i, and its made-up values are no indices
+            positions = [position for position in positions if not operands[position].learned]
+        if positions:
+            yield new, _Variation(positions, f"x.to(torch.{new})", f"Cast {{}} to {new}.")
 
 
-def _rearrangements(site: Site, function: Function, values: list[int]) -> Iterator[_Change]:
-    """The plainest first, and of each kind first on the operand that has crossed the fewest layers."""
-    is_stock = site.layers.get(site.module) == ""
-    free = [at for at, value in enumerate(values) if not (is_stock and site.values[value].is_weight)]
-    counts = sorted({item for item in function.args if type(item) is int and 1 < item <= 256})
-    found = [
-        (order, site.values[values[at]].products_before, -at, code, advice)
-        for at in free
-        for order, code, advice in _forms(site.values[values[at]], site.shape(values[function.other_than(at)]), counts)
-        if order in (0, 3) or len(free) > 1  # axes are moved only to meet another operand's
-    ]
-    yield from (([-at], code, advice) for _, _, at, code, advice in sorted(found, key=lambda it: it[:3]))
+def _rearrangements(site: Site, call: PendingCall, values: list[int]) -> list[_Variation]:
+    """Returns the rearrangements of each operand that the user can edit, the plainest first.
+
+    Of each kind, the first is on the operand that has crossed the fewest layers, and among equals on the last one.
+    """
+    editable = list(range(len(values)))
+    if site.is_stock_layer(site.module):
+        editable = [position for position in editable if not site.values[values[position]].is_weight]
+    # A whole number among the arguments may be the number of heads, over which a mask is to be repeated.
+    repeats = sorted({argument for argument in call.args if type(argument) is int and 1 < argument <= _MOST_REPEATS})
+    ranked = []
+    for position in editable:
+        value = site.values[values[position]]
+        other_shape = site.shape(values[call.largest_other_than(position)])
+        for plainness, code, advice in _forms(value, other_shape, repeats):
+            # Axes are moved only to meet another operand's.
+            if len(editable) > 1 or plainness in (_Plainness.TIDY, _Plainness.ADD_AXES):
+                ranked.append(((plainness, value.products_before, -position), _Variation([position], code, advice)))
+    ranked.sort(key=lambda entry: entry[0])
+    return [variation for _, variation in ranked]
 
 
-def _forms(value: Value, other: Shape, counts: list[int]) -> Iterator[tuple[int, str, str]]:
-    shape, rank, missing = value.shape, len(value.shape), len(other) - len(value.shape)
+def _forms(value: Value, other: Shape, repeats: list[int]) -> Iterator[tuple[_Plainness, str, str]]:
+    """Yields the kind, the code and the advice of each other form of an operand, beside one of shape `other`."""
+    shape = value.shape
+    rank = len(shape)
     if value.strides:
-        yield 0, "x.contiguous()", "Make {} contiguous, or use reshape, which copies where it has to."
-    for axis in (axis for axis, size in enumerate(shape) if size == 1 and axis):
-        yield 0, f"x.squeeze({axis})", "Squeeze the stray axis out of {}."
-    cut = [f":other.size({axis})" if shape[axis] > other[axis] else ":" for axis in range(-min(rank, len(other)), 0)]
-    if not value.varies and set(cut) - {":"}:
-        yield 2, f"x[..., {', '.join(itertools.dropwhile(':'.__eq__, cut))}]", "Cut {} to the other's size."
+        yield _Plainness.TIDY, "x.contiguous()", "Make {} contiguous, or use reshape, which copies where it has to."
+    for axis in range(1, rank):
+        if shape[axis] == 1:
+            yield _Plainness.TIDY, f"x.squeeze({axis})", "Squeeze the stray axis out of {}."
+    if not value.varies and (slices := _slices_to_fit(shape, other)):
+        yield _Plainness.CUT_OR_FLATTEN, f"x[..., {slices}]", "Cut {} to the other's size."
+    if rank > 0:
+        missing = len(other) - rank
+        for count in sorted({max(missing, 1), max(missing - 1, 1), 1}, reverse=True):
+            new_axes = ", ".join(["None"] * count)
+            yield _Plainness.ADD_AXES, f"x[:, {new_axes}]", "Add the missing axes to {}."
+            yield _Plainness.ADD_AXES, f"x[..., {new_axes}]", "Add the missing axes to {}."
     if rank > 1:
-        yield 1, "x.T" if rank == 2 else "x.mT", "Transpose {}."
+        yield _Plainness.TRANSPOSE, "x.T" if rank == 2 else "x.mT", "Transpose {}."
+        yield _Plainness.MERGE_BATCH, "x.flatten(0, 1)", "Merge the first two axes of {}."
+        for count in repeats:
+            yield _Plainness.REPEAT, f"x.repeat_interleave({count}, 0)", f"Repeat each sample of {{}} {count} times."
     if rank > 2:
-        yield 2, "x.flatten(1)", "Flatten {}."
-    for count in sorted({max(missing, 1), max(missing - 1, 1), 1}, reverse=True) if rank else ():
-        for start in (":", "..."):
-            yield 3, f"x[{start}, {', '.join(['None'] * count)}]", "Add the missing axes to {}."
-    if rank > 2:
-        yield 4, f"x.permute{channels_moved(rank, to_last=False)}", "In {}, move the last axis to axis 1."
-        yield 4, f"x.permute{channels_moved(rank, to_last=True)}", "In {}, move axis 1 to the end."
-        yield 5, "x.transpose(0, 1)", "Swap the first two axes of {}."
-    if rank > 1:
-        yield 6, "x.flatten(0, 1)", "Merge the first two axes of {}."
-        yield from ((7, f"x.repeat_interleave({it}, 0)", f"Repeat each sample of {{}} {it} times.") for it in counts)
+        to_front = channel_permutation(rank, to_last=False)
+        to_end = channel_permutation(rank, to_last=True)
+        yield _Plainness.CUT_OR_FLATTEN, "x.flatten(1)", "Flatten {}."
+        yield _Plainness.MOVE_CHANNELS, f"x.permute{to_front}", "In {}, move the last axis to axis 1."
+        yield _Plainness.MOVE_CHANNELS, f"x.permute{to_end}", "In {}, move axis 1 to the end."
+        yield _Plainness.SWAP_BATCH, "x.transpose(0, 1)", "Swap the first two axes of {}."
     if rank == 4 and value.learned and value.varies:
-        yield 8, "F.interpolate(x, size=other.shape[-2:])", "Resize {}."
+        yield _Plainness.RESIZE, "F.interpolate(x, size=other.shape[-2:])", "Resize {}."
 
 
-def _never_cast(site: Site, fault: Fault, cast: str) -> list[Fault]:
-    """Follows the odd dtype back to the tensor that brought it, and casts that where it is first used."""
-    (value,), user = fault.operands, None
-    dtype, producer = site.values[value].dtype, site.values[value].producer
-    while producer is not None:
-        odd = [operand for operand in site.nodes[producer].inputs if site.values[operand].dtype == dtype]
-        if not odd:
-            break
-        value, user = odd[0], producer
-        producer = site.values[value].producer
-    line = None if producer is None else site.nodes[producer].source
-    name = site.names.get(
-        value, f"The tensor made at {line}" if line else "The input" if site.is_input(value) else "It"
+def _slices_to_fit(shape: Shape, other: Shape) -> str:
+    """Returns the code of the slices that cut a shape's last axes to the other's sizes, or "" if none is larger.
+
+    >>> _slices_to_fit((9, 4), (2, 5, 4))
+    ':other.size(-2), :'
+    """
+    slices = []
+    for axis in range(-min(len(shape), len(other)), 0):
+        if shape[axis] > other[axis]:
+            slices.append(f":other.size({axis})")
+        elif slices:
+            slices.append(":")
+    return ", ".join(slices)
+
+
+def _trace_odd_dtype(site: Site, cast: Fault, new_dtype: str) -> list[Fault]:
+    """Names the tensor that brought an odd dtype, and offers to cast it where it is first used.
+
+    `cast` is the explanation that casts the operand at the failure. It comes last, with the new message.
+    """
+    value, first_use = _origin_of_dtype(site, cast.operands[0])
+    origin = site.values[value]
+    message = (
+        f"{_describe(site, value)} ({show_shape(origin.shape)}) is {origin.dtype}, and is never cast. {cast.message}"
     )
-    message = f"{name} ({show_shape(site.shape(value))}) is {dtype}, and is never cast. {fault.message}"
-    found = [fault._replace(message=message)]
-    if user is not None and not (producer is not None and site.values[value].varies):
-        cause, advice = site.at(user), f"Cast it to {cast[11:-1]} where it is used."
-        advice += " A registered buffer is cast with the model." if value in site.names else ""
-        fix = Fix(advice, edits=(cause.operand_edit(value, cast),))
-        found.insert(0, cause.fault([value], [site.shape(value)], message, fix))
-    return found
+    at_failure = cast._replace(message=message)
+    is_computed = origin.producer is not None and origin.varies
+    if first_use is None or is_computed:
+        return [at_failure]
+    cause = site.at(first_use)
+    advice = f"Cast it to {new_dtype} where it is used."
+    if value in site.names:
+        advice += " A registered buffer is cast with the model."
+    fix = Fix(advice, edits=(cause.operand_edit(value, f"x.to(torch.{new_dtype})"),))
+    return [cause.fault([value], [origin.shape], message, fix), at_failure]
 
 
-def labels_past_classes(
-    where: Callable[[], Site], runner: RealRunner, function: Function, values: list[int]
-) -> list[Fault]:
-    """On a GPU that ends the process, and a skipped loss would not notice."""
-    if function.func not in (F.cross_entropy, F.nll_loss):
-        return []
-    scores, target = function.tensors[:2]
-    with torch_private.outside_the_pass():
-        fits = scores.dim() > 1 and target.shape == (len(scores), *scores.shape[2:]) and not target.is_floating_point()
-        if not fits or not runner.try_to_compute([target]):
-            return []
-        labels = target[target != function.kwargs["ignore_index"]]
-        largest, classes = int(labels.max()) if len(labels) else 0, scores.shape[1]
-    if largest < classes:
-        return []
-    site = where()
-    origins = site.values[values[1]].lineage.origins
-    # Tokens that are also the labels may be any row of their table.
-    lookups = (it for it in site.nodes if it.kind is Kind.GATHER and it.op == "embedding")
-    tables = (site.shape(it.inputs[0])[0] for it in lookups if site.values[it.selectors[0]].lineage.origins & origins)
-    needed = min((rows for rows in tables if rows > largest), default=largest + 1)
-    message = f"A label is {largest}, but the scores ({show_shape(scores.shape)}) have {classes} classes, from 0."
-    faults = [site.fault(values[:2], [*map(site.shape, values[:2])], message, Fix(f"Give it {needed} classes."))]
-    if head := widened(site, values[0], 1, needed):
-        advice = f"Make {head[0].name} give {needed} classes. If labels start at 1, or this one is padding, mend them."
-        faults.insert(0, faults[0]._replace(fix=head[1]._replace(advice=advice)))
-    return faults
+def _origin_of_dtype(site: Site, value: int) -> tuple[int, int | None]:
+    """Returns the earliest value from which this one has its dtype, and the node that took it in on the way here."""
+    dtype = site.values[value].dtype
+    first_use = None
+    while (producer := site.values[value].producer) is not None:
+        same_dtype = [operand for operand in site.nodes[producer].inputs if site.values[operand].dtype == dtype]
+        if not same_dtype:
+            break
+        value = same_dtype[0]
+        first_use = producer
+    return value, first_use
+
+
+def _describe(site: Site, value: int) -> str:
+    """Returns words for a tensor, to start a sentence with."""
+    if value in site.names:
+        return site.names[value]
+    producer = site.values[value].producer
+    if producer is not None and (line := site.nodes[producer].source):
+        return f"The tensor made at {line}"
+    return "The input" if site.is_input(value) else "It"
