@@ -1,4 +1,4 @@
-"""The result of the 1x1 reduction calculator."""
+"""The 1x1 reduction calculator, which sets one convolution beside the stacks that could replace it."""
 
 import math
 
@@ -8,21 +8,26 @@ from dl_depth.output.result import Result
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.records import Record
 
-_LARGEST = 2**31
+_MOST_CHANNELS = 2**31
+_LARGEST_KERNEL = 1024
 
 
 class Design(Record, frozen=True):
+    """The cost of one or more convolutions in a row that map the given channels to each other."""
+
     name: str
     layers: list[str]
     params: int
-    macs: int | None
+    macs: int | None  # None without the size of the map
     depth: int
     receptive_field: int
     reduction: float  # the direct convolution's parameters over these
-    width: int | None = None
+    width: int | None = None  # the channels in its middle, if it narrows there
 
 
 class ReductionTable(Result, frozen=True, kw_only=True):
+    """The calculator's result. It has `bottleneck` if a width was given, and otherwise a `sweep` of widths."""
+
     in_channels: int
     out_channels: int
     kernel: int
@@ -46,15 +51,14 @@ def reduction_table(
     size: Shape | None = None,
     bias: bool = False,
 ) -> ReductionTable:
-    """A convolution beside its 1x1 reduction and other stand-ins, all at stride 1 and padded to keep their size."""
-    given = {"in-channels": in_channels, "out-channels": out_channels, "kernel": kernel, "reduce": reduce}
-    for name, value in given.items():
-        largest = 1024 if name == "kernel" else _LARGEST
-        if value is not None and not 0 < value <= largest:
-            raise DlDepthError(f"--{name} must be a whole number from 1 to {largest:,}, not {value}.")
+    """Prices a convolution, its 1x1 reduction and other stand-ins, all at stride 1 and padded to keep their size."""
+    _check_range("--in-channels", in_channels, _MOST_CHANNELS)
+    _check_range("--out-channels", out_channels, _MOST_CHANNELS)
+    _check_range("--kernel", kernel, _LARGEST_KERNEL)
+    _check_range("--reduce", reduce, _MOST_CHANNELS)
     if size is not None and len(size) not in (1, 2):
         raise DlDepthError("--size is the height and width of the feature map, as in 28 or 28x28.")
-    grid = size and (size * 2)[:2]
+    grid = [size[0], size[-1]] if size else None
     direct = Conv(in_channels, out_channels, (kernel, kernel))
     direct_params = parameter_count([direct], bias)
 
@@ -68,23 +72,36 @@ def reduction_table(
         return design(f"1x1 reduction to {width}", reduced(direct, width), width)
 
     break_even = direct.weights / (in_channels + kernel**2 * out_channels + bias)
-    widths = {2**power for power in range(32) if break_even / 64 <= 2**power < break_even}
-    widths.add(max(math.ceil(break_even) - 1, 1))
     middle = reduce or max(out_channels // 4, 1)
     resnet = [Conv(in_channels, middle, (1, 1)), Conv(middle, middle, (3, 3)), Conv(middle, out_channels, (1, 1))]
-    alternatives = [design("Stacked 3x3s", stacked(direct))] if kernel > 3 else []
-    alternatives += [design("ResNet 1-3-1", resnet, middle), design("Depthwise-separable", separable(direct))]
+    alternatives = []
+    if kernel > 3:
+        alternatives.append(design("Stacked 3x3s", stacked(direct)))
+    alternatives.append(design("ResNet 1-3-1", resnet, middle))
+    alternatives.append(design("Depthwise-separable", separable(direct)))
     bottleneck = with_reduction(reduce) if reduce else None
     return ReductionTable(
         in_channels=in_channels,
         out_channels=out_channels,
         kernel=kernel,
         bias=bias,
-        size=list(grid) if grid else None,
+        size=grid,
         direct=design("Direct", [direct]),
         bottleneck=bottleneck,
-        reduction=bottleneck.convolutions if bottleneck else None,
+        reduction=bottleneck.reduction if bottleneck else None,
         break_even=break_even,
-        sweep=[] if reduce else [with_reduction(width) for width in sorted(widths)],
+        sweep=[] if reduce else [with_reduction(width) for width in _widths_to_sweep(break_even)],
         alternatives=alternatives,
     )
+
+
+def _check_range(option: str, value: int | None, largest: int) -> None:
+    if value is not None and not 0 < value <= largest:
+        raise DlDepthError(f"{option} must be a whole number from 1 to {largest:,}, not {value}.")
+
+
+def _widths_to_sweep(break_even: float) -> list[int]:
+    """Returns the last six powers of two below the break-even, and the widest reduction that still saves."""
+    widths = {2**power for power in range(32) if break_even / 64 <= 2**power < break_even}
+    widths.add(max(math.ceil(break_even) - 1, 1))
+    return sorted(widths)

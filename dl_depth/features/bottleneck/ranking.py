@@ -4,42 +4,42 @@ import functools
 from collections.abc import Iterator
 from operator import attrgetter
 
-from dl_depth.engine.figures.blocks import FEWEST_REPEATS, find_blocks
+from dl_depth.engine.figures.blocks import FEWEST_REPEATS
 from dl_depth.engine.figures.depth.paths import PathCount
 from dl_depth.engine.figures.layers import Layer
-from dl_depth.engine.graph.module_paths import ancestors, common_module
+from dl_depth.engine.graph.module_paths import common_module
 from dl_depth.engine.graph.trace import Trace
-from dl_depth.features.bottleneck.result import Bottlenecks, LayerCost, PlainRun, layer_time
+from dl_depth.features.bottleneck.result import (
+    Bottlenecks,
+    LayerCost,
+    LayerTime,
+    PlainRun,
+    layer_time,
+    ranked_by,
+    slowest_first,
+)
 from dl_depth.features.bottleneck.rewrite_forecasts import forecast_rewrite
 from dl_depth.features.bottleneck.rewrites import Rewrite, ranked_rewrites
+from dl_depth.features.bottleneck.stages import Outline, outline_of
 from dl_depth.features.profile.plan import DTYPES
 from dl_depth.features.profile.report import Report
 from dl_depth.support.records import grouped
 
 
 def find_bottlenecks(report: Report, top: int) -> Bottlenecks:
-    by_forecast = None
-    if report.forecast and report.roofline:
-        rows = (layer_time(it.module, it.name, it.type, it.forecast_ms or 0, it.macs) for it in report.roofline.layers)
-        by_forecast = sorted(rows, key=lambda row: -row.ms)
-    costs = [_cost(report, own[0].module, own[0].label, own) for own in _calls(report)]
-    holding = functools.cache(report.blocks.holding)
-    members = {path: own for path, own in grouped(report.layers, lambda it: holding(it.module)).items() if path}
-    parts = _parts(report, members)
-    blocks = [_cost(report, path, path, own, memory="live_bytes") for path, own in members.items()]
+    """Returns every ranking that a report holds the figures for. `top` is how many rows of each are to be shown."""
+    calls_by_layer = _calls_by_layer(report)
+    layers = [_cost(report, calls[0].module, calls[0].label, calls) for calls in calls_by_layer]
+    outline = outline_of(report)
+    parts = _part_costs(report, outline)
+    blocks = _block_costs(report, outline.blocks)
     stacks = _repeated_stacks(report, blocks)
-    # A block that no stage holds, such as a head that joins its own branches, is the stage of any blocks inside it.
-    outermost = members.keys() & {part.name for part in parts}
-    inner = find_blocks(report.layers, report.containers, {it.module for it in report.shapes.merges} - outermost)
-    opened = [path for path in inner.stages if path in outermost]
-    parts = [part._replace(is_stage=True) if part.name in opened else part for part in parts]
-    finer = grouped((it for path in opened for it in members[path]), lambda it: inner.holding(it.module))
-    blocks += (_cost(report, path, path, own, memory="live_bytes") for path, own in finer.items() if path)
-    blocks = [part for part in parts if part.is_stage] + [it for it in blocks if it.name not in opened]
-
-    def ranked(name: str) -> list[LayerCost]:
-        return sorted(filter(attrgetter(name), costs), key=attrgetter(name), reverse=True)
-
+    stages_and_blocks = [
+        *(part for part in parts if part.is_stage),
+        *(block for block in blocks if block.name not in outline.stages),
+        *_block_costs(report, outline.head_blocks),
+    ]
+    stages_and_blocks.sort(key=lambda cost: (-(cost.saved_bytes or 0), -cost.macs, -cost.params))
     return Bottlenecks(
         model=report.model,
         variant=report.variant,
@@ -50,94 +50,122 @@ def find_bottlenecks(report: Report, top: int) -> Bottlenecks:
         peak_activation_bytes=report.memory.peak_activation_bytes,
         effective_depth=report.depth.effective,
         top=top,
-        by_macs=ranked("macs"),
-        by_params=ranked("params"),
-        by_memory=ranked("activation_bytes"),
-        blocks=sorted(blocks, key=lambda cost: (-(cost.saved_bytes or 0), -cost.macs, -cost.params)),
-        rewrites=[rewrite for rewrite, _ in ranked_rewrites(_calls(report), report.params.ties)],
+        by_macs=ranked_by("macs", layers),
+        by_params=ranked_by("params", layers),
+        by_memory=ranked_by("activation_bytes", layers),
+        blocks=stages_and_blocks,
+        rewrites=[rewrite for rewrite, _ in ranked_rewrites(calls_by_layer, report.params.ties)],
         plain_runs=_plain_runs(report),
-        by_stage=_dearest_first(parts),
-        by_role=_dearest_first(_roles(report, stacks)) if stacks else [],
+        by_stage=_costliest_first(parts),
+        by_role=_costliest_first(_role_costs(report, stacks)) if stacks else [],
         structure=report.blocks,
         stacks=sorted(stacks),
-        by_saved=ranked("saved_bytes") if report.train_step else None,
+        by_saved=ranked_by("saved_bytes", layers) if report.train_step else None,
         train_step=report.train_step,
         roofline=report.roofline,
         forecast=report.forecast,
-        by_forecast=by_forecast,
+        by_forecast=_forecast_times(report),
     )
 
 
-def _calls(report: Report) -> list[list[Layer]]:
-    """All those of each layer."""
+def _calls_by_layer(report: Report) -> list[list[Layer]]:
+    """Groups the report's rows so that all calls of one leaf module are together. Each function stays alone."""
     leaves = {layer.module for layer in report.layers} - report.modules.keys() - {""}
-    return list(grouped(report.layers, lambda it: (it.module, it.op) if it.module in leaves else it.name).values())
+
+    def identity(layer: Layer) -> object:
+        return (layer.module, layer.op) if layer.module in leaves else layer.name
+
+    return list(grouped(report.layers, identity).values())
 
 
 def _cost(report: Report, module: str, name: str, layers: list[Layer], memory: str = "output_bytes") -> LayerCost:
-    is_a_holder = module in report.modules and not name.startswith(layers[0].label.partition("#")[0])
-    kind = report.modules[module].type if is_a_holder else layers[0].type
-    params, macs = sum(layer.params for layer in layers), sum(layer.macs for layer in layers)
-    step = report.train_step
-    saved = sum(step.memory.saved_by_layer.get(layer.name, 0) for layer in layers) if step else None
-    return LayerCost(module, name, kind, params, macs, max(map(attrgetter(memory), layers)), saved)
+    """Returns the summed cost of these layers. Its memory is the largest value of their field named by `memory`."""
+    is_named_for_layer = name.startswith(layers[0].label.partition("#")[0])
+    is_container = module in report.modules and not is_named_for_layer
+    saved_bytes = None
+    if report.train_step:
+        saved_by_layer = report.train_step.memory.saved_by_layer
+        saved_bytes = sum(saved_by_layer.get(layer.name, 0) for layer in layers)
+    return LayerCost(
+        module=module,
+        name=name,
+        type=report.modules[module].type if is_container else layers[0].type,
+        params=sum(layer.params for layer in layers),
+        macs=sum(layer.macs for layer in layers),
+        activation_bytes=max(map(attrgetter(memory), layers)),
+        saved_bytes=saved_bytes,
+    )
 
 
-def _dearest_first(costs: list[LayerCost]) -> list[LayerCost]:
-    return sorted((cost for cost in costs if cost.macs or cost.params), key=lambda cost: (-cost.macs, -cost.params))
+def _block_costs(report: Report, blocks: dict[str, list[Layer]]) -> list[LayerCost]:
+    return [_cost(report, path, path, layers, memory="live_bytes") for path, layers in blocks.items()]
 
 
-def _parts(report: Report, blocks: dict[str, list[Layer]]) -> list[LayerCost]:
-    """What the model adds up from: its stages, and the blocks and layers outside them."""
-    shapes = {path: [it.output_shape for it in own if it.output_shape] or [[]] for path, own in blocks.items()}
-    stages = report.blocks.in_stages({path: own[-1][2:] for path, own in shapes.items()})
-    # The part that each of these modules belongs to. A stage that is a module may have layers outside its blocks.
-    parts = {path: path for path in blocks} | {path: name for name, own in stages.items() for path in (name, *own)}
-    part_of = functools.cache(lambda module: next((parts[it] for it in ancestors(module) if it in parts), None))
+def _part_costs(report: Report, outline: Outline) -> list[LayerCost]:
+    """Returns the cost of each stage, and of each block or layer outside the stages."""
     costs = []
-    for name, own in grouped(report.layers, lambda it: part_of(it.module) or it.label.partition("#")[0]).items():
-        module = name if name in report.modules else common_module([layer.module for layer in own])
-        costs.append(_cost(report, module, name, own, memory="live_bytes")._replace(is_stage=name in stages))
+    for name, layers in outline.parts.items():
+        module = name if name in report.modules else common_module([layer.module for layer in layers])
+        cost = _cost(report, module, name, layers, memory="live_bytes")
+        costs.append(cost._replace(is_stage=name in outline.stages))
     return costs
 
 
-def _repeated_stacks(report: Report, costs: list[LayerCost]) -> set[str]:
-    """Empty unless repeats of a block hold most of the MACs, since only then do single layers mislead."""
-    blocks, repeats = report.blocks.blocks, report.blocks.repeats()
-    repeated = [cost for cost in costs if repeats[blocks[cost.module].like] >= FEWEST_REPEATS]
-    holds_most = 2 * sum(cost.macs for cost in repeated) > report.macs.total
-    return {str(blocks[cost.module].stack) for cost in repeated if holds_most}
+def _costliest_first(costs: list[LayerCost]) -> list[LayerCost]:
+    """Sorts by MACs and then by parameters, leaving out whatever has neither."""
+    return sorted((cost for cost in costs if cost.macs or cost.params), key=lambda cost: (-cost.macs, -cost.params))
 
 
-def _roles(report: Report, stacks: set[str]) -> list[LayerCost]:
+def _repeated_stacks(report: Report, block_costs: list[LayerCost]) -> set[str]:
+    """Returns the stacks in which a block repeats, if such repeats hold most of the MACs.
+
+    Only then does a ranking of single layers mislead.
+    """
+    blocks = report.blocks.blocks
+    repeats = report.blocks.repeats()
+    repeated = [cost for cost in block_costs if repeats[blocks[cost.module].like] >= FEWEST_REPEATS]
+    if 2 * sum(cost.macs for cost in repeated) <= report.macs.total:
+        return set()
+    return {str(blocks[cost.module].stack) for cost in repeated}
+
+
+def _role_costs(report: Report, stacks: set[str]) -> list[LayerCost]:
     """Returns the cost of each role: the same child in the blocks of a stack, wherever it costs the same.
 
     All the MLPs of a transformer are one role, but its windowed and its global attention are two.
     """
 
     @functools.cache
-    def child(module: str) -> str:
-        path = report.blocks.holding(module)
-        is_in_a_stack = path and report.blocks.blocks[path].stack in stacks
-        return ".".join(module.split(".")[: path.count(".") + 2]) if path and is_in_a_stack else module
+    def child_of_block(module: str) -> str:
+        """Returns the child of a stack's block that holds this module. Outside the stacks, the module itself."""
+        block = report.blocks.holding(module)
+        if not block or report.blocks.blocks[block].stack not in stacks:
+            return module
+        return ".".join(module.split(".")[: block.count(".") + 2])
 
-    children = grouped(report.layers, lambda layer: child(layer.module) or layer.label)
-    alone = {name: _cost(report, name, name, layers) for name, layers in children.items()}
-    figures = {name: (cost.macs, cost.params, cost.activation_bytes) for name, cost in alone.items()}
-    costs = []
+    children = grouped(report.layers, lambda layer: child_of_block(layer.module) or layer.label)
+    figures = {}
+    for name, layers in children.items():
+        cost = _cost(report, name, name, layers)
+        figures[name] = (cost.macs, cost.params, cost.activation_bytes)
+    roles = []
     for label, names in report.blocks.folded(figures, stacks).items():
         cost = _cost(report, names[0], names[0], [layer for name in names for layer in children[name]])
-        costs.append(cost._replace(module=report.blocks.starred(names[0], stacks), name=label))
-    return costs
+        roles.append(cost._replace(module=report.blocks.starred(names[0], stacks), name=label))
+    return roles
 
 
 def _plain_runs(report: Report) -> list[PlainRun]:
-    """A shortcut over n such layers doubles the paths, and the new half are n shorter."""
-    by_name, paths = {layer.name: layer for layer in report.layers}, PathCount(report.layers, report.outputs)
+    """Returns the runs of weight layers of one kind that every path crosses, longest first.
+
+    A shortcut over n such layers doubles the paths, and the new half are n shorter. So effective depth falls by n/2.
+    """
+    by_name = {layer.name: layer for layer in report.layers}
+    paths = PathCount(report.layers, report.outputs)
     runs: list[list[Layer]] = []
-    for layer in map(by_name.__getitem__, paths.unavoidable()):
-        previous = runs[-1][-1] if runs else None
-        if previous and previous.kind == layer.kind and (previous.depth or 0) + 1 == layer.depth:
+    for name in paths.unavoidable():
+        layer = by_name[name]
+        if runs and _follows(runs[-1][-1], layer):
             runs[-1].append(layer)
         else:
             runs.append([layer])
@@ -145,19 +173,41 @@ def _plain_runs(report: Report) -> list[PlainRun]:
     return [PlainRun(run[0].label, run[-1].label, len(run), (paths.effective or 0) - len(run) / 2) for run in longest]
 
 
+def _follows(previous: Layer, layer: Layer) -> bool:
+    """Whether a layer is of the same kind as the previous one, and one level deeper."""
+    return previous.kind == layer.kind and (previous.depth or 0) + 1 == layer.depth
+
+
+def _forecast_times(report: Report) -> list[LayerTime] | None:
+    """Returns each layer's forecast time, slowest first, or None without a forecast."""
+    if not report.forecast or not report.roofline:
+        return None
+    return slowest_first(
+        layer_time(layer.module, layer.name, layer.type, layer.forecast_ms or 0, layer.macs)
+        for layer in report.roofline.layers
+    )
+
+
 def shown_rewrites(found: Bottlenecks, report: Report, trace: Trace) -> Iterator[tuple[Rewrite, list[Layer], str]]:
-    """Those in the table, each with the calls and the dtype of its layer, unless that is quantized or complex."""
-    dtypes = {trace.module_of(it): trace.values[it.inputs[0]].dtype for it in trace.nodes if it.macs and it.inputs}
-    priced = ranked_rewrites(_calls(report), report.params.ties)[: 2 * found.top]
-    return ((it, calls, dtypes[it.module]) for it, calls in priced if dtypes.get(it.module) in DTYPES)
+    """Yields each rewrite in the table, with the calls and the dtype of its layer.
+
+    The rewrites of quantized or complex layers are left out.
+    """
+    dtypes = {
+        trace.module_of(node): trace.values[node.inputs[0]].dtype for node in trace.nodes if node.macs and node.inputs
+    }
+    for rewrite, calls in ranked_rewrites(_calls_by_layer(report), report.params.ties)[: found.most_rewrites]:
+        if dtypes.get(rewrite.module) in DTYPES:
+            yield rewrite, calls, dtypes[rewrite.module]
 
 
 def with_forecast_rewrites(found: Bottlenecks, report: Report, trace: Trace, amp: str | None) -> Bottlenecks:
+    """Adds the forecast time of each shown rewrite, if the result has a forecast."""
     if not found.forecast or not found.roofline:
         return found
-    hardware, waits = found.roofline.hardware, found.forecast.launch_share > 0
-    priced = [
-        forecast_rewrite(rewrite, calls, amp or dtype, hardware, waits_for_host=waits)
+    waits_for_host = found.forecast.launch_share > 0
+    forecasts = [
+        forecast_rewrite(rewrite, calls, amp or dtype, found.roofline.hardware, waits_for_host=waits_for_host)
         for rewrite, calls, dtype in shown_rewrites(found, report, trace)
     ]
-    return found._replace(forecast_rewrites=priced)
+    return found._replace(forecast_rewrites=forecasts)

@@ -1,6 +1,7 @@
 """The result of `bottleneck` for a model, with its measured times."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import TypeVar
 
 from dl_depth.engine.figures.blocks import Blocks
@@ -13,12 +14,14 @@ from dl_depth.features.train_step.result import TrainStep
 from dl_depth.output.result import Result
 from dl_depth.support.records import Record, grouped
 
-Row = TypeVar("Row", "LayerTime", LayerRoofline)
-TOLERANCE = 0.15  # how far the layers' sum may be from the undisturbed pass before it is worth a warning
+_Timed = TypeVar("_Timed", "LayerTime", LayerRoofline)
 
 
 class LayerCost(Record, frozen=True):
-    """A layer, a block or a stage. For the last two, `activation_bytes` is the most that is live while it runs."""
+    """The cost of a layer, a block or a stage.
+
+    For a block or a stage, `activation_bytes` is the most that is live while it runs. For a layer it is its output.
+    """
 
     module: str
     name: str
@@ -40,7 +43,7 @@ class PlainRun(Record, frozen=True):
 
 
 class LayerTime(Record, frozen=True):
-    """All the calls of a leaf module, of a block, or of one function in another module's forward."""
+    """The time of all the calls of a leaf module, of a block, or of one function in another module's forward."""
 
     module: str
     name: str
@@ -51,7 +54,7 @@ class LayerTime(Record, frozen=True):
 
 
 class RewriteTime(Record, frozen=True):
-    """A layer and its replacement, each run alone."""
+    """The times of a layer and of its replacement, each run alone."""
 
     module: str
     kind: str
@@ -61,15 +64,30 @@ class RewriteTime(Record, frozen=True):
     name: str  # with its repeats, which the times include
 
 
+def ranked_by(field: str, costs: Iterable[LayerCost]) -> list[LayerCost]:
+    """Sorts costs by one field, largest first, and leaves out those in which it is zero or missing."""
+    amount = attrgetter(field)
+    return sorted(filter(amount, costs), key=amount, reverse=True)
+
+
 def layer_time(module: str, name: str, kind: str, ms: float, macs: int) -> LayerTime:
-    return LayerTime(module, name, kind, round(ms, 5), macs, round(1000 * macs / ms) if ms else 0)
+    """Returns a row with its time rounded and its rate worked out."""
+    macs_per_second = round(1000 * macs / ms) if ms else 0
+    return LayerTime(module, name, kind, round(ms, 5), macs, macs_per_second)
 
 
-def added_up(rows: Sequence[LayerTime], module: str, name: str, kind: str) -> LayerTime:
+def total_time(rows: Sequence[LayerTime], module: str, name: str, kind: str) -> LayerTime:
+    """Returns one row, under this name, with the summed time and MACs of these."""
     return layer_time(module, name, kind, sum(row.ms for row in rows), sum(row.macs for row in rows))
 
 
+def slowest_first(rows: Iterable[LayerTime]) -> list[LayerTime]:
+    return sorted(rows, key=lambda row: -row.ms)
+
+
 class Bottlenecks(Result, frozen=True, kw_only=True):
+    """Where a model's cost sits. Each ranking is whole, and `top` says how many of its rows a table shows."""
+
     model: str
     variant: str  # the model with its arguments, dtype and adapters
     inputs: list[Input]
@@ -104,7 +122,12 @@ class Bottlenecks(Result, frozen=True, kw_only=True):
 
     view = "dl_depth.features.bottleneck.view"
 
-    def by_repeats(self, rows: Sequence[Row]) -> dict[str, list[Row]]:
+    @property
+    def most_rewrites(self) -> int:
+        """How many rewrites are shown, and so timed or forecast."""
+        return 2 * self.top
+
+    def by_repeats(self, rows: Sequence[_Timed]) -> dict[str, list[_Timed]]:
         """Returns rows by name, with counterparts that do equal work under one, such as `layers.*.mlp.up x32`.
 
         Times are no guide to that, since measured ones always differ.

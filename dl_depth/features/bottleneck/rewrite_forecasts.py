@@ -11,7 +11,7 @@ from dl_depth.engine.graph.shapes import Shape
 from dl_depth.engine.graph.trace import Kind
 from dl_depth.features.bottleneck.convolutions import Conv
 from dl_depth.features.bottleneck.result import RewriteTime
-from dl_depth.features.bottleneck.rewrites import Rewrite, designs_for, shapes_through
+from dl_depth.features.bottleneck.rewrites import Rewrite, designs_for, output_shapes
 from dl_depth.features.hardware.forecast import launch_ms, milliseconds_of
 from dl_depth.features.hardware.kernels import Operation, Tensor
 
@@ -19,35 +19,55 @@ from dl_depth.features.hardware.kernels import Operation, Tensor
 def forecast_rewrite(
     rewrite: Rewrite, calls: Sequence[Layer], dtype: str, hardware: Hardware, *, waits_for_host: bool
 ) -> RewriteTime:
-    """`calls` are all the calls of the layer and its repeats. If the pass waits for the host, only launches count."""
+    """Returns the forecast time of a layer before and after a rewrite.
+
+    `calls` are all the calls of the layer and its repeats. If the pass waits for the host, only launches count.
+    """
     time_of = launch_ms if waits_for_host else milliseconds_of
-    before, after = (
-        round(sum(time_of(it, hardware) for call in calls for it in _operations(rewrite, call, dtype, is_after)), 5)
-        for is_after in (False, True)
-    )
+
+    def total_ms(*, is_after: bool) -> float:
+        operations = (operation for call in calls for operation in _operations(rewrite, call, dtype, is_after))
+        return round(sum(time_of(operation, hardware) for operation in operations), 5)
+
+    before = total_ms(is_after=False)
+    after = total_ms(is_after=True)
     return RewriteTime(rewrite.module, rewrite.kind, rewrite.macs_saved, before, after, rewrite.name)
 
 
 def _operations(rewrite: Rewrite, call: Layer, dtype: str, is_after: bool) -> Iterator[Operation]:
-    def operation(kind: Kind, macs: int, settings: Settings, *shapes: Shape) -> Operation:
-        *inputs, result = tensors = [Tensor(shape, dtype) for shape in shapes]
-        cost = Cost(macs, round(sum(it.nbytes for it in tensors)), precision(dtype, by_cudnn=kind is Kind.CONVOLUTION))
-        return Operation(kind.value, kind, cost, settings, tuple(inputs), (), (result,))
-
+    """Yields the operations of one call of the layer, or with `is_after` of its replacement."""
     data = tuple(call.input_shape or ())
-    if rewrite.kind == "global_pool":
-        outputs, rows = call.settings["out_features"], data[:-1]
-        width = rewrite.weights // outputs if is_after else data[-1]
-        if is_after:
-            yield operation(Kind.REDUCE, 0, None, data, (*rows, width))
-        macs = math.prod(rows) * width * outputs
-        yield operation(Kind.PRODUCT, macs, None, (*rows, width), (outputs, width), (*rows, outputs))
+    if rewrite.kind != "global_pool":
+        yield from _convolutions(designs_for(call)[rewrite.kind if is_after else "direct"], call, dtype)
         return
-    convs: list[Conv] = designs_for(call)[rewrite.kind if is_after else "direct"]
-    for conv, result in zip(convs, shapes_through(convs, call), strict=True):
-        settings = Convolution(*conv[:3], (), (), (), conv.groups, call.settings["bias"], False)
-        weight = (conv.out_channels, conv.in_channels // conv.groups, *conv.kernel)
-        yield operation(
-            Kind.CONVOLUTION, conv.weights * math.prod(result) // conv.out_channels, settings, data, weight, result
+    out_features = call.settings["out_features"]
+    if is_after:
+        pooled = (*data[:-1], rewrite.weights // out_features)
+        yield _operation(Kind.REDUCE, 0, None, dtype, [data], pooled)
+        data = pooled
+    weight = (out_features, data[-1])
+    macs = math.prod(data) * out_features
+    yield _operation(Kind.PRODUCT, macs, None, dtype, [data, weight], (*data[:-1], out_features))
+
+
+def _convolutions(convs: list[Conv], call: Layer, dtype: str) -> Iterator[Operation]:
+    """Yields the operations of these convolutions in a row, on the input of this call."""
+    data = tuple(call.input_shape or ())
+    has_bias = call.settings["bias"]
+    for conv, result in zip(convs, output_shapes(convs, call), strict=True):
+        settings = Convolution(
+            conv.in_channels, conv.out_channels, conv.kernel, (), (), (), conv.groups, has_bias, False
         )
+        yield _operation(Kind.CONVOLUTION, conv.macs_for(result), settings, dtype, [data, conv.weight_shape], result)
         data = result
+
+
+def _operation(
+    kind: Kind, macs: int, settings: Settings, dtype: str, input_shapes: list[Shape], output_shape: Shape
+) -> Operation:
+    """Describes an operation that reads each input once and writes its output once."""
+    inputs = tuple(Tensor(shape, dtype) for shape in input_shapes)
+    output = Tensor(output_shape, dtype)
+    bytes_moved = round(sum(tensor.nbytes for tensor in (*inputs, output)))
+    cost = Cost(macs, bytes_moved, precision(dtype, by_cudnn=kind is Kind.CONVOLUTION))
+    return Operation(kind.value, kind, cost, settings, inputs, (), (output,))
