@@ -1,4 +1,7 @@
-"""What a result looks like, before a format is chosen. Every string here is plain text, never markup."""
+"""What a result looks like, before a format is chosen. Every string here is plain text, never markup.
+
+A feature's view turns its result into a `Document`, which is a list of blocks. Each file in `formats/` writes one out.
+"""
 
 import math
 import re
@@ -13,12 +16,16 @@ Tone = Literal["plain", "good", "warning", "bad", "faint", "heading"]
 
 
 class Number(NamedTuple):
+    """A table's cell that holds a figure."""
+
     text: str
     value: float | None  # what it sorts by
     share: float | None = None  # drawn behind it on a page
 
 
 class Bar(NamedTuple):
+    """A table's cell that is drawn as a bar, whose length is `share` of the full width."""
+
     share: float
     width: int = 8  # in a terminal
 
@@ -27,41 +34,55 @@ Cell = str | Number | Bar
 
 
 class Text(NamedTuple):
+    """A paragraph or a heading."""
+
     text: str
     tone: Tone = "plain"
 
 
 class Code(NamedTuple):
+    """A line to be pasted, which is never wrapped."""
+
     text: str
 
 
 class Histogram(NamedTuple):
+    """The share of a model's paths that has each length."""
+
     shares: dict[str, float]  # by path length
 
     def bins(self, most: int) -> list[tuple[int, float]]:
-        """The first length and the share of each of at most `most` equal bins, none narrower than the lengths' step."""
+        """Returns the first length and the share of each of at most `most` equal bins.
+
+        No bin is narrower than the step between lengths, so that lengths 2, 4 and 6 leave no empty bins between them.
+        """
         lengths = sorted(map(int, self.shares))
-        step = math.gcd(*(length - lengths[0] for length in lengths)) or 1
-        width = step * math.ceil(((lengths[-1] - lengths[0]) // step + 1) / most)
-        totals = dict.fromkeys(range(lengths[0], lengths[-1] + 1, width), 0.0)
+        shortest, longest = lengths[0], lengths[-1]
+        step = math.gcd(*(length - shortest for length in lengths)) or 1
+        width = step * math.ceil(((longest - shortest) // step + 1) / most)
+        totals = dict.fromkeys(range(shortest, longest + 1, width), 0.0)
         for length, share in self.shares.items():
-            totals[int(length) - (int(length) - lengths[0]) % width] += share
+            start = shortest + (int(length) - shortest) // width * width
+            totals[start] += share
         return list(totals.items())
 
 
 class Facts(NamedTuple):
+    """A list of labels, each with its value."""
+
     rows: Sequence[tuple[str, str | Text | Histogram]]
 
 
 class Table(NamedTuple):
     headings: Sequence[str]
     rows: Sequence[Sequence[Cell]]
-    total: Sequence[Cell] | None = None
+    total: Sequence[Cell] | None = None  # a last row, below a rule
     title: str = ""
-    tones: Sequence[Tone] = ()
+    tones: Sequence[Tone] = ()  # one for each row, or none
 
     @staticmethod
     def of_columns(columns: Sequence[tuple[str, Sequence[Cell]]], title: str = "") -> "Table":
+        """Makes a table from columns, each a heading with its cells."""
         headings, cells = zip(*columns, strict=True)
         return Table(headings, list(zip(*cells, strict=True)), title=title)
 
@@ -73,7 +94,7 @@ class Table(NamedTuple):
 
 
 class Picture(NamedTuple):
-    """Shown only on an HTML page."""
+    """A drawing, which is shown only on an HTML page and made only then."""
 
     title: str
     draw: Callable[[], str]  # returns SVG
@@ -81,15 +102,17 @@ class Picture(NamedTuple):
 
 
 class Series(NamedTuple):
+    """One line or set of marks in a chart."""
+
     name: str
     points: Sequence[Point]
     style: Literal["line", "dots", "bars", "guide", "area"] = "line"
-    colour: int = 0
-    error: float | None = None
+    colour: int = 0  # an index among the format's colours
+    error: float | None = None  # the whisker to each side of a single point
 
 
 class Chart(NamedTuple):
-    """Shown on an HTML page, and drawn by --plot."""
+    """A chart as plain data. It is shown on an HTML page, and drawn by --plot."""
 
     title: str
     x_label: str
@@ -105,7 +128,7 @@ class Chart(NamedTuple):
 
 
 class PageOnly(NamedTuple):
-    """What a terminal has no room for."""
+    """A block that a terminal has no room for. It is made only for an HTML page."""
 
     make: Callable[[], Table | Text]
 
@@ -114,12 +137,15 @@ Block = Text | Code | Facts | Table | Picture | Chart | PageOnly
 
 
 class Document(NamedTuple):
+    """All that is shown of one result."""
+
     title: str
     blocks: Sequence[Block]
     records: Callable[[], list[dict[str, Any]]]  # the rows of the CSV
 
     @property
     def charts(self) -> list[Chart]:
+        """The charts that have something to draw."""
         return [block for block in self.blocks if isinstance(block, Chart) and block.points]
 
 
@@ -132,33 +158,42 @@ class Detail(NamedTuple):
 
 
 class Screen(NamedTuple):
+    """What the terminal can show."""
+
     width: int = 80
     colour: bool = False
     unicode: bool = True
 
 
 def exact(count: int) -> Number:
+    """Returns a cell that shows every digit of a count."""
     return Number(f"{count:,}", count)
 
 
 def size(nbytes: int, share: float | None = None) -> Number:
+    """Returns a cell that shows a number of bytes, as in 102.2 MB."""
     return Number(show_bytes(nbytes), nbytes, share)
 
 
 def share_of(part: float, whole: float) -> Number:
+    """Returns a cell that shows a part as a percentage of the whole."""
     return Number(show_share(part, whole), part, max(min(part / (whole or 1), 1), 0))
 
 
 def printable(text: str) -> str:
-    """Control characters in a name could move the cursor, or start a line of their own."""
+    """Escapes control characters, which in a name could move the cursor or start a line of their own."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
 def cell_text(cell: Cell) -> str:
-    return "" if isinstance(cell, Bar) else printable(cell if isinstance(cell, str) else cell.text)
+    """Returns the printable text of a cell. A bar has none."""
+    if isinstance(cell, Bar):
+        return ""
+    return printable(cell if isinstance(cell, str) else cell.text)
 
 
 def sparkline(histogram: Histogram, glyphs: str = "▁▂▃▄▅▆▇█") -> str:
+    """Draws a histogram in one line of text, between its shortest and its longest length."""
     lengths = sorted(map(int, histogram.shares))
     if len(lengths) == 1:
         return f"all {lengths[0]}"
@@ -169,4 +204,7 @@ def sparkline(histogram: Histogram, glyphs: str = "▁▂▃▄▅▆▇█") ->
 
 
 def fact_text(value: str | Text | Histogram) -> str:
-    return sparkline(value) if isinstance(value, Histogram) else printable(getattr(value, "text", str(value)))
+    """Returns the printable text of a value in `Facts`."""
+    if isinstance(value, Histogram):
+        return sparkline(value)
+    return printable(value.text if isinstance(value, Text) else str(value))

@@ -17,7 +17,10 @@ def document_of(result: "Result", detail: Detail) -> Document:
 
 
 def render(result: "Result", format: str, detail: Detail | None = None, screen: Screen | None = None) -> str:
-    """Each format's module is imported when it is used, since start-up is most of a command's time."""
+    """Returns a result as text in the named format.
+
+    Each format's module is imported when it is used, since start-up is most of a command's time.
+    """
     detail = detail or Detail()
     if format == "json":
         return result.to_json()

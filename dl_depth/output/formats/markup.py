@@ -10,7 +10,10 @@ class Markup(str):
 
 
 def element(tag: str, /, *children: str, **attributes: object) -> Markup:
-    """
+    """Returns an element with these children, which are escaped unless they are `Markup`.
+
+    In an attribute's name, a last underscore is dropped and the others become hyphens. One that is None is left out.
+
     >>> print(element("b", "<i>", element("u"), class_="x", data_value=1, hidden=None))
     <b class="x" data-value="1">&lt;i&gt;<u></u></b>
     """
@@ -24,4 +27,5 @@ def element(tag: str, /, *children: str, **attributes: object) -> Markup:
 
 
 def label(text: str, x: float, y: float, style: str | None = None) -> Markup:
+    """Returns SVG text at a position. `style` is its classes in the style sheet."""
     return element("text", text, x=x, y=y, class_=style)
