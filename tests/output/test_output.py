@@ -38,7 +38,7 @@ def test_the_summary_fits_one_screen_and_every_table_adds_up(name):
     report = dl_depth.profile(name)
     lines = render(report, "table").splitlines()
     assert len(lines) <= 24 and max(map(len, lines)) <= 80
-    for rows in (summary(report), *(cost_rows.to_depth(report, depth) for depth in (1, 2, 3, None))):
+    for rows in (summary(report), *(cost_rows.rows_to_depth(report, depth) for depth in (1, 2, 3, None))):
         assert (sum(row.params for row in rows), sum(row.macs for row in rows)) == (
             report.params.total,
             report.macs.total,

@@ -9,10 +9,12 @@ from dl_depth.engine.graph.module_paths import common_module
 from dl_depth.features.profile.diagram.boxes import Box
 from dl_depth.features.profile.diagram.folding import Diagram, Frame
 
-_TALLEST_PANEL = 12
+_TALLEST_PANEL = 12  # rows
 
 
 class Panel(NamedTuple):
+    """A part of a diagram that is drawn as one picture, with the place of each box."""
+
     boxes: list[Box]
     frames: list[Frame]
     row: dict[Box, int]
@@ -21,50 +23,84 @@ class Panel(NamedTuple):
     successor: dict[Box, Box]  # the next box straight below
 
 
+class _Track(NamedTuple):
+    """What needs a column to itself over some rows: a chain of boxes, or the shortcuts from one box."""
+
+    rows: range
+    boxes: list[Box]  # none for shortcuts
+    producer: Box  # whose long edges run on down it
+
+
 def panels(diagram: Diagram) -> list[Panel]:
-    """A tall diagram is cut where one tensor carries everything. Each later panel starts with that tensor's box."""
-    boxes, rows = diagram.boxes, _rows(diagram.boxes, diagram.frames)
-    index = {box: at for at, box in enumerate(boxes)}
-    crossed = {at for box in boxes for producer in box.inputs for at in range(index[producer] + 1, index[box])}
-    crossed |= {at for frame in diagram.frames for at in range(index[frame.boxes[0]], index[frame.boxes[-1]])}
+    """Lays a diagram out in panels.
+
+    A tall diagram is cut where one tensor carries everything. Each later panel starts with that tensor's box.
+    """
+    if not diagram.boxes:
+        return []
+    index = {box: position for position, box in enumerate(diagram.boxes)}
+    laid_out = []
+    for first, last in itertools.pairwise(_panel_bounds(diagram, index)):
+        frames = [frame for frame in diagram.frames if first < index[frame.boxes[0]] <= last]
+        laid_out.append(_place(diagram.boxes[first : last + 1], frames))
+    return laid_out
+
+
+def _panel_bounds(diagram: Diagram, index: dict[Box, int]) -> list[int]:
+    """Returns the positions of the first box, of each box where the diagram is cut, and of the last box."""
+    boxes = diagram.boxes
+    rows = _rows(boxes, diagram.frames)
+    crossed: set[int] = set()  # the positions where a cut would go through an edge or a frame
+    for box in boxes:
+        for producer in box.inputs:
+            crossed.update(range(index[producer] + 1, index[box]))
+    for frame in diagram.frames:
+        crossed.update(range(index[frame.boxes[0]], index[frame.boxes[-1]]))
+
+    def is_short(first: int, last: int) -> bool:
+        return rows[boxes[last]] - rows[boxes[first]] <= _TALLEST_PANEL
 
     def split(first: int, last: int) -> list[int]:
+        """Returns the end of each piece. It cuts between the outermost modules, and then nearest the middle."""
         cuts = [at for at in range(first + 3, last - 4) if at not in crossed and boxes[at] in boxes[at + 1].inputs]
-        if rows[boxes[last]] - rows[boxes[first]] <= _TALLEST_PANEL or not cuts:
+        if is_short(first, last) or not cuts:
             return [last]
         cut = min(cuts, key=lambda at: (_shared_levels(boxes[at], boxes[at + 1]), abs(2 * at - first - last)))
         return split(first, cut) + split(cut, last)
 
-    ends = [0]
-    for end in split(0, len(boxes) - 1) if boxes else []:
-        is_short = len(ends) > 1 and rows[boxes[end]] - rows[boxes[ends[-2]]] <= _TALLEST_PANEL
-        ends[len(ends) - is_short :] = [end]
-    return [
-        _placed(boxes[first : last + 1], [frame for frame in diagram.frames if first < index[frame.boxes[0]] <= last])
-        for first, last in itertools.pairwise(ends)
-    ]
+    bounds = [0]
+    for end in split(0, len(boxes) - 1):
+        if len(bounds) > 1 and is_short(bounds[-2], end):
+            bounds[-1] = end  # this piece fits in the panel before it
+        else:
+            bounds.append(end)
+    return bounds
 
 
 def _shared_levels(first: Box, second: Box) -> int:
+    """Returns how deep the smallest module is that holds both boxes."""
     shared = common_module([first.module, second.module])
-    return shared.count(".") + bool(shared)
+    return shared.count(".") + 1 if shared else 0
 
 
 def _rows(boxes: list[Box], frames: Sequence[Frame] = ()) -> dict[Box, int]:
-    """Each box stands just below its producers. A repeated block has its rows to itself."""
-    repeated = [frame.boxes for frame in frames if frame.times > 1]
-    firsts, lasts = {own[0] for own in repeated}, {own[-1] for own in repeated}
+    """Returns each box's row, which is just below its producers. A repeated block has its rows to itself."""
+    repeated = [frame for frame in frames if frame.times > 1]
+    firsts = {frame.boxes[0] for frame in repeated}
+    lasts = {frame.boxes[-1] for frame in repeated}
     rows: dict[Box, int] = {}
-    floor = 0
-    for previous, box in zip([None, *boxes], boxes, strict=False):
+    first_free = 0
+    previous = None
+    for box in boxes:
         if box in firsts or previous in lasts:
-            floor = max(rows.values(), default=-1) + 1
-        rows[box] = max([floor, *(rows[producer] + 1 for producer in box.inputs if producer in rows)])
+            first_free = max(rows.values(), default=-1) + 1
+        rows[box] = max([first_free, *(rows[producer] + 1 for producer in box.inputs if producer in rows)])
+        previous = box
     return rows
 
 
 def _chains(boxes: list[Box]) -> list[list[Box]]:
-    """The longest chain, then the longest of what is left, and so on."""
+    """Divides boxes into chains: the longest, then the longest of what is left, and so on."""
     chains = []
     while boxes:
         rows = _rows(boxes)
@@ -76,8 +112,10 @@ def _chains(boxes: list[Box]) -> list[list[Box]]:
     return chains
 
 
-def _placed(boxes: list[Box], frames: list[Frame]) -> Panel:
-    row, readers = _rows(boxes, frames), defaultdict(list)
+def _place(boxes: list[Box], frames: list[Frame]) -> Panel:
+    """Gives each box a row and a column, and each long edge a lane."""
+    row = _rows(boxes, frames)
+    readers = defaultdict(list)
     for box in boxes[1:]:
         for producer in box.inputs:
             readers[producer].append(box)
@@ -87,19 +125,31 @@ def _placed(boxes: list[Box], frames: list[Frame]) -> Panel:
     def last_row_of_edges(box: Box) -> int:
         return max([row[box], *(row[reader] - 1 for reader in readers[box] if reader is not successor.get(box))])
 
-    # A track is the rows that it takes, its boxes, and the box whose long edges run on down it.
-    tracks = [(range(row[chain[0]], last_row_of_edges(chain[-1]) + 1), chain, chain[-1]) for chain in chains]
-    shortcuts = [(range(row[box] + 1, last_row_of_edges(box) + 1), list[Box](), box) for box in successor]
-    taken: list[set[int]] = []
-    column, lane = {}, {}
-    for rows, chain, producer in tracks[:1] + sorted(
-        tracks[1:] + shortcuts, key=lambda track: (not track[1], len(track[0]))
-    ):
-        if not rows:
-            continue
-        free = next((number for number, used in enumerate(taken) if used.isdisjoint(rows)), len(taken))
-        taken += [set()] if free == len(taken) else []
-        taken[free].update(rows)
-        column.update(dict.fromkeys(chain, free))
-        lane[producer] = free
+    trunk, *branches = (
+        _Track(range(row[chain[0]], last_row_of_edges(chain[-1]) + 1), chain, chain[-1]) for chain in chains
+    )
+    shortcuts = [_Track(range(row[box] + 1, last_row_of_edges(box) + 1), [], box) for box in successor]
+    tracks = [trunk, *_shortest_first(branches), *_shortest_first(shortcuts)]
+
+    taken: list[set[int]] = []  # the rows that are in use, by column
+    column: dict[Box, int] = {}
+    lane: dict[Box, int] = {}
+    for track in tracks:
+        if track.rows:
+            lane[track.producer] = _claim_column(taken, track.rows)
+            column.update(dict.fromkeys(track.boxes, lane[track.producer]))
     return Panel(boxes, frames, row, column, lane, successor)
+
+
+def _shortest_first(tracks: list[_Track]) -> list[_Track]:
+    return sorted(tracks, key=lambda track: len(track.rows))
+
+
+def _claim_column(taken: list[set[int]], rows: range) -> int:
+    """Takes these rows in the first column where they are all free, or in a new one, and returns its number."""
+    for number, used in enumerate(taken):
+        if used.isdisjoint(rows):
+            used.update(rows)
+            return number
+    taken.append(set(rows))
+    return len(taken) - 1

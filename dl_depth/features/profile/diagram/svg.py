@@ -1,6 +1,5 @@
-"""The block diagram as SVG, coloured by the page's style sheet."""
+"""Draws the block diagram as SVG, coloured by the page's style sheet."""
 
-import itertools
 from collections.abc import Mapping
 
 from dl_depth.features.profile.diagram.boxes import Box
@@ -9,120 +8,210 @@ from dl_depth.features.profile.diagram.layout import Panel, panels
 from dl_depth.features.profile.report import Report
 from dl_depth.output.formats.markup import Markup, element, label
 
-_WIDTH, _HEIGHT, _SMALL = 138, 36, 22
-_LANE, _BESIDE, _BETWEEN = 8, 10, 22
-_MARGIN, _LABEL, _PADDING = 16, 20, 7
-_LETTERS = 27
-_LABEL_LETTERS, _LABEL_LETTER = 36, 7
+# Lengths, in pixels.
+_BOX_WIDTH = 138
+_BOX_HEIGHT = 36
+_SMALL_HEIGHT = 22  # of a merge, an input or an output
+_LANE_WIDTH = 8  # of a column that has only edges
+_COLUMN_GAP = 10
+_ROW_GAP = 22
+_MARGIN = 16
+_LABEL_HEIGHT = 20  # above the first row in a frame
+_FRAME_PADDING = 7  # below the last row in a frame
+_LETTER_WIDTH = 7
+# The most letters in a line of text.
+_TITLE_LETTERS = 21
+_SUBTITLE_LETTERS = 27
+_LABEL_LETTERS = 36  # that a panel is widened for
 
 
 def draw(report: Report, depth: int | None = None, marks: Mapping[str, str] | None = None) -> Markup:
+    """Returns the block diagram as HTML, with an SVG for each panel. `marks` has a style for some of the layers."""
     diagram = diagram_of(report, depth, marks)
-    parts = panels(diagram)
-    figures = [_Drawing(panel, number, len(parts)).svg() for number, panel in enumerate(parts, 1)]
-    notes = [element("p", f"{diagram.left_out:,} later boxes are left out.")] if diagram.left_out else []
-    return element("div", *figures, *notes, class_="panels")
+    laid_out = panels(diagram)
+    parts = [_Drawing(panel, number, len(laid_out)).svg() for number, panel in enumerate(laid_out, 1)]
+    if diagram.left_out:
+        parts.append(element("p", f"{diagram.left_out:,} later boxes are left out."))
+    return element("div", *parts, class_="panels")
 
 
-def _fitted(text: str, letters: int) -> str:
+def _shortened(text: str, letters: int) -> str:
+    """Returns text of at most this many letters, keeping its end."""
     return text if len(text) <= letters else "…" + text[1 - letters :]
 
 
 class _Drawing:
+    """Turns the rows and columns of one panel into pixels. It is panel `number`, from 1, of `count`."""
+
     def __init__(self, panel: Panel, number: int, count: int) -> None:
-        self._panel, self._number, self._count = panel, number, count
-        self._carried = panel.boxes[0] if number > 1 else None
+        self._panel = panel
+        self._number = number
+        self._is_last = number == count
+        self._carried = panel.boxes[0] if number > 1 else None  # the box with which the panel before it ends
         # A frame around rows that hold other boxes too would mislead.
-        self._frames = [frame for frame in panel.frames if self._is_alone(frame)]
-        columns = range(max([*panel.column.values(), *panel.lane.values()]) + 1)
-        widths = [_WIDTH if column in panel.column.values() else _LANE for column in columns]
-        edges = list(itertools.accumulate((width + _BESIDE for width in widths), initial=_MARGIN))
-        self._x = [left + width / 2 for left, width in zip(edges, widths, strict=False)]
+        self._frames = [frame for frame in panel.frames if self._has_its_rows_alone(frame)]
+        self._column_x, self._width = self._measure_columns()
+        self._row_top, self._row_bottom, self._end = self._measure_rows()
+
+    def _measure_columns(self) -> tuple[list[float], int]:
+        """Returns the x of each column's middle, and the width of the picture."""
+        box_columns = set(self._panel.column.values())
+        count = max([*box_columns, *self._panel.lane.values()]) + 1
+        middles = []
+        left = _MARGIN
+        for column in range(count):
+            width = _BOX_WIDTH if column in box_columns else _LANE_WIDTH
+            middles.append(left + width / 2)
+            left += width + _COLUMN_GAP
         longest_label = max((min(len(frame.label), _LABEL_LETTERS) for frame in self._frames), default=0)
-        self._width = max(edges[-1] - _BESIDE + _MARGIN, 2 * _MARGIN + _LABEL_LETTER * longest_label)
-        self._top, self._bottom, y = [], [], 8
+        return middles, max(left - _COLUMN_GAP + _MARGIN, 2 * _MARGIN + _LETTER_WIDTH * longest_label)
+
+    def _measure_rows(self) -> tuple[list[int], list[int], int]:
+        """Returns the y of each row's top, that of each row's bottom, and where the last row's gap ends."""
+        panel = self._panel
+        tops = []
+        bottoms = []
+        y = 8
         for row in range(max(panel.row.values()) + 1):
-            y += _LABEL * sum(self._rows_of(frame)[0] == row for frame in self._frames)
-            self._top.append(y)
+            y += _LABEL_HEIGHT * self._starting_at(row, self._frames)
+            tops.append(y)
             y += max(self._height(box) for box in panel.boxes if panel.row[box] == row)
-            self._bottom.append(y)
-            y += _BETWEEN + _PADDING * sum(self._rows_of(frame)[-1] == row for frame in self._frames)
-        self._end = y
+            bottoms.append(y)
+            y += _ROW_GAP + _FRAME_PADDING * self._ending_at(row, self._frames)
+        return tops, bottoms, y
 
     def _rows_of(self, frame: Frame) -> range:
         rows = [self._panel.row[box] for box in frame.boxes]
         return range(min(rows), max(rows) + 1)
 
-    def _is_alone(self, frame: Frame) -> bool:
+    def _starting_at(self, row: int, frames: list[Frame]) -> int:
+        """Counts the frames whose first row this is."""
+        return sum(self._rows_of(frame)[0] == row for frame in frames)
+
+    def _ending_at(self, row: int, frames: list[Frame]) -> int:
+        """Counts the frames whose last row this is."""
+        return sum(self._rows_of(frame)[-1] == row for frame in frames)
+
+    def _has_its_rows_alone(self, frame: Frame) -> bool:
         rows = self._rows_of(frame)
         return sum(row in rows for row in self._panel.row.values()) == len(frame.boxes)
 
     def _height(self, box: Box) -> int:
-        return _SMALL if box is self._carried or box.kind in ("merge", "input", "output") else _HEIGHT
+        return _SMALL_HEIGHT if box is self._carried or box.kind in ("merge", "input", "output") else _BOX_HEIGHT
 
     def _middle(self, box: Box) -> tuple[float, float]:
         row = self._panel.row[box]
-        return self._x[self._panel.column[box]], (self._top[row] + self._bottom[row]) / 2
+        return self._column_x[self._panel.column[box]], (self._row_top[row] + self._row_bottom[row]) / 2
 
     def svg(self) -> Markup:
+        """Draws the panel from back to front: frames, edges, the frames' labels, and boxes."""
         panel = self._panel
         frames = [self._frame(frame) for frame in reversed(self._frames)]
-        parts = [rectangle for rectangle, _ in frames]
-        parts += [self._edge(feeder, box) for box in panel.boxes[1:] for feeder in box.inputs if feeder in panel.row]
-        height, title = self._end, f"Block diagram, part {self._number}"
-        if self._number < self._count:
-            (x, y), height = self._middle(panel.boxes[-1]), height + 20
-            parts.append(element("path", d=f"M{x} {y}V{self._end}", class_="edge"))
-            parts.append(label(f"to {self._number + 1}", x, self._end + 13, "middle faint"))
-        parts += [*(name for _, name in frames), *map(self._box, panel.boxes)]
-        size = {"width": self._width, "height": height, "viewBox": f"0 0 {self._width} {height}"}
-        return element("svg", *parts, **size, class_="diagram", role="img", aria_label=title)
+        parts = [outline for outline, _ in frames]
+        for box in panel.boxes[1:]:
+            parts += [self._edge(producer, box) for producer in box.inputs if producer in panel.row]
+        height = self._end
+        if not self._is_last:
+            parts += self._pointer_to_next_panel()
+            height += 20
+        parts += [name for _, name in frames]
+        parts += map(self._box, panel.boxes)
+        return element(
+            "svg",
+            *parts,
+            width=self._width,
+            height=height,
+            viewBox=f"0 0 {self._width} {height}",
+            class_="diagram",
+            role="img",
+            aria_label=f"Block diagram, part {self._number}",
+        )
+
+    def _pointer_to_next_panel(self) -> list[Markup]:
+        x, y = self._middle(self._panel.boxes[-1])
+        return [
+            element("path", d=f"M{x} {y}V{self._end}", class_="edge"),
+            label(f"to {self._number + 1}", x, self._end + 13, "middle faint"),
+        ]
 
     def _frame(self, frame: Frame) -> tuple[Markup, Markup]:
+        """Returns a frame's outline, which leaves room for the frames inside it, and its label."""
         rows = self._rows_of(frame)
-        inner = [self._rows_of(it) for it in self._frames[: self._frames.index(frame)] if it.boxes[0] in frame.boxes]
-        top = self._top[rows[0]] - _LABEL * (1 + sum(other[0] == rows[0] for other in inner)) - 2
-        bottom = self._bottom[rows[-1]] + _PADDING * (1 + sum(other[-1] == rows[-1] for other in inner))
-        left, right = (5, self._width - 5) if inner else (9, self._width - 9)
+        inner = [other for other in self._frames[: self._frames.index(frame)] if other.boxes[0] in frame.boxes]
+        top = self._row_top[rows[0]] - _LABEL_HEIGHT * (1 + self._starting_at(rows[0], inner)) - 2
+        bottom = self._row_bottom[rows[-1]] + _FRAME_PADDING * (1 + self._ending_at(rows[-1], inner))
+        inset = 5 if inner else 9
+        width = self._width - 2 * inset
         style = "frame repeated" if frame.times > 1 else "frame"
-        rectangle = element("rect", x=left, y=top, width=right - left, height=bottom - top, rx=8, class_=style)
-        name = _fitted(frame.label, (right - left) // _LABEL_LETTER)
-        return rectangle, label(name, left + 6, top + 13, f"{style} label")
+        outline = element("rect", x=inset, y=top, width=width, height=bottom - top, rx=8, class_=style)
+        name = _shortened(frame.label, width // _LETTER_WIDTH)
+        return outline, label(name, inset + 6, top + 13, f"{style} label")
 
     def _edge(self, producer: Box, box: Box) -> Markup:
+        """Draws an arrow. One that passes other rows bends into its producer's lane, and out of it at the end."""
         panel = self._panel
-        (x, y), (end_x, end_y) = self._middle(producer), self._middle(box)
-        first, last = panel.row[producer], panel.row[box]
-        lane = x if last == first + 1 or panel.successor.get(producer) is box else self._x[panel.lane[producer]]
+        x, y = self._middle(producer)
+        end_x, end_y = self._middle(box)
         end_y -= self._height(box) / 2
+        first_row, last_row = panel.row[producer], panel.row[box]
+        is_direct = last_row == first_row + 1 or panel.successor.get(producer) is box
+        lane_x = x if is_direct else self._column_x[panel.lane[producer]]
+        bends = self._bend(x, lane_x, first_row) + self._bend(lane_x, end_x, last_row - 1)
+        arrowhead = "m-3 -5l3 5l3 -5"
+        is_shortcut = not is_direct and last_row > first_row and producer in panel.successor
+        style = "edge shortcut" if is_shortcut else "edge"
+        return element("path", d=f"M{x} {y}{bends}V{end_y}{arrowhead}", class_=style)
 
-        def bend(start: float, end: float, row: int) -> str:
-            """Between this row and the next, clear of any frame's label."""
-            high = self._bottom[row] + _PADDING * sum(self._rows_of(frame)[-1] == row for frame in self._frames)
-            return f"V{high}C{start} {high + 16} {end} {high} {end} {high + 16}" if start != end else ""
-
-        path = f"M{x} {y}{bend(x, lane, first)}{bend(lane, end_x, last - 1)}V{end_y}m-3 -5l3 5l3 -5"
-        is_shortcut = last > first + 1 and panel.successor.get(producer) is not box and producer in panel.successor
-        return element("path", d=path, class_="edge shortcut" if is_shortcut else "edge")
+    def _bend(self, start_x: float, end_x: float, row: int) -> str:
+        """Returns the piece of a path that moves sideways between this row and the next, clear of any frame's label."""
+        if start_x == end_x:
+            return ""
+        y = self._row_bottom[row] + _FRAME_PADDING * self._ending_at(row, self._frames)
+        return f"V{y}C{start_x} {y + 16} {end_x} {y} {end_x} {y + 16}"
 
     def _box(self, box: Box) -> Markup:
-        (x, y), height = self._middle(box), self._height(box)
-        title, style, is_small = box.title, f"{box.kind} {box.mark or ''}", height == _SMALL
+        x, y = self._middle(box)
+        style = f"{box.kind} {box.mark or ''}".strip()
         if box is self._carried:
-            title, style = f"{self._number}: {box.size}", "input"
-        elif is_small:
-            title = f"{title} {box.detail if box.kind == 'merge' else box.size}".strip()
-        width, rounding, drop = (min(_WIDTH, 16 + 7 * len(title)), 11, 4) if is_small else (_WIDTH, 5, -3)
-        outline = element("rect", x=x - width / 2, y=y - height / 2, width=width, height=height, rx=rounding)
-        parts = [element("title", box.description), outline, label(_fitted(title, 21), x, y + drop, "middle")]
-        parts += [] if is_small else [label(_subtitle(box), x, y + 11, "middle faint small")]
-        return element("g", *parts, class_=f"box {style.strip()}")
+            parts = _pill(f"{self._number}: {box.size}", x, y)
+            style = "input"
+        elif box.kind == "merge":
+            parts = _pill(f"{box.title} {box.detail}".strip(), x, y)
+        elif box.kind in ("input", "output"):
+            parts = _pill(f"{box.title} {box.size}".strip(), x, y)
+        else:
+            parts = [
+                _outline(x, y, _BOX_WIDTH, _BOX_HEIGHT, rounding=5),
+                label(_shortened(box.title, _TITLE_LETTERS), x, y - 3, "middle"),
+                label(_subtitle(box), x, y + 11, "middle faint small"),
+            ]
+        return element("g", element("title", box.description), *parts, class_=f"box {style}")
+
+
+def _outline(x: float, y: float, width: int, height: int, rounding: int) -> Markup:
+    """Draws a rectangle around a middle."""
+    return element("rect", x=x - width / 2, y=y - height / 2, width=width, height=height, rx=rounding)
+
+
+def _pill(title: str, x: float, y: float) -> list[Markup]:
+    """Draws a small box with round ends and one line of text."""
+    width = min(_BOX_WIDTH, 16 + _LETTER_WIDTH * len(title))
+    return [
+        _outline(x, y, width, _SMALL_HEIGHT, rounding=11),
+        label(_shortened(title, _TITLE_LETTERS), x, y + 4, "middle"),
+    ]
 
 
 def _subtitle(box: Box) -> str:
-    grid = "×".join(map(str, (box.shape or [])[2:])) if box.kind == "convolution" else box.size.replace("x", "×")
-    own_name = box.module.rpartition(".")[2]
-    if box.kind in ("linear", "lookup") and not own_name.isdigit():
-        grid = own_name  # q_proj says more than its shape
-    both = " · ".join(filter(None, (box.detail, grid)))
-    return _fitted(both if len(both) <= _LETTERS else box.detail or grid, _LETTERS)
+    """Returns a box's second line: its norms and activations, and its output's size or its name if there is room."""
+    name = box.module.rpartition(".")[2]
+    if box.kind in ("linear", "lookup") and not name.isdigit():
+        remark = name  # q_proj says more than its shape
+    elif box.kind == "convolution":
+        remark = "×".join(map(str, (box.shape or [])[2:]))
+    else:
+        remark = box.size.replace("x", "×")
+    both = " · ".join(filter(None, (box.detail, remark)))
+    if len(both) <= _SUBTITLE_LETTERS:
+        return both
+    return _shortened(box.detail or remark, _SUBTITLE_LETTERS)

@@ -5,31 +5,51 @@ from dl_depth.features.hardware.needs import Needs
 from dl_depth.features.hardware.verdicts import parts, verdict
 from dl_depth.features.profile.report import ContextFit, Report
 from dl_depth.features.train_step.fit_view import largest_row, remedy_blocks, step_verdict
+from dl_depth.features.train_step.result import TrainStep
 from dl_depth.output.document import Block, Facts, Text
 from dl_depth.support.units import counted, show_bytes
 
 
 def fit_blocks(report: Report) -> list[Block]:
-    """Empty without --fit."""
+    """Returns whether the model fits and the most that would, or nothing without --fit."""
     blocks: list[Block] = []
-    if report.decode and (context := report.decode.fit):
-        rows: list[tuple[str, str | Text]] = [("Longest context", _context(context, report.inputs))]
-        if context.given:
-            rows = [("Fits", verdict(context.given, of="generating")), *rows, ("Needs", parts(context.given))]
-        blocks.append(Facts(rows))
-    if (step := report.train_step) and (fit := step.fit):
-        given = fit.given or Needs(step.settings.fit_bytes or 0, step.memory.peak_bytes)
-        is_of_batch = step.batch and not fit.symbol
-        subject = f"a batch of {step.batch:,}" if is_of_batch else f"a step on {show_shape(report.inputs[0].shape)}"
-        rows = [("Fits", step_verdict(given, step, fit.given_with_masters, of=subject))]
-        rows.insert(0 if fit.symbol else 1, largest_row(step, fit))
-        blocks.append(Facts([*rows, *([("Needs", parts(given))] if given.context_bytes else [])]))
-        if fit.given and not given.fits:
-            blocks += remedy_blocks(fit.remedies, step, report.lora)
+    if report.decode and report.decode.fit:
+        blocks.append(_decoding_facts(report.decode.fit, report.inputs))
+    if report.train_step:
+        blocks += _step_fit_blocks(report, report.train_step)
     return blocks
 
 
-def _context(fit: ContextFit, inputs: list[Input]) -> str:
+def _step_fit_blocks(report: Report, step: TrainStep) -> list[Block]:
+    """Returns the verdict on the given training step, the largest that fits, and any remedies."""
+    fit = step.fit
+    if not fit:
+        return []
+    given = fit.given or Needs(step.settings.fit_bytes or 0, step.memory.peak_bytes)
+    if step.batch and not fit.symbol:
+        subject = f"a batch of {step.batch:,}"
+    else:
+        subject = f"a step on {show_shape(report.inputs[0].shape)}"
+    fits = ("Fits", step_verdict(given, step, fit.given_with_masters, of=subject))
+    largest = largest_row(step, fit)
+    rows: list[tuple[str, str | Text]] = [largest, fits] if fit.symbol else [fits, largest]
+    if given.context_bytes:
+        rows.append(("Needs", parts(given)))
+    blocks: list[Block] = [Facts(rows)]
+    if fit.given and not given.fits:
+        blocks += remedy_blocks(fit.remedies, step, report.lora)
+    return blocks
+
+
+def _decoding_facts(fit: ContextFit, inputs: list[Input]) -> Facts:
+    longest = ("Longest context", _longest_context(fit, inputs))
+    if not fit.given:
+        return Facts([longest])
+    return Facts([("Fits", verdict(fit.given, of="generating")), longest, ("Needs", parts(fit.given))])
+
+
+def _longest_context(fit: ContextFit, inputs: list[Input]) -> str:
+    """Says how many tokens fit in the budget, and what the weights and the cache then take."""
     budget = show_bytes(fit.budget_bytes)
     if fit.limited_by == "weights":
         return f"none in {budget}: the weights alone take {show_bytes(fit.bytes)}"
