@@ -9,11 +9,14 @@ _RUNNING = f"{_MEASURING} shapecheck gradients"
 
 
 def _option(commands: str, default: Any = None) -> Any:
+    """Declares a field that these commands take. Their names are parted by spaces."""
     return field(default=default, metadata={"commands": commands.split()})
 
 
 @dataclass
-class Options:
+class PlanOptions:
+    """Every option that says what to run, as the user gave it. `Plan` checks them and works out what follows."""
+
     model: Any  # a MODEL string, a module, its class or factory, or a report
     inputs: Any = _option(f"{_RUNNING} check train")
     args: Any = _option(f"{_RUNNING} check train")  # a mapping
@@ -40,4 +43,5 @@ class Options:
 
 
 def options_of(command: str) -> list[str]:
-    return [option.name for option in fields(Options) if command in option.metadata.get("commands", ())]
+    """Returns the names of the options that a command takes."""
+    return [option.name for option in fields(PlanOptions) if command in option.metadata.get("commands", ())]

@@ -14,7 +14,7 @@ from dl_depth.features.hardware.cards import is_calibration
 from dl_depth.features.hardware.naming import parse_hardware
 from dl_depth.features.profile.limits import Limit, parse_bytes, parse_limits
 from dl_depth.features.profile.metrics import METRICS, Metric
-from dl_depth.features.profile.options import Options, options_of
+from dl_depth.features.profile.options import PlanOptions, options_of
 from dl_depth.features.profile.report import Report
 from dl_depth.features.train_step.result import OPTIMIZERS, StepSettings, check_count, optimizer_name
 from dl_depth.support.arguments import one_or_many
@@ -27,17 +27,22 @@ _MOST_THREADS = 1024
 
 
 def check_threads(threads: int | None) -> None:
+    """Refuses a number of threads that is given and out of range."""
     if threads is not None and not (type(threads) is int and 1 <= threads <= _MOST_THREADS):
         raise DlDepthError(f"--threads is a whole number from 1 to {_MOST_THREADS:,}, not {threads!r}.")
 
 
 def _is_given(inputs: Any) -> bool:
-    """A tensor has no truth value."""
-    return bool(inputs) if isinstance(inputs, str | Sequence | Mapping | None) else True
+    """Whether there are any inputs. They may be a tensor, which has no truth value."""
+    if isinstance(inputs, str | Sequence | Mapping | None):
+        return bool(inputs)
+    return True
 
 
 @dataclass
-class Plan(Options):
+class Plan(PlanOptions):
+    """One model, and all that is to be run on it. Making a plan refuses options that are wrong or that conflict."""
+
     metrics: Sequence[Metric] = ()  # that something other than `fail_on` reads
     behaviour: bool = False  # it is to be compared, so all that it does is recorded
     label: str | None = None  # shown in place of the model's name
@@ -45,7 +50,7 @@ class Plan(Options):
     swept: tuple[str, ...] = ()  # the arguments that a sweep has set
     # What follows from those.
     limits: list[Limit] = field(init=False)
-    passes: set[str] = field(init=False)
+    passes: set[str] = field(init=False)  # those of `_PASSES` that an option or a metric asks for
     step: StepSettings | None = field(init=False)
     card: Hardware | None = field(init=False)
     fit_bytes: int | None = field(init=False)
@@ -55,54 +60,85 @@ class Plan(Options):
     def of(
         command: str, model: Any, inputs: Any, args: Any, device: Any, options: dict[str, Any], **more: Any
     ) -> "Plan":
-        """For the public function of this command, whose other keywords are `options`."""
-        for name in options.keys() - options_of(command):
-            raise TypeError(f"{command}() got an unexpected keyword argument {name!r}")
+        """Makes the plan for a command's public function, whose other keywords are `options`."""
+        if unknown := options.keys() - options_of(command):
+            raise TypeError(f"{command}() got an unexpected keyword argument {unknown.pop()!r}")
         return Plan(model, inputs, args, device, **options, **more)
 
     def __post_init__(self) -> None:
-        # A MODEL string may bring a label and arguments of its own, which take precedence.
-        if isinstance(self.model, str) and (reference := parse_reference(self.model)).model != self.model:
-            bare = self.model.rsplit("@", len(reference.inputs))[0].strip()  # results show the inputs beside the name
-            self.label = self.label or reference.label or bare
-            self.model, self.positional = reference.model, reference.positional
-            self.args = dict(self.args or {}) | dict(reference.named)
-            if reference.inputs and (_is_given(self.inputs) or self.inputs_from or self.is_saved):
-                raise DlDepthError(f"The input of {self.label} is set both after its @ and elsewhere. Keep one.")
-            self.inputs = list(reference.inputs) or self.inputs
+        if isinstance(self.model, str):
+            self._read_reference(self.model)
         self.dtype = None if self.dtype is None else dtype_name(self.dtype)
         self.amp = None if self.amp is None else dtype_name(self.amp)
         self.card = None if self.hardware is None else parse_hardware(self.hardware)
-        self.fit_bytes = self.symbol = None
+        self.fit_bytes = None
+        self.symbol = None
         if self.fit is not None:
             self._read_fit(str(self.fit).strip())
         self.limits = parse_limits(self.fail_on)
-        self.passes = {name for name in _PASSES if getattr(self, name)}
-        metrics = [*self.metrics, *(limit.metric for limit in self.limits)]
-        self.passes |= {metric.needs for metric in metrics if metric.needs}
-        self.latency = self.latency or ("latency" in self.passes and not self.is_saved)
-        for metric in () if self.card or self.is_saved else (it for it in metrics if it.needs_card):
-            raise DlDepthError(f"{metric.name} needs a device. Add --hardware h100, or `hardware: h100` in a config.")
-        settings = (self.optimizer, self.shards, self.accumulate, *([self.amp] * (self.train_step is None)))
-        has_settings = self.checkpoint or self.chunked_loss or any(item is not None for item in settings)
-        if has_settings or (self.fit is not None and not self.decode):
-            self.passes.add("train_step")
-        if self.train_step is False and "train_step" in self.passes:
-            raise DlDepthError("--no-train-step leaves out the training step that another option asks for. Keep one.")
+        self._choose_passes()
         self.step = self._step_settings() if "train_step" in self.passes else None
         self._check()
 
+    def _read_reference(self, text: str) -> None:
+        """Takes the label, arguments and inputs out of a MODEL string. Its arguments take precedence over `args`."""
+        reference = parse_reference(text)
+        if reference.model == text:
+            return
+        without_inputs = text.rsplit("@", len(reference.inputs))[0].strip()  # results show the inputs beside the name
+        self.label = self.label or reference.label or without_inputs
+        self.model = reference.model
+        self.positional = reference.positional
+        self.args = dict(self.args or {}) | dict(reference.named)
+        if not reference.inputs:
+            return
+        if _is_given(self.inputs) or self.inputs_from or self.is_saved:
+            raise DlDepthError(f"The input of {self.label} is set both after its @ and elsewhere. Keep one.")
+        self.inputs = list(reference.inputs)
+
     def _read_fit(self, text: str) -> None:
+        """Sets the budget of --fit, its card if it names one, and the symbol that it is to vary."""
         is_bare = isinstance(self.fit, str) and text.isdigit() and len(text) <= 4  # a card's number, or gigabytes
-        if is_bare or text[:1].isalpha() or is_calibration(text) or (text.count(",") == 2 and "/" in text):
-            if self.card not in (None, card := parse_hardware(text, "--fit")):
+        is_card_by_figures = text.count(",") == 2 and "/" in text
+        if is_bare or text[:1].isalpha() or is_calibration(text) or is_card_by_figures:
+            card = parse_hardware(text, "--fit")
+            if self.card not in (None, card):
                 raise DlDepthError(f"--fit {text} and --hardware {self.hardware} name different cards. Keep one.")
-            self.card, self.fit_bytes = card, card.memory_bytes
+            self.card = card
+            self.fit_bytes = card.memory_bytes
         else:
             self.fit_bytes = parse_bytes(text, "--fit")
-        if len(symbols := symbols_in(self.inputs)) > 1:
+        symbols = symbols_in(self.inputs)
+        if len(symbols) > 1:
             raise DlDepthError(f"--fit varies one symbol, and -i has {listed(symbols)}. Give the others a size.")
         self.symbol = symbols[0] if symbols else None
+
+    def _choose_passes(self) -> None:
+        """Sets `passes` to those that are asked for by name, that a metric needs, or that another option implies."""
+        metrics = [*self.metrics, *(limit.metric for limit in self.limits)]
+        self.passes = {name for name in _PASSES if getattr(self, name)}
+        self.passes |= {metric.needs for metric in metrics if metric.needs}
+        if not self.latency:
+            self.latency = "latency" in self.passes and not self.is_saved
+        needing_card = [metric.name for metric in metrics if metric.needs_card]
+        if needing_card and not self.card and not self.is_saved:
+            raise DlDepthError(
+                f"{needing_card[0]} needs a device. Add --hardware h100, or `hardware: h100` in a config."
+            )
+        if self._implies_train_step():
+            self.passes.add("train_step")
+        if self.train_step is False and "train_step" in self.passes:
+            raise DlDepthError("--no-train-step leaves out the training step that another option asks for. Keep one.")
+
+    def _implies_train_step(self) -> bool:
+        """Whether an option is given that is about a training step."""
+        if self.checkpoint or self.chunked_loss:
+            return True
+        if any(setting is not None for setting in (self.optimizer, self.shards, self.accumulate)):
+            return True
+        if self.amp is not None and self.train_step is None:  # with --no-train-step, it is about the forward pass
+            return True
+        return self.fit is not None and not self.decode
 
     def _step_settings(self) -> StepSettings:
         settings = StepSettings(
@@ -118,33 +154,52 @@ class Plan(Options):
         return settings
 
     def _check(self) -> None:
-        if self.dtype not in (None, *DTYPES):
-            raise DlDepthError(f"--dtype is {listed(DTYPES, 'or')}, not {self.dtype!r}.")
-        for key in {"dtype", "torch_dtype"} & set(self.args or ()) if self.dtype else ():
-            if (own := dtype_name(self.args[key])) != self.dtype:
-                raise DlDepthError(f"--dtype {self.dtype} would override the argument {key}={own}. Keep one.")
+        """Refuses values that are out of range, and options that cannot go together."""
+        if self.dtype is not None:
+            self._check_dtype()
         if self.threads is not None and not self.latency:
             raise DlDepthError("--threads sets the threads of a timed pass. Add --latency.")
         check_threads(self.threads)
         StepSettings(amp=self.inference_amp).check()
         if self.lora is not None:
             check_count("--lora", self.lora, "the rank of the adapters")
-        if self.device is not None and (step := self.step):
-            if step.shards > 1:
-                raise DlDepthError("--device takes a real step on one device, so it cannot measure --shards. Keep one.")
-            if step.chunked_loss or OPTIMIZERS[step.optimizer].is_8bit:
-                option = "--chunked-loss" if step.chunked_loss else f"--optimizer {step.optimizer}"
-                raise DlDepthError(f"--device takes a real step in plain PyTorch, which has no {option}. Keep one.")
-            if self.symbol:
-                raise DlDepthError(f"--device runs the model for real, so {self.symbol} in -i needs a size. Keep one.")
+        if self.device is not None and self.step:
+            self._check_real_step(self.step)
+
+    def _check_dtype(self) -> None:
+        if self.dtype not in DTYPES:
+            raise DlDepthError(f"--dtype is {listed(DTYPES, 'or')}, not {self.dtype!r}.")
+        for key in {"dtype", "torch_dtype"} & set(self.args or ()):
+            in_args = dtype_name(self.args[key])
+            if in_args != self.dtype:
+                raise DlDepthError(f"--dtype {self.dtype} would override the argument {key}={in_args}. Keep one.")
+
+    def _check_real_step(self, step: StepSettings) -> None:
+        """Refuses what a step that is run for real, with --device, cannot do."""
+        if step.shards > 1:
+            raise DlDepthError("--device takes a real step on one device, so it cannot measure --shards. Keep one.")
+        if step.chunked_loss or OPTIMIZERS[step.optimizer].is_8bit:
+            option = "--chunked-loss" if step.chunked_loss else f"--optimizer {step.optimizer}"
+            raise DlDepthError(f"--device takes a real step in plain PyTorch, which has no {option}. Keep one.")
+        if self.symbol:
+            raise DlDepthError(f"--device runs the model for real, so {self.symbol} in -i needs a size. Keep one.")
 
     def unshown(self, columns: list[str]) -> list[str]:
-        """The columns of each pass that was asked for by its own option, unless one of them is chosen."""
+        """Returns the columns to add to these, so that each option that asks for a pass or a card shows in a table.
+
+        A pass gets all its columns, unless one of them is chosen already.
+        """
         chosen = [METRICS[name] for name in columns if name in METRICS]
-        passes = replace(self, metrics=(), fail_on=None).passes - {metric.needs for metric in chosen}
-        wanted = [it for it in METRICS.values() if it.needs in passes and (self.card or not it.needs_card)]
-        wanted += [METRICS["forecast"]] if self.card and not any(metric.needs_card for metric in chosen) else []
-        return [metric.name for metric in wanted]
+        asked_by_option = replace(self, metrics=(), fail_on=None).passes
+        passes = asked_by_option - {metric.needs for metric in chosen}
+        added = [
+            metric.name
+            for metric in METRICS.values()
+            if metric.needs in passes and (self.card or not metric.needs_card)
+        ]
+        if self.card and not any(metric.needs_card for metric in chosen):
+            added.append("forecast")
+        return added
 
     @property
     def request(self) -> ModelRequest:
@@ -169,15 +224,16 @@ class Plan(Options):
 
     @property
     def inference_amp(self) -> str | None:
-        """Without a training step, the whole report is of the pass under autocast."""
+        """The autocast that the forward pass runs under. With a training step, `amp` applies to the step alone."""
         return None if self.step else self.amp
 
     @property
     def name(self) -> str:
-        return self.label or self._own_name
+        """The name under which the model is shown."""
+        return self.label or self._model_name
 
     @property
-    def _own_name(self) -> str:
+    def _model_name(self) -> str:
         if isinstance(self.model, str | Path):
             return str(self.model)
         is_factory = inspect.isclass(self.model) or inspect.isfunction(self.model)
@@ -186,7 +242,7 @@ class Plan(Options):
     @property
     def is_saved(self) -> bool:
         """Whether the model is a report, which cannot be run."""
-        text = self._own_name.lower()
+        text = self._model_name.lower()
         return isinstance(self.model, Report) or (text.endswith(".json") and not text.startswith("hf:"))
 
     @property

@@ -17,6 +17,7 @@ class Epoch(Record, frozen=True):
     log10_gradient_norms: list[float | None] | None = None  # for the run's `layers`
 
 
+# The training of one model from one seed.
 class Run(Record, frozen=True):
     seed: int
     diverged: bool
@@ -34,12 +35,13 @@ class Training(Record, frozen=True):
 
     @staticmethod
     def of(runs: list[Run]) -> "Training":
+        """Sums up the runs of one model."""
         last = [run.epochs[-1] for run in runs if not run.diverged]
         accuracies = [epoch.accuracy for epoch in last]
         depths = [epoch.gradient_depth for epoch in last if epoch.gradient_depth is not None]
         return Training(
-            statistics.fmean(accuracies) if accuracies else None,
-            statistics.stdev(accuracies) if len(accuracies) > 1 else None,
-            statistics.fmean(depths) if depths else None,
-            runs,
+            accuracy=statistics.fmean(accuracies) if accuracies else None,
+            accuracy_spread=statistics.stdev(accuracies) if len(accuracies) > 1 else None,
+            gradient_depth=statistics.fmean(depths) if depths else None,
+            runs=runs,
         )

@@ -10,51 +10,80 @@ _KERNELS = {"dropout": "dropout", "attention": "attention", "rms_norm": "RMS nor
 
 
 def warnings_about(report: Report) -> list[str]:
-    found = list(report.notes)
+    """Returns a sentence for each thing that a reader should know before trusting a report's figures."""
+    warnings = [*report.notes, *_compute_warnings(report), *_recording_warnings(report), *_weight_warnings(report)]
+    if report.behaviour and report.behaviour.error:
+        warnings.append(f"It is judged on its eval pass alone. {report.behaviour.error}")
+    if report.train_step:
+        warnings += step_warnings(report.train_step)
+    return warnings
+
+
+def _compute_warnings(report: Report) -> list[str]:
+    """Returns warnings about what the MACs include and leave out."""
+    warnings = []
     if report.macs.masked_experts:
-        found.append(
+        warnings.append(
             "The MACs are those of the experts that each token is routed to. This code runs every expert and masks "
             f"the rest, which takes {show_macs(report.macs.total + report.macs.masked_experts)}."
         )
     # A prompt's attention is counted in full, so a further token should cost no more than each of its own.
-    usual = report.macs.per_token and report.macs.per_token * report.inputs[0].shape[0]
-    if report.decode and usual and (times := report.decode.macs / usual) > 2:
-        found.append(
+    if (times := _next_token_ratio(report)) > 2:
+        warnings.append(
             f"The next token costs {times:,.0f} times as much as one in the prompt. This code passes its whole cache "
             "through weights again at each step, which a serving engine may avoid."
         )
     if not report.macs.complete:
         unknown = listed(report.macs.uncounted)
-        found.append(f"The MACs are a lower bound: no rule counts {unknown}. dl_depth.register_rule adds one.")
+        warnings.append(f"The MACs are a lower bound: no rule counts {unknown}. dl_depth.register_rule adds one.")
     if report.macs.left_out:
-        found.append(f"The MACs leave out Fourier transforms: {listed(report.macs.left_out, most=4)}.")
+        warnings.append(f"The MACs leave out Fourier transforms: {listed(report.macs.left_out, most=4)}.")
+    return warnings
+
+
+def _next_token_ratio(report: Report) -> float:
+    """Returns the MACs of one more token over those of a token in the prompt, or 0 if either is missing."""
+    if not report.decode or not report.macs.per_token:
+        return 0
+    in_prompt = report.macs.per_token * report.inputs[0].shape[0]  # one for each sequence
+    return report.decode.macs / in_prompt if in_prompt else 0
+
+
+def _recording_warnings(report: Report) -> list[str]:
+    """Returns warnings about how the figures were come by."""
+    warnings = []
     if report.memory.least_activation_bytes is None:
-        found.append("Its activation memory was saved as the least possible. Profile it again for the real figure.")
+        warnings.append("Its activation memory was saved as the least possible. Profile it again for the real figure.")
     if report.params.from_constants:
-        found.append("The parameters are the frozen model's constants. Freezing folds norms, and keeps buffers too.")
+        warnings.append("The parameters are the frozen model's constants. Freezing folds norms, and keeps buffers too.")
     if report.macs.data_dependent:
         places = listed(report.macs.data_dependent, most=2)
-        found.append(f"The cost may depend on the data: the pass reads values at {places}. The run was seeded.")
+        warnings.append(f"The cost may depend on the data: the pass reads values at {places}. The run was seeded.")
+    return warnings
+
+
+def _weight_warnings(report: Report) -> list[str]:
+    """Returns warnings about weights that play no part in the output, or that no optimizer would see."""
+    warnings = []
     if report.params.unused:
-        found.append(
+        warnings.append(
             f"Unused in eval mode: {listed(report.params.unused_parts or report.params.unused_names, most=4)}."
         )
-    if stranded := _stranded(report):
-        found.append(
+    if stranded := _stranded_layers(report):
+        warnings.append(
             f"No path leads from {listed(stranded, most=3)} to an output, so the depths leave that out. A result "
             "that is dropped, or only chooses among other data, ends a path."
         )
     if report.params.unregistered:
-        found.append(
+        warnings.append(
             f"The count includes {report.params.unregistered:,} parameters that model.parameters() lacks, so no "
             "optimizer would see them. Are some modules in a plain list?"
         )
-    if report.behaviour and report.behaviour.error:
-        found.append(f"It is judged on its eval pass alone. {report.behaviour.error}")
-    return found + (step_warnings(report.train_step) if report.train_step else [])
+    return warnings
 
 
 def step_warnings(step: TrainStep) -> list[str]:
+    """Returns a sentence for each way in which a real training step may differ from this one, or fail."""
     warnings = []
     if step.macs.uncounted:
         warnings.append(f"The step's MACs are a lower bound: no rule counts {listed(step.macs.uncounted)}.")
@@ -66,6 +95,11 @@ def step_warnings(step: TrainStep) -> list[str]:
         warnings.append("A GradScaler refuses float16 gradients. To train with one, add --dtype float32.")
     if step.trains_quantized:
         warnings.append("Quantized weights cannot be trained, so this is a step of the dense model. Try an adapter.")
+    return warnings + _sharding_warnings(step) + _kernel_warnings(step)
+
+
+def _sharding_warnings(step: TrainStep) -> list[str]:
+    warnings = []
     if step.has_padded_shards:
         warnings.append(
             "FSDP divides a weight along its first axis, and some here, such as stacked experts, have too few rows "
@@ -82,6 +116,12 @@ def step_warnings(step: TrainStep) -> list[str]:
             "bitsandbytes' 8-bit AdamW cannot run on fully_shard's weights. Use torchao's AdamW8bit, whose state is "
             "about as large, or --optimizer fused-adamw."
         )
+    return warnings
+
+
+def _kernel_warnings(step: TrainStep) -> list[str]:
+    """Returns warnings about kernels that keep other tensors than a reader would expect."""
+    warnings = []
     if step.unfused_attention:
         places = listed((module or "the model" for module in step.unfused_attention), most=1)
         warnings.append(
@@ -93,13 +133,14 @@ def step_warnings(step: TrainStep) -> list[str]:
         warnings.append("Recurrent layers are counted as loops of products. cuDNN and oneDNN keep other amounts.")
     if step.measured and step.measured.device == "cpu" and (step.differs_on_cpu or step.settings.amp):
         kernels = [_KERNELS.get(name, name) for name in step.differs_on_cpu]
-        kernels += ["autocast"] if step.settings.amp else []
+        if step.settings.amp:
+            kernels.append("autocast")
         warnings.append(f"The prediction is for a GPU, and a CPU keeps other tensors for {listed(kernels)}.")
     return warnings
 
 
-def _stranded(report: Report) -> list[str]:
-    """Weight layers that an input feeds, but that reach no output."""
+def _stranded_layers(report: Report) -> list[str]:
+    """Returns the weight layers that an input feeds, but that reach no output."""
     reaching = layers_behind(report.layers, report.outputs)
     reaching |= {layer.fused_with for layer in report.layers if layer.name in reaching and layer.fused_with}
     weighted = (layer for layer in report.layers if layer.length is not None)
