@@ -17,7 +17,7 @@ SKIP_ALL = prediction.Limits(computed=-1, drawn=-1, multiplied=-1, before_rule=-
 
 @contextmanager
 def as_if_large(limits=SKIP_ALL):
-    """Small models take the routes of large ones: every operator is skipped, and no real run can overrule that."""
+    """Makes small models take the routes of large ones: every operator is skipped, and no real run overrules that."""
     with_build = OpenModel.with_build
     with (
         mock.patch.object(prediction, "LIMITS", limits),
@@ -29,7 +29,7 @@ def as_if_large(limits=SKIP_ALL):
 
 
 def as_if_huge():
-    """The same for tensors that are too large to try a real kernel on."""
+    """Returns a context like `as_if_large`, in which tensors are also too large to try a real kernel on."""
     return as_if_large(SKIP_ALL._replace(tried=-1))
 
 
@@ -37,13 +37,14 @@ ROUTES = {"small": nullcontext, "large": as_if_large}
 
 
 def copies(operands):
-    """New tensors with the same strides, which overlap wherever the originals do."""
+    """Returns new tensors with the same strides, which overlap wherever the originals do."""
     wholes = {}
 
     def copy(tensor):
         if not prediction.is_plain(tensor):
             return tensor.clone()
-        storage, key = tensor.untyped_storage(), (tensor.untyped_storage(), tensor.dtype)
+        storage = tensor.untyped_storage()
+        key = storage, tensor.dtype
         if key not in wholes:
             wholes[key] = torch.empty(0, dtype=tensor.dtype).set_(storage).clone()
         return wholes[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -52,7 +53,7 @@ def copies(operands):
 
 
 def outcome(function, args, kwargs):
-    """The tensors that a call returns or may have written, or else its error."""
+    """Calls the function on copies. Returns its result with every tensor it gave or may have written, or its error."""
     isolation.seed_everything(0)
     try:
         args, kwargs = copies((args, kwargs))
@@ -63,7 +64,7 @@ def outcome(function, args, kwargs):
 
 
 def layout(tensor):
-    """Strides say nothing along an axis of one element, or in an empty tensor."""
+    """Returns a tensor's shape, dtype and strides, less those of an empty tensor or along an axis of one element."""
     if not prediction.is_plain(tensor):
         return tensor.layout, tensor.dtype
     steps = zip(tensor.shape, tensor.stride(), strict=True)
@@ -71,7 +72,10 @@ def layout(tensor):
 
 
 def difference(function, args, kwargs=None, *, values=True):
-    """How skipping a call differs from running it, or None. Use it inside `as_if_large` or `as_if_huge`."""
+    """Returns how skipping a call differs from running it, or None. Use it inside `as_if_large` or `as_if_huge`.
+
+    Without `values`, the elements are computed but not compared.
+    """
     runner = SkippingRunner()
     with torch.no_grad():
         expected = outcome(function, args, kwargs or {})
@@ -81,13 +85,18 @@ def difference(function, args, kwargs=None, *, values=True):
         return None if isinstance(got, Exception) else f"accepted, but PyTorch raises {expected!r}"
     if isinstance(got, Exception):
         return f"rejected with {got!r}, but PyTorch runs it"
-    if (ours := list(map(layout, got[1]))) != (theirs := list(map(layout, expected[1]))):
-        return f"layouts {ours}, but PyTorch gives {theirs}"
-    runner.require(got[1])
+    result, tensors = got
+    expected_result, expected_tensors = expected
+    layouts = list(map(layout, tensors))
+    expected_layouts = list(map(layout, expected_tensors))
+    if layouts != expected_layouts:
+        return f"layouts {layouts}, but PyTorch gives {expected_layouts}"
+    runner.require(tensors)
+    if not values:
+        return None
     try:
-        if values:
-            torch.testing.assert_close(got[1], expected[1], equal_nan=True)
-            assert tensors_in([got[0]]) or repr(got[0]) == repr(expected[0]), f"{got[0]} is not {expected[0]}"
+        torch.testing.assert_close(tensors, expected_tensors, equal_nan=True)
+        assert tensors_in([result]) or repr(result) == repr(expected_result), f"{result} is not {expected_result}"
     except AssertionError as error:
         return f"other elements once computed: {error}"
     return None

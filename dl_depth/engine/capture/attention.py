@@ -25,8 +25,9 @@ def describe_attention(call: Invocation) -> AttentionCall | None:
     """Returns what CUDA would choose a kernel by, or None for nested, sparse or empty operands."""
     if any(tensor.is_nested or tensor.layout is not torch.strided or not tensor.numel() for tensor in call.tensors):
         return None
-    query, key, value = factors = call["query"], call["key"], call["value"]
-    mask, has_gradients = call["attn_mask"], torch.is_grad_enabled()
+    factors = call["query"], call["key"], call["value"]
+    query, key, value = factors
+    mask = call["attn_mask"]
     return AttentionCall(
         dtype=dtype_name(query.dtype),
         query=tuple(query.shape),
@@ -38,7 +39,7 @@ def describe_attention(call: Invocation) -> AttentionCall | None:
         enable_gqa=call["enable_gqa"],
         has_dense_rows=all(tensor.stride()[-1:] == (1,) for tensor in call.tensors),
         is_aligned=all(tensor.storage_offset() * tensor.itemsize % _ALIGNMENT == 0 for tensor in factors),
-        needs_gradient=has_gradients and any(tensor.requires_grad for tensor in factors),
+        needs_gradient=torch.is_grad_enabled() and any(tensor.requires_grad for tensor in factors),
         mask_needs_gradient=mask is not None and mask.requires_grad,
         backends=allowed_backends(),
     )
@@ -74,13 +75,13 @@ def any_backend_on_cpu(on_restriction: Callable[[], None]) -> Iterator[None]:
         chosen[backend] = is_enabled
         set_cpu_switches()
 
-    def instead(function: Callable[..., Any], backend: str) -> Callable[[Any], Any]:
+    def replacing_with(function: Callable[..., Any], backend: str) -> Callable[[Any], Any]:
         return lambda _: functools.partial(function, backend)
 
     wrappers = {}
     for backend in USUAL_BACKENDS:
-        wrappers[f"torch._C._set_sdp_use_{backend}"] = instead(choose, backend)
-        wrappers[f"torch._C._get_{backend}_sdp_enabled"] = instead(chosen.__getitem__, backend)
+        wrappers[f"torch._C._set_sdp_use_{backend}"] = replacing_with(choose, backend)
+        wrappers[f"torch._C._get_{backend}_sdp_enabled"] = replacing_with(chosen.__getitem__, backend)
     try:
         set_cpu_switches()
         with patched(wrappers):

@@ -43,6 +43,7 @@ class _Caster:
     """The CPU's autocast kernel for each operator that CUDA casts."""
 
     def __init__(self, *, keeps_weights: bool) -> None:
+        """With `keeps_weights`, it caches the casts of weights, as torch does within a block."""
         self._keeps_weights = keeps_weights
         self.blocks: list[Any] = []  # the autocast blocks that are open, as they were written
         # By a weight's id and a dtype: the weight, held so that the id stays its own, and its cast.
@@ -52,13 +53,15 @@ class _Caster:
         self._cast_weights.clear()
 
     def __call__(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs an operator with its operands and results cast as on CUDA."""
         with torch_private.unobserved(), torch_private.without_cpu_autocast():
             call = Invocation(operator_of(func), args, kwargs)
             casts = _casts_of(call, is_for_gpu=any(map(_is_for_gpu, self.blocks)))
             dtypes = iter(casts.operands)
             call = call.with_tensors(lambda tensor: self._cast(tensor, next(dtypes)))
             if casts.dtype_arguments:
-                result = casts.func(**{name: call[name] for name in call.operator.positions} | casts.dtype_arguments)
+                by_name = {name: call[name] for name in call.operator.positions}
+                result = casts.func(**by_name | casts.dtype_arguments)
             else:
                 result = func(*call.args, **call.kwargs)
             if not any(casts.results):
@@ -89,12 +92,14 @@ def amp_block(device: torch.device, dtype: str) -> AbstractContextManager[object
 
 
 def _is_for_gpu(block: Any) -> bool:
+    """Returns whether an autocast block was written for a GPU, or is that of --amp."""
     return block.device != "cpu" or hasattr(block, "stands_for_gpu")
 
 
 def _casts_of(call: Invocation, *, is_for_gpu: bool) -> Casts:
     """Returns CUDA's casts. In a block that is written for the CPU, a call that CUDA refuses runs in float32."""
-    func, lower_precision = call.operator.func, torch.get_autocast_dtype("cpu")
+    func = call.operator.func
+    lower_precision = torch.get_autocast_dtype("cpu")
     if func.name() in _CAST_INSIDE:
         given = [tensor.dtype for tensor in call.tensors]
         dtypes = [lower_precision if dtype.is_floating_point and dtype != torch.float64 else dtype for dtype in given]
@@ -109,7 +114,10 @@ def _casts_of(call: Invocation, *, is_for_gpu: bool) -> Casts:
 
 
 def noting_blocks() -> AbstractContextManager[object]:
-    """Without a GPU, `autocast("cuda")` disables itself as it is made, which for a decorator is at import."""
+    """Returns a context in which each new autocast block remembers whether it was meant to be enabled.
+
+    Without a GPU, `autocast("cuda")` disables itself as it is made, which for a decorator is at import.
+    """
 
     def noting(start: Callable[..., None]) -> Callable[..., None]:
         def noted(block: Any, device_type: str, dtype: Any = None, enabled: bool = True, *args: Any, **kw: Any) -> None:
@@ -123,25 +131,33 @@ def noting_blocks() -> AbstractContextManager[object]:
 
 @contextmanager
 def as_on_cuda() -> Iterator[None]:
-    """The CPU stands for the GPU, so a block for either device applies to both."""
-    thread, caster = threading.get_ident(), _Caster(keeps_weights=True)
-    enter, leave, entered = torch.autocast.__enter__, torch.autocast.__exit__, []
+    """Makes autocast on the CPU cast as CUDA's does, in this thread.
+
+    The CPU stands for the GPU, so a block for either device applies to both.
+    """
+    thread = threading.get_ident()
+    caster = _Caster(keeps_weights=True)
+    enter = torch.autocast.__enter__
+    leave = torch.autocast.__exit__
+    stand_ins: list[list[Any]] = []  # for each open block, those that were entered in its place
 
     def enter_both(block: Any) -> Any:
         if threading.get_ident() != thread:
             return enter(block)
         devices = ("cpu", "cuda") if block.device in ("cpu", "cuda") else (block.device,)
-        entered.append([torch_private.autocast_for(block, device) for device in devices])
+        stand_ins.append([torch_private.autocast_for(block, device) for device in devices])
         caster.blocks.append(block)
-        for each in entered[-1]:
-            enter(each)
+        for stand_in in stand_ins[-1]:
+            enter(stand_in)
         return block
 
     def leave_both(block: Any, *error: Any) -> None:
-        if threading.get_ident() == thread:
-            caster.blocks.pop()
-        for each in reversed(entered.pop() if threading.get_ident() == thread else [block]):
-            leave(each, *error)
+        if threading.get_ident() != thread:
+            leave(block, *error)
+            return
+        caster.blocks.pop()
+        for stand_in in reversed(stand_ins.pop()):
+            leave(stand_in, *error)
 
     def clearing_ours_too(clear: Callable[[], None]) -> Callable[[], None]:
         def clear_both() -> None:
@@ -157,12 +173,16 @@ def as_on_cuda() -> Iterator[None]:
         "torch.clear_autocast_cache": clearing_ours_too,
         "torch.amp.autocast_mode._cast": lambda convert: lambda value, _, dtype: convert(value, "cpu", dtype),
     }
-    kernels: dict[str, _Caster | None] = {
-        name: None for name in torch_private.autocast_operators("cpu") if not name.startswith(_FOURIER)
-    }
-    kernels |= dict.fromkeys(torch_private.autocast_operators("cuda") | _CAST_INSIDE, caster)
     try:
-        with kernels_replaced("AutocastCPU", kernels, _Caster(keeps_weights=False)), patched(wrappers):
+        with kernels_replaced("AutocastCPU", _kernels(caster), _Caster(keeps_weights=False)), patched(wrappers):
             yield
     finally:
         caster.forget_weights()
+
+
+def _kernels(caster: _Caster) -> dict[str, _Caster | None]:
+    """Returns the caster for each operator that CUDA casts, and None for each that only the CPU would."""
+    kernels: dict[str, _Caster | None] = {
+        name: None for name in torch_private.autocast_operators("cpu") if not name.startswith(_FOURIER)
+    }
+    return kernels | dict.fromkeys(torch_private.autocast_operators("cuda") | _CAST_INSIDE, caster)

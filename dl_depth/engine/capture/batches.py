@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -22,77 +21,104 @@ _PACKED = ("pixel_values", "image_token_pooling")
 
 
 def batch_axis(model: OpenModel, build: Build) -> int | None:
-    """The first axis of the first input along which samples do not mix, or None if no such axis takes another size."""
-    given, module = model.traces["forward"], build.module
+    """Returns the first axis of the first input along which samples do not mix.
+
+    It runs the model with another size on each axis in turn, and returns None if no such axis takes one.
+    """
+    given = model.traces["forward"]
     shape = given.input_specs[0].shape if given.input_specs else ()
-
-    def resized(axis: int, size: int) -> Trace:
-        def inputs() -> Arguments:
-            return with_batch(model.make_inputs(module, model.fills), size, axis)
-
-        with model.prepared(build, inputs, again=True) as arguments:
-            return record_call(model, module, arguments, Interceptor(build.runner), Recorder(module, model.sources))[0]
-
-    for axis, size in enumerate(shape if len(shape) > 1 else ()):
-        with suppress(PassFailed):
-            other = resized(axis, size - 1 if size > 2 else size + 1)
-            if _mixing(other) == _mixing(given) and (_results(other) != _results(given) or not _results(given)):
-                return axis
+    if len(shape) < 2:
+        return None
+    for axis, size in enumerate(shape):
+        other_size = size - 1 if size > 2 else size + 1
+        try:
+            resized = _record_resized(model, build, axis, other_size)
+        except PassFailed:
+            continue
+        if _mixing_signature(resized) != _mixing_signature(given):
+            continue
+        # An axis that is summed away, as a set's is, leaves the outputs as they are.
+        if not _output_shapes(given) or _output_shapes(resized) != _output_shapes(given):
+            return axis
     return None
 
 
-def _mixing(trace: Trace) -> tuple[object, ...]:
-    """What changes with any axis that is mixed: the extent of some product, or the turns of a loop through layers."""
-    extents = {_extent(trace, node) for node in trace.nodes if node.kind in MULTIPLYING and node.macs}
+def _record_resized(model: OpenModel, build: Build, axis: int, size: int) -> Trace:
+    """Records a forward pass in which this axis of the inputs has this size."""
+    module = build.module
+
+    def make_inputs() -> Arguments:
+        return with_batch(model.make_inputs(module, model.fills), size, axis)
+
+    with model.prepared(build, make_inputs, again=True) as arguments:
+        return record_call(model, module, arguments, Interceptor(build.runner), Recorder(module, model.sources))[0]
+
+
+def _mixing_signature(trace: Trace) -> tuple[object, ...]:
+    """Returns what changes with any axis that is mixed: the extents of products, or the turns of a loop of layers."""
+    extents = {_mixed_extent(trace, node) for node in trace.nodes if node.kind in MULTIPLYING and node.macs}
     return extents, max(value.products_before for value in trace.values)
 
 
-def _extent(trace: Trace, node: Node) -> object:
+def _mixed_extent(trace: Trace, node: Node) -> object:
+    """Returns the sizes that a product sums or slides over."""
     shape = trace.values[node.inputs[0]].shape
     if isinstance(node.settings, Mix):
         return tuple(shape[axis] for axis in node.settings.axes)
     if node.kind is Kind.CONVOLUTION:
-        return shape[2 - len(trace.values[node.inputs[1]].shape) :]  # one sample may have no axis for the batch
+        # Counted from the end, since one sample may have no axis for the batch.
+        return shape[2 - len(trace.values[node.inputs[1]].shape) :]
     return node.macs // max(math.prod(trace.values[node.outputs[0]].shape), 1)
 
 
-def _results(trace: Trace) -> list[object]:
-    """An axis that is summed away, as a set's is, leaves these as they are."""
+def _output_shapes(trace: Trace) -> list[object]:
+    """Returns the shapes of the outputs that are not scalars."""
     return [trace.values[value].shape for value in trace.outputs if trace.values[value].shape]
 
 
 def batch_of(arguments: Arguments, axis: int = 0) -> int | None:
-    """This axis of the first input, or its length if it is a list of samples, as a detector takes."""
+    """Returns the size of the first input along this axis, or its length if it is a detector's list of images."""
     for item in (*arguments.args, *arguments.kwargs.values()):
         tensors = containers.find_tensors(item)
-        if tensors and isinstance(item, list) and all(tensor.dim() == 3 for tensor in tensors):
+        if not tensors:
+            continue
+        if isinstance(item, list) and all(tensor.dim() == 3 for tensor in tensors):
             return len(item)
-        if tensors and tensors[0].dim() > axis:
+        if tensors[0].dim() > axis:
             return tensors[0].size(axis) or None
     return None
 
 
 def with_batch(arguments: Arguments, size: int, axis: int = 0) -> Arguments:
-    """Each input that has the batch's size, along this axis or else its first, gets copies of its first sample."""
+    """Returns the inputs with a batch of this size, made of copies of their first sample.
+
+    An input is resized if it has the batch's present size along this axis, or else along its first.
+    """
     batch = batch_of(arguments, axis)
     first = next(item for item in (*arguments.args, *arguments.kwargs.values()) if containers.find_tensors(item))
+    takes_lists = isinstance(first, list) and len(first) == batch
 
-    def resized(tensor: torch.Tensor) -> torch.Tensor:
-        own = next((each for each in (axis, 0) if each < tensor.dim() and tensor.size(each) == batch), None)
-        if own is None:
-            return tensor
-        shape = (*tensor.shape[:own], size, *tensor.shape[own + 1 :])
-        copies = tensor.detach().narrow(own, 0, 1).expand(shape).clone(memory_format=torch.contiguous_format)
-        return copies.requires_grad_(tensor.requires_grad)
+    def resize_tensor(tensor: torch.Tensor) -> torch.Tensor:
+        for candidate in (axis, 0):
+            if candidate < tensor.dim() and tensor.size(candidate) == batch:
+                return _repeat_first_sample(tensor, candidate, size)
+        return tensor
 
-    def changed(item: Any, name: str = "") -> Any:
+    def resize_input(item: Any, name: str = "") -> Any:
         if name in _PACKED and isinstance(item, torch.Tensor) and batch and len(item) > batch:
-            return item.detach()[: len(item) // batch].repeat(size, *[1] * (item.dim() - 1))
-        is_samples = isinstance(first, list) and len(first) == batch and isinstance(item, list) and len(item) == batch
-        if is_samples and isinstance(item[0], torch.Tensor | Mapping):
+            first_sample = item.detach()[: len(item) // batch]
+            return first_sample.repeat(size, *[1] * (item.dim() - 1))
+        has_an_item_per_sample = takes_lists and isinstance(item, list) and len(item) == batch
+        if has_an_item_per_sample and isinstance(item[0], torch.Tensor | Mapping):
             return [containers.with_tensors(item[0], torch.clone) for _ in range(size)]
-        return containers.with_tensors(item, resized)
+        return containers.with_tensors(item, resize_tensor)
 
-    return Arguments(
-        tuple(map(changed, arguments.args)), {key: changed(item, key) for key, item in arguments.kwargs.items()}
-    )
+    args = tuple(map(resize_input, arguments.args))
+    kwargs = {name: resize_input(item, name) for name, item in arguments.kwargs.items()}
+    return Arguments(args, kwargs)
+
+
+def _repeat_first_sample(tensor: torch.Tensor, axis: int, times: int) -> torch.Tensor:
+    shape = (*tensor.shape[:axis], times, *tensor.shape[axis + 1 :])
+    copies = tensor.detach().narrow(axis, 0, 1).expand(shape).clone(memory_format=torch.contiguous_format)
+    return copies.requires_grad_(tensor.requires_grad)

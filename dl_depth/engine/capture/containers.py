@@ -19,16 +19,21 @@ _CONTAINERS = (OrderedDict, dict, list, tuple, set, frozenset, deque)
 
 
 def find_tensors(root: Any, *, within_modules: bool = False) -> list[torch.Tensor]:
+    """Returns each distinct tensor in nested containers and objects, in order."""
     return [tensor for _, tensor in keyed_tensors(root, within_modules=within_modules)]
 
 
 def keyed_tensors(root: Any, *, within_modules: bool = False) -> list[tuple[str, torch.Tensor]]:
-    """Each distinct tensor in nested sequences, mappings and the attributes of any object, in order, with its place.
+    """Returns each distinct tensor in nested sequences, mappings and objects' attributes, in order, with its place.
+
+    Modules are entered only with `within_modules`.
 
     >>> [key for key, _ in keyed_tensors({"boxes": [torch.ones(1), torch.ones(1)]})]
     ['boxes.0', 'boxes.1']
     """
-    found, seen, pending = [], {}, [("", root)]
+    found = []
+    seen = {}  # by id; it holds each object, so that no other can take its id
+    pending = [("", root)]
     while pending:
         key, item = pending.pop()
         if isinstance(item, _OPAQUE) or id(item) in seen or (isinstance(item, nn.Module) and not within_modules):
@@ -42,6 +47,7 @@ def keyed_tensors(root: Any, *, within_modules: bool = False) -> list[tuple[str,
 
 
 def _parts(item: Any) -> Iterable[tuple[Any, Any]]:
+    """Returns what a container or an object holds, each part with its key, index or name."""
     if isinstance(item, Mapping):
         return item.items()
     if base := builtin_container(item):
@@ -86,7 +92,10 @@ def slot_values(item: Any, slots: list[Any]) -> dict[Any, Any]:
 
 
 def cast_floats(root: T, dtype: torch.dtype | None) -> T:
-    return root if dtype is None else with_tensors(root, lambda it: it.to(dtype) if it.is_floating_point() else it)
+    """Returns a copy of the containers with each floating-point tensor in this dtype. None changes nothing."""
+    if dtype is None:
+        return root
+    return with_tensors(root, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
 
 def with_tensors(root: T, change: Callable[[torch.Tensor], torch.Tensor]) -> T:
@@ -104,7 +113,8 @@ def _copied(item: Any, copies: dict[int, Any]) -> Any:
         return copy.deepcopy(item, dict(copies))  # a failure leaves halves of objects in the dict
     if not find_tensors(item):
         return item
-    kind, base = type(item), builtin_container(item)
+    kind = type(item)
+    base = builtin_container(item)
     if base in (tuple, frozenset):
         twin = base.__new__(kind, [_copied(part, copies) for part in base.__iter__(item)])
     else:
@@ -121,6 +131,7 @@ def _copied(item: Any, copies: dict[int, Any]) -> Any:
 
 
 def _blank(kind: type, base: Any) -> Any:
+    """Returns an instance of `kind` whose constructor has not run."""
     try:
         return base.__new__(kind)
     except TypeError as error:
@@ -131,11 +142,13 @@ def _blank(kind: type, base: Any) -> Any:
 
 
 class Arguments(NamedTuple):
+    """The inputs of one call of a model."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     def to(self, device: torch.device) -> "Arguments":
-        """A copy that the model is free to change."""
+        """Returns a copy on the device, which the model is free to change."""
 
         def move(tensor: torch.Tensor) -> torch.Tensor:
             moved = tensor.detach() if tensor.is_meta else tensor.detach().to(device, copy=True)
@@ -144,16 +157,20 @@ class Arguments(NamedTuple):
         return with_tensors(self, move)
 
     def by_name(self, accepted: list[str]) -> dict[str, Any]:
-        """`accepted` are the names that the model takes, in order."""
+        """Returns all the arguments by name. `accepted` are the names that the model takes, in order."""
         return dict(zip(accepted, self.args, strict=False)) | self.kwargs
 
     def named_tensors(self) -> list[tuple[torch.Tensor, str | None]]:
+        """Returns each tensor with the keyword that it is passed under, or None for a positional one."""
         names = {id(tensor): name for name, item in self.kwargs.items() for tensor in find_tensors(item)}
         return [(tensor, names.get(id(tensor))) for tensor in find_tensors(self)]
 
 
 def attribute(owner: Any, path: str, name: str, advice: str = "") -> Any:
-    """What a dotted path leads to. `name` is what the user calls the owner, and `advice` serves if no name is close."""
+    """Returns what a dotted path leads to, or raises with the names that are close to it.
+
+    `name` is what the user calls the owner, and `advice` serves if no name is close.
+    """
     for part in path.split("."):
         if not hasattr(owner, part):
             public = [other for other in dir(owner) if not other.startswith("_")]

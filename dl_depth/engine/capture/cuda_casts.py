@@ -29,11 +29,11 @@ def casts_on_cuda(call: Invocation, lower_precision: torch.dtype) -> Casts:
     key = call.operator.func, lower_precision, tuple(tensor.dtype for tensor in call.tensors), tuple(given_dtypes)
     if key not in _KNOWN:
         with torch_private.outside_the_pass():
-            _KNOWN[key] = _Trial(call).run(lower_precision)
+            _KNOWN[key] = _KernelTrial(call).run(lower_precision)
     return _KNOWN[key]
 
 
-class _Trial:
+class _KernelTrial:
     """Runs the kernel of one call, and answers the operators that the kernel calls in turn."""
 
     def __init__(self, call: Invocation) -> None:
@@ -42,6 +42,7 @@ class _Trial:
         self._has_called_operator = False
 
     def run(self, lower_precision: torch.dtype) -> Casts:
+        """Returns the casts that the kernel made, or raises its refusal."""
         positions = iter(range(len(self._call.tensors)))
         args, kwargs = substitute(
             (self._call.args, self._call.kwargs), lambda tensor: self._probe(tensor.dtype, next(positions))
@@ -58,9 +59,11 @@ class _Trial:
         return self._casts._replace(results=results)
 
     def _probe(self, dtype: torch.dtype, position: int | None) -> torch.Tensor:
+        """Returns a stand-in for the operand at this position among the call's tensors, or for a result."""
         return torch_private.CudaProbe(dtype, position, self._answer)
 
     def _answer(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Returns stand-ins for the results of an operator that the kernel calls, and notes the dtypes that it got."""
         inner = Invocation(operator_of(func), args, kwargs)
         if inner.name != self._call.name:  # a cast, or a step such as `contiguous`, which changes no dtype
             probe: Any = inner.tensors[0]

@@ -26,39 +26,49 @@ _GPUS = ("cuda", "mps", "xpu")
 
 
 def parse_device(name: "str | torch.device") -> torch.device:
+    """Returns the device that --device names. Raises if it is unknown, or is not in this machine."""
     text = str(name).strip().lower()
     match = re.fullmatch(r"cpu|cuda(?::([0-9]+))?", text)
     if not match:
         raise DlDepthError(f"Unknown device {str(name)!r}. Use cpu, cuda or cuda:N.")
     if text == "cpu":
         return CPU
+    index = int(match[1]) if match[1] else None
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if int(match[1] or 0) >= count:
+    if (index or 0) >= count:
         found = f"only {count} CUDA device(s), numbered from 0" if count else "no CUDA device"
         raise DlDepthError(f"Cannot use {text}: torch finds {found}. Use --device cpu, or leave --device out.")
-    return torch.device("cuda", int(match[1]) if match[1] else torch.cuda.current_device())
+    return torch.device("cuda", torch.cuda.current_device() if index is None else index)
 
 
 def memory_budget(device: torch.device) -> int:
-    """The bytes that a real run may take: a GPU's memory, or half of the machine's or the container's."""
-    return total_memory(device) // (1 if device.type == "cuda" else 2)
+    """Returns the bytes that a real run may take: a GPU's memory, or half of the machine's or the container's."""
+    if device.type == "cuda":
+        return total_memory(device)
+    return total_memory(device) // 2
 
 
 def total_memory(device: torch.device) -> int:
+    """Returns the bytes that a GPU has, or that this process may have of the machine's."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else _ASSUMED_MEMORY
+    total = _ASSUMED_MEMORY
+    if hasattr(os, "sysconf"):
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([total, *container_limits()])
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only the caching allocator has a type for that. The CPU's, the driver, cuBLAS and cuDNN say it in words."""
+    """Returns whether the error says that a device has run out of memory.
+
+    Only the caching allocator has a type for that. The CPU's, the driver, cuBLAS and cuDNN say it in words.
+    """
     words = "DefaultCPUAllocator|CUDA error: out of memory|_STATUS_ALLOC_FAILED|_DEVICE_ALLOCATION_FAILED"
     return isinstance(error, torch.OutOfMemoryError) or bool(re.search(words, str(error)))
 
 
 def address_limit() -> str:
-    """A sentence on `ulimit -v`, with a leading space, if that is set."""
+    """Returns a sentence on `ulimit -v`, with a leading space, or nothing if that is not set."""
     if sys.platform != "linux":
         return ""
     import resource
@@ -70,19 +80,29 @@ def address_limit() -> str:
 
 
 def container_limits(root: Path = Path("/")) -> Iterator[int]:
-    """The memory limits of this process's control group and of those above it, in version 1 or 2."""
+    """Yields the memory limits of this process's control group and of those above it, in version 1 or 2."""
     groups = root / "proc/self/cgroup"
-    for line in groups.read_text().splitlines() if groups.exists() else ():
+    if not groups.exists():
+        return
+    for line in groups.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
-            own = Path(group.lstrip("/"))
-            files = (root / "sys/fs/cgroup" / mount / folder / name for folder in (own, *own.parents))
-            limits = (file.read_text().strip() for file in files if os.access(file, os.R_OK))
-            yield from (int(limit) for limit in limits if limit.isdigit())
+        if not controllers:  # version 2
+            mount = root / "sys/fs/cgroup"
+            name = "memory.max"
+        elif "memory" in controllers.split(","):
+            mount = root / "sys/fs/cgroup/memory"
+            name = "memory.limit_in_bytes"
+        else:
+            continue
+        innermost = Path(group.lstrip("/"))
+        for folder in (innermost, *innermost.parents):
+            file = mount / folder / name
+            if os.access(file, os.R_OK) and (limit := file.read_text().strip()).isdigit():
+                yield int(limit)
 
 
 def synchronize(device: torch.device) -> None:
+    """Waits until the device has finished its work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
@@ -100,7 +120,7 @@ REDIRECTED = {
 
 
 class Redirection(TorchFunctionMode):
-    """Research code often names a GPU. Whichever it names, it gets the device that the model is to run on."""
+    """Gives a model's code the device that it is to run on, whichever GPU it names, as research code often does."""
 
     card: Hardware | None = None  # while a model is open, what it finds in `torch.cuda` when it runs on the CPU
 
@@ -113,9 +133,10 @@ class Redirection(TorchFunctionMode):
 
     @contextmanager
     def applied(self) -> Iterator["Redirection"]:
+        """Redirects the code that runs in this context. `was_needed` then says whether any named a GPU."""
         waits = {"synchronize": _nothing}
         wrappers: dict[str, Callable[[Any], Any]] = {
-            "torch.utils._device.DeviceContext.__init__": lambda start: lambda it, name: start(it, self._device(name)),
+            "torch.utils._device.DeviceContext.__init__": self._redirecting_context,
             "torch.mps.__class__": self._with_twins(waits | {"empty_cache": _nothing}),
             "torch._C._freeze_module": torch_private.outside_the_pass(),
             "torch.jit._freeze.run_frozen_optimizations": torch_private.outside_the_pass(),
@@ -128,21 +149,28 @@ class Redirection(TorchFunctionMode):
         with patched(wrappers), attention, self:
             yield self
 
+    def _redirecting_context(self, initialise: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        """Wraps the constructor of the context behind `with torch.device(...)`."""
+        return lambda context, device: initialise(context, self._device(device))
+
     def _note_need(self) -> None:
         self.was_needed = True
 
     def _with_twins(self, twins: dict[str, Any], card: Hardware | None = None) -> Callable[[Any], Any]:
-        """torch's own code keeps the originals, since modules that it imports meanwhile would hold ours for good.
+        """Returns a wrapper for the class of a module such as `torch.cuda`, whose functions then have stand-ins.
 
-        Only the model's own code hears of the card. A library would remember it, and go on to load a driver.
+        torch's own code keeps the originals, since modules that it imports meanwhile would hold ours for good. Only the
+        model's own code hears of the card. A library would remember it, and go on to load a driver.
         """
-        redirection, answers = self, _answers_of(card) if card else {}
+        redirection = self
+        answers = _answers_of(card) if card else {}
 
         class ForUsers(ModuleType):
             def __getattribute__(self, name: str) -> Any:
                 if name in twins or name in answers:
-                    file = sys._getframe(1).f_code.co_filename
-                    if is_own(file) if name in answers else not file.startswith(TORCH_FOLDER):
+                    caller = sys._getframe(1).f_code.co_filename
+                    gets_stand_in = is_own(caller) if name in answers else not caller.startswith(TORCH_FOLDER)
+                    if gets_stand_in:
                         redirection.was_needed = True
                         return (twins | answers)[name]
                 return super().__getattribute__(name)
@@ -150,6 +178,7 @@ class Redirection(TorchFunctionMode):
         return lambda _: ForUsers
 
     def _device(self, item: Any) -> Any:
+        """Returns the target in place of an argument that names a GPU, and any other argument as it is."""
         names_gpu = type(item) is int or (isinstance(item, str | torch.device) and str(item).startswith(_GPUS))
         if not names_gpu or self._keeps_gpus or item == self.target:
             return item
@@ -157,6 +186,7 @@ class Redirection(TorchFunctionMode):
         return self.target
 
     def _type(self, kind: Any) -> Any:
+        """Returns the CPU's tensor type in place of one such as `torch.cuda.FloatTensor`, if the target is the CPU."""
         name = kind if isinstance(kind, str) else f"{kind.__module__}.{getattr(kind, '__name__', '')}"
         if self.target.type != "cpu" or not name.startswith("torch.cuda."):
             return kind
@@ -167,12 +197,14 @@ class Redirection(TorchFunctionMode):
         if kwargs and "device" in kwargs:
             kwargs = kwargs | {"device": self._device(kwargs["device"])}
         if kwargs and kwargs.get("pin_memory") and self.target.type == "cpu":
-            self.was_needed, kwargs = True, kwargs | {"pin_memory": False}
+            self.was_needed = True
+            kwargs = kwargs | {"pin_memory": False}
         if func in REDIRECTED:
             return self._changed(func, args, kwargs or {})
         return func(*args, **kwargs) if kwargs else func(*args)
 
     def _changed(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Calls one of the `REDIRECTED` functions, with the target in place of any GPU."""
         if func is _Tensor.cuda and not self._keeps_gpus:
             self.was_needed = True
             return args[0].to(self.target)
@@ -190,6 +222,7 @@ class Redirection(TorchFunctionMode):
 
 
 def _answers_of(card: Hardware) -> dict[str, Any]:
+    """Returns stand-ins for the functions of `torch.cuda` that describe a GPU, which answer for this card."""
     major, minor = divmod(round(10 * (card.capability or RECENT)), 10)
     answers = {
         "is_available": True,
@@ -211,6 +244,8 @@ def _nothing(*_: Any, **__: Any) -> None:
 
 
 class _Event(torch.cpu.Event):
+    """Stands in for `torch.cuda.Event`."""
+
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
@@ -218,6 +253,7 @@ class _Event(torch.cpu.Event):
         return 0.0
 
 
+# What stands in for each attribute of `torch.cuda` when the model runs on the CPU.
 _CPU_TWINS: dict[str, Any] = {
     **dict.fromkeys(("synchronize", "set_device", "reset_peak_memory_stats"), _nothing),
     **{name: getattr(torch.cpu, name) for name in ("Stream", "stream", "current_stream")},

@@ -30,6 +30,8 @@ class TooCostly(DlDepthError):
 
 
 class Weightless(DlDepthError):
+    """A model on the meta device has to run for real."""
+
     def __init__(self, name: str) -> None:
         super().__init__(
             f"{name} must run for real, but it has no weights: it is on the meta device. Build it on the CPU."
@@ -37,6 +39,8 @@ class Weightless(DlDepthError):
 
 
 class BuiltDifferently(DlDepthError):
+    """Two builds of one model have parameters of different sizes."""
+
     def __init__(self, name: str) -> None:
         super().__init__(
             f"{name} has other layers each time that it is built, so its figures would be those of another network. "
@@ -44,20 +48,30 @@ class BuiltDifferently(DlDepthError):
         )
 
 
-def _words(error: BaseException) -> str:
-    """An assertion may say nothing, and then its line speaks for it."""
-    frames = traceback.extract_tb(error.__traceback__) if isinstance(error, AssertionError) else []
-    return str(error) or (frames and frames[-1].line) or ""
+def _message_of(error: BaseException) -> str:
+    """Returns what an error says. An assertion may say nothing, and then its line of code speaks for it."""
+    if message := str(error):
+        return message
+    if isinstance(error, AssertionError) and (frames := traceback.extract_tb(error.__traceback__)):
+        return frames[-1].line or ""
+    return ""
 
 
 def sentence(error: BaseException) -> str:
-    text = " ".join(_words(error).split())[:400].rstrip(".!")
-    return f"The {text}." if isinstance(error, IndexOutOfTable) else f"{type(error).__name__}: {text}."
+    """Returns the error as one short sentence, for a report."""
+    text = " ".join(_message_of(error).split())[:400].rstrip(".!")
+    if isinstance(error, IndexOutOfTable):
+        return f"The {text}."
+    return f"{type(error).__name__}: {text}."
 
 
 def is_about_shapes(error: BaseException | None) -> bool:
-    is_candidate = isinstance(error, SHAPE_ERRORS) and not isinstance(error, NotImplementedError)
-    return isinstance(error, IndexOutOfTable) or bool(error and is_candidate and _ABOUT_SHAPES.search(_words(error)))
+    """Returns whether the error says that some shape or size is wrong."""
+    if isinstance(error, IndexOutOfTable):
+        return True
+    if not isinstance(error, SHAPE_ERRORS) or isinstance(error, NotImplementedError):
+        return False
+    return bool(_ABOUT_SHAPES.search(_message_of(error)))
 
 
 def is_about_one_sample(error: BaseException) -> bool:
@@ -66,7 +80,11 @@ def is_about_one_sample(error: BaseException) -> bool:
 
 
 def input_advice(error: BaseException, method: str, is_accepted: bool) -> str:
-    """Once a layer has accepted the input, other inputs are an unlikely cure."""
+    """Returns what to try after a forward pass has failed, or nothing.
+
+    `method` is the name of what was called. `is_accepted` says that a layer has taken the input, so that other inputs
+    are an unlikely cure.
+    """
     text = str(error)
     if "on the same device" in text:
         return "Register a tensor that the model holds as a buffer, and make new ones on the device of its input."
@@ -78,14 +96,18 @@ def input_advice(error: BaseException, method: str, is_accepted: bool) -> str:
         return "Tokens and labels need an integer dtype, as in -i 1x128:int64."
     if isinstance(error, TypeError) and (f"{method.rpartition('.')[2]}()" in text or "to an index" in text):
         return "Give -i once for each tensor, as -i SHAPE or -i NAME=SHAPE, and a plain value as --arg forward.NAME=1."
-    if is_accepted:
-        advice = "dldepth shapecheck shows the shapes up to there, and the sizes that work."
-        return advice if is_about_shapes(error) else ""
-    return "If the model expects other inputs, set them with -i or --inputs-from."
+    if not is_accepted:
+        return "If the model expects other inputs, set them with -i or --inputs-from."
+    if is_about_shapes(error):
+        return "dldepth shapecheck shows the shapes up to there, and the sizes that work."
+    return ""
 
 
 def drop_frames(error: BaseException | None) -> None:
-    """Frames hold the model, whose skipped weights would then be computed. Each traceback stays, as a note."""
+    """Frees the frames of an error and of its causes, and keeps each traceback as a note.
+
+    Frames hold the model, whose skipped weights would then have to be computed.
+    """
     while error is not None and error.__traceback__:
         if isinstance(error, Exception) and not isinstance(error, DlDepthError):
             lines = "".join(traceback.format_tb(error.__traceback__)).rstrip()

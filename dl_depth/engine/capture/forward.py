@@ -26,7 +26,11 @@ _WORTH_CONFIRMING = 2**31  # bytes
 
 
 def forward_trace(model: OpenModel, *, on_device: bool = False, always_spread: bool = False) -> Trace:
-    """With `always_spread`, later runs get tokens that are spread over their table even if no figure needs that."""
+    """Returns the trace of the forward pass, which is recorded once and kept with the model.
+
+    With `on_device`, it runs on the device that the user asked for. With `always_spread`, later runs get tokens that
+    are spread over their table even if no figure needs that.
+    """
 
     def record(fills: Fills) -> Trace:
         if "forward" in model.traces and fills == model.fills:
@@ -36,14 +40,14 @@ def forward_trace(model: OpenModel, *, on_device: bool = False, always_spread: b
 
     if "forward" not in model.traces or always_spread:
         trace, model.history.fills = with_valid_integers(
-            record, always_spread=always_spread, can_fill=lambda: model.history.makes_up_inputs
+            record, always_spread=always_spread, can_fill=lambda: model.makes_up_inputs
         )
         model.keep_trace("forward", trace)
     return model.traces["forward"]
 
 
 def autocast_trace(model: OpenModel, amp: str) -> Trace:
-    """The forward pass once more, under autocast."""
+    """Records the forward pass once more, under autocast to this dtype."""
     with model.within_memory(model.name):
         return _Attempts(model.with_settings(amp=amp), model.fills, on_device=False).trace()
 
@@ -56,9 +60,9 @@ def record_call(
     recorder: Recorder,
     effects: Callable[[Any], list[tuple[str, torch.Tensor]]] = lambda _: [],
 ) -> tuple[Trace, list[torch.Tensor]]:
-    """Calls the module once. Returns its trace and the tensors behind `trace.outputs`.
+    """Calls the module once, and returns its trace and the tensors behind `trace.outputs`.
 
-    Those end with what `effects` gives, which is called with the module's result.
+    `effects` is called with the module's result. The named tensors that it returns are added to the outputs.
     """
     held = HeldTensors(module, recorder)
     try:
@@ -74,19 +78,22 @@ def record_call(
 
 
 class _Attempts:
-    """First with costly operators skipped; then for real, if that fails or a device was asked for."""
+    """Records a forward pass: with costly operators skipped, and then for real if that fails or a device is wanted."""
 
     def __init__(self, model: OpenModel, fills: Fills, on_device: bool) -> None:
-        self._model, self._fills, self._device = model, fills, model.device if on_device else None
+        self._model = model
+        self._fills = fills
+        self._device = model.device if on_device else None
         self._needed = 0  # the least that a real run would take, as far as the attempts have shown
         self._calls_autograd = False
 
     def trace(self) -> Trace:
-        failure = trace = None
+        """Returns the trace of the last attempt that is needed."""
+        failure = skipped = None
         try:
-            trace = self._attempt(real=False)
+            skipped = self._attempt(real=False)
             if self._device is None:
-                return trace
+                return skipped
         except PassFailed as error:
             if is_about_shapes(error.__cause__):  # which no skipped value can cause
                 raise
@@ -96,40 +103,51 @@ class _Attempts:
         except TooLarge:
             if self._device in (None, devices.CPU):
                 raise
-        needed, device = max(self._needed, self._model.history.skipped_weight_bytes), self._device or devices.CPU
-        if failure and self._device is None and needed > _WORTH_CONFIRMING:
-            raise failure
-        if needed > (budget := devices.memory_budget(device)):
-            remedy = "Leave --device out." if self._device else "Profile a smaller configuration or input."
-            raise failure or DlDepthError(
-                f"{self._model.name} is too large for {device}: a real run would take at least {show_bytes(needed)}, "
-                f"and {show_bytes(budget)} may be used. {remedy}"
-            )
-        if device != devices.CPU:
-            self._model.require_room(
-                self._model.history.skipped_weight_bytes, devices.CPU, f"Building {self._model.name}"
-            )
+
+        self._require_room_for_real_run(failure)
         try:
             real = self._attempt(real=True)
         except (TooLarge, Weightless):
             if failure:
                 raise failure from failure.__cause__
             raise
-        if trace and [own.elements for own in trace.parameters] != [own.elements for own in real.parameters]:
+        if skipped and _parameter_sizes(skipped) != _parameter_sizes(real):
             raise BuiltDifferently(self._model.name)
         return real
 
+    def _require_room_for_real_run(self, failure: PassFailed | None) -> None:
+        """Raises if a real run is too large: the `failure` of the skipping attempt, if there was one."""
+        weight_bytes = self._model.history.skipped_weight_bytes
+        needed = max(self._needed, weight_bytes)
+        device = self._device or devices.CPU
+        if failure and self._device is None and needed > _WORTH_CONFIRMING:
+            raise failure
+        budget = devices.memory_budget(device)
+        if needed > budget:
+            if failure:
+                raise failure
+            remedy = "Leave --device out." if self._device else "Profile a smaller configuration or input."
+            raise DlDepthError(
+                f"{self._model.name} is too large for {device}: a real run would take at least {show_bytes(needed)}, "
+                f"and {show_bytes(budget)} may be used. {remedy}"
+            )
+        if device != devices.CPU:
+            self._model.require_room(weight_bytes, devices.CPU, f"Building {self._model.name}")
+
     def _attempt(self, *, real: bool) -> Trace:
+        """Builds the model and records it. If it fails after asking for a derivative, tries again with gradients."""
         try:
             return self._model.with_build(self._record, real=real, device=self._device if real else None)
         except PassFailed:
-            if not self._calls_autograd or self._model.history.needs_gradients:
+            if not self._calls_autograd or self._model.needs_gradients:
                 raise
         self._model.history.needs_gradients = True
         return self._attempt(real=real)
 
     def _record(self, build: Build) -> Trace:
-        model, (module, runner) = self._model, build
+        """Records one build, and notes what a real run would need."""
+        model = self._model
+        module, runner = build
         with model.prepared(build, lambda: model.make_inputs(module, self._fills)) as arguments:
             recorder = Recorder(module, model.sources)
             reader = ConstantReader(runner, module) if model.is_compared else None
@@ -142,6 +160,11 @@ class _Attempts:
                 raise
             if reader:
                 trace = reader.added_to(trace, outputs)
-                model.history.held, model.history.state = reader.held, state_shapes(module, runner)
+                model.history.held = reader.held
+                model.history.state = state_shapes(module, runner)
         self._needed = bytes_to_run(trace, has_weights=model.is_borrowed) if self._device else 0
         return trace
+
+
+def _parameter_sizes(trace: Trace) -> list[int]:
+    return [parameter.elements for parameter in trace.parameters]

@@ -21,21 +21,29 @@ _REGISTRIES = ("_parameters", "_buffers")
 
 
 class _Place(NamedTuple):
+    """Where a module holds a tensor."""
+
     module: int  # its id
     attribute: str
     key: object = None  # in a list, tuple or dict
 
 
 class _Held(NamedTuple):
+    """The memory of a tensor that a module holds."""
+
     storage: torch.UntypedStorage
     is_counted: bool  # as a parameter or a registered buffer
 
 
 class HeldTensors:
-    """Make one before a recorded pass, run the pass in `noting_assignments`, and give its trace to `added_to`."""
+    """Finds the memory in a model's plain attributes, and what a pass gives back by replacing a tensor.
+
+    Make one before a recorded pass, run the pass in `noting_assignments`, and give its trace to `added_to`.
+    """
 
     def __init__(self, model: nn.Module, recorder: Recorder) -> None:
-        self._modules, self._recorder = list(model.modules()), recorder
+        self._modules = list(model.modules())
+        self._recorder = recorder
         self._before = dict(self._places())
         self._assigned_after: dict[_Place, int] = {}  # the latest node when each place was first assigned
 
@@ -44,6 +52,8 @@ class HeldTensors:
         return patched({"torch.nn.Module.__setattr__": self._noting})
 
     def _noting(self, assign: Callable[..., None]) -> Callable[..., None]:
+        """Wraps `nn.Module.__setattr__`."""
+
         def noted(module: nn.Module, name: str, value: Any) -> None:
             place = _Place(id(module), name)
             if place in self._before and not _is_stored_in(value, self._before[place].storage):
@@ -90,9 +100,10 @@ class HeldTensors:
 
     def _last_read(self, storage: torch.UntypedStorage, trace: Trace) -> int:
         """Returns the last node that reads this storage, as through a local variable, or -1 if none does."""
-        value, last = self._recorder.value_in(storage), -1
+        value = self._recorder.value_in(storage)
         if value is None:
-            return last
+            return -1
+        last = -1
         views = {value}
         for index, node in enumerate(trace.nodes):
             if not views.isdisjoint(node.operands):
@@ -116,7 +127,8 @@ def _tensors_of(module: nn.Module) -> Iterator[tuple[_Place, torch.Tensor, bool]
         if issubclass(type(content), (dict, list, tuple)):
             if not content:  # as most tables of hooks are
                 continue
-            for key, item in content.items() if isinstance(content, dict) else enumerate(content):
+            items = content.items() if isinstance(content, dict) else enumerate(content)
+            for key, item in items:
                 if not issubclass(type(item), torch.Tensor):
                     continue
                 if attribute in _REGISTRIES:

@@ -11,11 +11,12 @@ import torch
 
 from dl_depth.engine.capture.failures import PassFailed
 from dl_depth.engine.graph.settings import Equals, Mix
+from dl_depth.engine.graph.shapes import Shape
 from dl_depth.engine.graph.trace import Kind, Node, Trace
 from dl_depth.support.errors import DlDepthError
 
-_MOST_LENGTHS = 4
-_HALVINGS = (0, 1, 2, 4, 8)
+_MOST_LENGTHS = 4  # to try for one input
+_HALVINGS = (0, 1, 2, 4, 8)  # how often a span is halved, in the order of trial
 
 
 class Span(NamedTuple):
@@ -25,9 +26,10 @@ class Span(NamedTuple):
     stop: int
 
     def spread(self, like: torch.Tensor) -> torch.Tensor:
-        """As many distinct ones as there is room for, in random order."""
+        """Returns a tensor like this one, with as many distinct integers as there is room for, in random order."""
         largest = 1 if like.dtype is torch.bool else torch.iinfo(like.dtype).max
-        count, stop = like.numel(), min(self.stop, largest + 1)
+        stop = min(self.stop, largest + 1)
+        count = like.numel()
         places = torch.randperm(count, device="cpu") * (stop - self.start) // count + self.start
         return places.view(like.shape).to(like.dtype)
 
@@ -35,103 +37,159 @@ class Span(NamedTuple):
 Fills = dict[int, Span]  # by position among the input tensors
 
 
+class _IndexUse(NamedTuple):
+    """How an integer input is used to look up rows."""
+
+    span: Span  # the rows to use, which every one of its tables has
+    is_learned: bool  # some of those tables are weights
+
+
 def with_valid_integers(
     record: Callable[[Fills], Trace], *, always_spread: bool, can_fill: Callable[[], bool] = lambda: True
 ) -> tuple[Trace, Fills]:
-    """The graph for the best fills, and those. Values can change a figure only where the pass reads them."""
-    failure = best = None
+    """Returns the trace of the pass that does most work among those with valid integer inputs, and their fills.
+
+    Values can change a figure only where the pass reads them, so indices are spread over their tables only then,
+    or with `always_spread`. `can_fill` says whether any input is ours to fill, which the first pass may decide.
+    """
+    failure = None
     try:
-        first = best = record({})
+        first = record({})
     except PassFailed as error:
         if error.trace is None:
             raise
-        first, failure = error.trace, error
-    fills: Fills = {}
+        first = error.trace
+        failure = error
+    search = _FillSearch(record, can_fill, best=None if failure else first)
 
-    def improves(change: Fills, *, on_a_tie: bool) -> bool:
-        nonlocal best, fills
-        if not can_fill():
+    index_uses = _index_uses(first)
+    for lengths in _length_candidates(first, index_uses):
+        search.try_fills(lengths)
+    for position in _steering_inputs(first):
+        if position not in index_uses and position not in search.fills:
+            search.try_fills({position: Span(0, 1)})  # a mask of what to leave out, or offsets
+    if always_spread or first.value_reads:
+        _spread_indices(search, first, index_uses)
+
+    if search.best is None:
+        assert failure
+        raise failure
+    return search.best, search.fills
+
+
+class _FillSearch:
+    """Keeps the fills with which a pass runs and has the most MACs."""
+
+    def __init__(self, record: Callable[[Fills], Trace], can_fill: Callable[[], bool], best: Trace | None) -> None:
+        self._record = record
+        self._can_fill = can_fill
+        self.best = best  # None until some pass has run to its end
+        self.fills: Fills = {}
+
+    def try_fills(self, change: Fills, *, wins_ties: bool = False) -> bool:
+        """Records a pass with this change to the best fills, and keeps it if it is better. Returns whether it is."""
+        if not self._can_fill():
             return False
         try:
-            trace = record(fills | change)
+            trace = self._record(self.fills | change)
         except DlDepthError:
             return False
-        if best is None or trace.macs > best.macs or (on_a_tie and trace.macs == best.macs):
-            best, fills = trace, fills | change
+        if self.best is None or trace.macs > self.best.macs or (wins_ties and trace.macs == self.best.macs):
+            self.best = trace
+            self.fills = self.fills | change
             return True
         return False
 
-    tables = _tables(first)
-    for change in _lengths(first, tables):
-        improves(change, on_a_tie=False)
-    for position in _steering_inputs(first):
-        if position not in tables and position not in fills:
-            improves({position: Span(0, 1)}, on_a_tie=False)  # a mask of what to leave out, or offsets
-    if always_spread or first.value_reads:
-        spans = {position: span for position, span in spread_fills(first).items() if position not in fills}
-        # With an offset added to its indices, only part of a table is valid.
-        for shift in _HALVINGS if spans else ():
-            spread = {position: _narrowed(span, shift) for position, span in spans.items()}
-            if improves(spread, on_a_tie=True):
-                if best and first.inputs_read and best.macs != first.macs:  # special tokens lie at the ends
-                    improves({position: _middle(span) for position, span in spread.items()}, on_a_tie=False)
-                break
-    if best is None:
-        assert failure
-        raise failure
-    return best, fills
+
+def _spread_indices(search: _FillSearch, first: Trace, index_uses: dict[int, _IndexUse]) -> None:
+    """Spreads each input of indices that has no fill yet over as much of its table as the model accepts."""
+    spans = {position: use.span for position, use in index_uses.items() if position not in search.fills}
+    if not spans:
+        return
+    for halvings in _HALVINGS:  # with an offset added to its indices, only part of a table is valid
+        spread = {position: _halved(span, halvings) for position, span in spans.items()}
+        if search.try_fills(spread, wins_ties=True):
+            if search.best and first.inputs_read and search.best.macs != first.macs:
+                # Special tokens lie at the ends of a table.
+                search.try_fills({position: _middle_half(span) for position, span in spread.items()})
+            return
 
 
 def spread_fills(trace: Trace) -> Fills:
-    return {position: span for position, (span, _) in _tables(trace).items()}
+    """Returns the fills that spread each input of indices over its table."""
+    return {position: use.span for position, use in _index_uses(trace).items()}
 
 
-def _narrowed(span: Span, shift: int) -> Span:
-    return Span(span.start, span.start + max((span.stop - span.start) >> shift, 1))
+def _halved(span: Span, times: int) -> Span:
+    """Returns the start of the span, after halving its length this many times. One integer is always left."""
+    return Span(span.start, span.start + max((span.stop - span.start) >> times, 1))
 
 
-def _middle(span: Span) -> Span:
+def _middle_half(span: Span) -> Span:
     quarter = (span.stop - span.start) // 4
     return Span(span.start + quarter, span.stop - quarter)
 
 
+def _is_read(trace: Trace, position: int) -> bool:
+    """Returns whether Python reads the values of the input at this position, before any layer."""
+    return bool(trace.inputs_read >> position & 1)
+
+
 def _steering_inputs(trace: Trace) -> list[int]:
-    """The positions of the masks and integers whose own values the pass reads."""
-    dtypes = (trace.values[value].dtype for value in trace.inputs)
-    return [at for at, dtype in enumerate(dtypes) if trace.inputs_read >> at & 1 and dtype.startswith(("int", "bool"))]
+    """Returns the positions of the masks and integers whose own values the pass reads."""
+    return [
+        position
+        for position, value in enumerate(trace.inputs)
+        if _is_read(trace, position) and trace.values[value].dtype.startswith(("int", "bool"))
+    ]
 
 
 def _integer_inputs(trace: Trace) -> dict[int, int]:
-    """Their values, by position. Bytes are pixels."""
+    """Returns the value of each integer input, by its position. Bytes are pixels, and are left out."""
     return {
         position: value for position, value in enumerate(trace.inputs) if trace.values[value].dtype.startswith("int")
     }
 
 
-def _tables(trace: Trace) -> dict[int, tuple[Span, bool]]:
-    """For each input that indexes tables, the rows to use, and whether any of the tables is learned."""
-    behind = {value: {position} for position, value in _integer_inputs(trace).items()}
-    rows: dict[int, int] = {}
+def _index_uses(trace: Trace) -> dict[int, _IndexUse]:
+    """Returns how each input that indexes tables is used, by its position.
+
+    It follows each integer input through the graph. A number that an input is compared with is special, as a
+    padding token is, and is avoided in a learned table.
+    """
+    inputs = _integer_inputs(trace)
+    if not inputs:
+        return {}
+    inputs_behind = {value: {position} for position, value in inputs.items()}  # for each value made from them
+    special = {position: {0} for position in inputs}
+    rows: dict[int, int] = {}  # of each input's smallest table
     learned: set[int] = set()
-    special: dict[int, set[int]] = {position: {0} for position in _integer_inputs(trace)}  # such as padding
-    for node in trace.nodes if behind else ():
-        for position in {position for value in node.selectors for position in behind.get(value, ())}:
-            if size := _table_size(trace, node):
+    for node in trace.nodes:
+        indexing = {position for value in node.selectors for position in inputs_behind.get(value, ())}
+        if indexing and (size := _table_size(trace, node)):
+            for position in indexing:
                 rows[position] = min(rows.get(position, size), size)
-                learned.update([position] if trace.values[node.inputs[0]].is_weight else [])
-        positions = {position for value in node.inputs for position in behind.get(value, ())}
+            if trace.values[node.inputs[0]].is_weight:
+                learned |= indexing
+
+        positions = {position for value in node.inputs for position in inputs_behind.get(value, ())}
         if isinstance(node.settings, Equals):
             for position in positions:
                 special[position].add(int(node.settings.number))
         elif positions and node.kind is not Kind.REDUCE and node.op != "cumsum":  # those count the ones in a mask
-            behind.update((value, positions) for value in node.outputs if "int" in trace.values[value].dtype)
-    return {
-        position: (widest_span(size, special[position] if position in learned else set()), position in learned)
-        for position, size in rows.items()
-    }
+            for value in node.outputs:
+                if "int" in trace.values[value].dtype:
+                    inputs_behind[value] = positions
+
+    uses = {}
+    for position, size in rows.items():
+        avoided = special[position] if position in learned else set()
+        uses[position] = _IndexUse(widest_span(size, avoided), position in learned)
+    return uses
 
 
 def _table_size(trace: Trace, node: Node) -> int | None:
+    """Returns the number of rows that a node's indices choose among, or None if it looks nothing up."""
     if not isinstance(node.settings, Mix) or not node.inputs:
         return None
     shape = trace.values[node.inputs[0]].shape
@@ -139,7 +197,8 @@ def _table_size(trace: Trace, node: Node) -> int | None:
 
 
 def widest_span(rows: int, avoided: set[int]) -> Span:
-    """
+    """Returns the longest run of rows that holds none of the avoided ones, or all rows if there is no such run.
+
     >>> widest_span(100, {0, 1, 99})
     Span(start=2, stop=99)
     """
@@ -148,13 +207,25 @@ def widest_span(rows: int, avoided: set[int]) -> Span:
     return widest if widest.stop > widest.start else Span(0, rows)
 
 
-def _lengths(trace: Trace, tables: dict[int, tuple[Span, bool]]) -> Iterator[Fills]:
-    """Fills to try for each input that has one number a sample and steers the pass: the axes of the other inputs."""
+def _length_candidates(trace: Trace, index_uses: dict[int, _IndexUse]) -> Iterator[Fills]:
+    """Yields fills for each input that may hold lengths: one number for each sample, which the pass reads.
+
+    The lengths to try are the sizes of the other inputs' axes.
+    """
     shapes = [trace.values[value].shape for value in trace.inputs]
     for position in _integer_inputs(trace):
-        own = shapes[position]
-        if trace.inputs_read >> position & 1 and set(own[1:]) <= {1} and not tables.get(position, (None, False))[1]:
-            batch = own[0] if own else 1
-            others = (shape for shape in shapes if len(shape) > 1 and (batch in shape[:2] or not own))
-            sizes = dict.fromkeys(size for shape in others for size in shape[shape[0] == batch :] if size > 1)
-            yield from ({position: Span(size, size + 1)} for size in list(sizes)[:_MOST_LENGTHS])
+        is_one_per_sample = set(shapes[position][1:]) <= {1}
+        is_tokens = position in index_uses and index_uses[position].is_learned
+        if _is_read(trace, position) and is_one_per_sample and not is_tokens:
+            for length in _possible_lengths(shapes[position], shapes)[:_MOST_LENGTHS]:
+                yield {position: Span(length, length + 1)}
+
+
+def _possible_lengths(lengths_shape: Shape, shapes: list[Shape]) -> list[int]:
+    """Returns the distinct sizes over 1 in those shapes that share the batch of the lengths, less a leading batch."""
+    batch = lengths_shape[0] if lengths_shape else 1
+    sizes: list[int] = []
+    for shape in shapes:
+        if len(shape) > 1 and (batch in shape[:2] or not lengths_shape):
+            sizes += shape[1:] if shape[0] == batch else shape
+    return list(dict.fromkeys(size for size in sizes if size > 1))

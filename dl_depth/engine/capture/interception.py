@@ -30,13 +30,16 @@ DROPOUTS = frozenset(("dropout", "feature_dropout", "alpha_dropout", "feature_al
 
 
 class Interceptor(torch_private.OperatorMode):
+    """Sees each operator that a model calls, has the runner carry it out, and records it if a recorder is set."""
+
     is_above_autograd = True  # and so records operators as the model calls them
 
     def __init__(self, runner: RealRunner, observers: Sequence[Observer] = (), *, reads_masks: bool = False) -> None:
+        """`observers` are told of each call, in order. With `reads_masks`, the trace gets attention's masks."""
         super().__init__()
         self.runner = runner
         self.recorder: Recorder | None = None
-        self.functions = _Functions(self)
+        self.functions = _FunctionInterceptor(self)
         self._masks = MaskReader(runner) if reads_masks else None
         self._before_operator = overriding_methods(observers, Observer.before_operator)
         self._after_recording = overriding_methods(observers, Observer.after_recording)
@@ -47,11 +50,12 @@ class Interceptor(torch_private.OperatorMode):
 
     @contextmanager
     def intercepting(self) -> Iterator[None]:
+        """Sends the operators in this context to the runner."""
         with self.runner.running(), self._before_unseen_reads(), self.active(), self.functions.applied():
             yield
 
     def record(self, recorder: Recorder, arguments: Arguments, work: Callable[[], T]) -> T:
-        """Does the work, and records its operators."""
+        """Returns what `work` does, and records its operators. `arguments` are the inputs of the trace."""
         for tensor, name in arguments.named_tensors():
             recorder.add_input(tensor, name)
         self.recorder = recorder
@@ -65,7 +69,15 @@ class Interceptor(torch_private.OperatorMode):
             self.runner.follow(lambda _: False)
 
     def _before_unseen_reads(self) -> ExitStack:
-        """Other threads, DLPack capsules and some scripted functions reach memory where no mode sees them."""
+        """Returns a context that computes all that was skipped before memory is read where no mode sees it.
+
+        Other threads, DLPack capsules and some scripted functions read it so.
+        """
+
+        if not (self.recorder and self.runner.skips):
+            return ExitStack()
+        thread = threading.get_ident()
+        may_read = functools.cache(torch_private.may_read_unseen)
 
         def guarded(call: Callable[..., Any], reads: Callable[[Any], bool] = lambda _: True) -> Callable[..., Any]:
             def after_computing(first: Any, *args: Any, **kwargs: Any) -> Any:
@@ -76,7 +88,6 @@ class Interceptor(torch_private.OperatorMode):
 
             return after_computing
 
-        thread, may_read = threading.get_ident(), functools.cache(torch_private.may_read_unseen)
         wrappers: dict[str, Callable[[Any], Any]] = {
             "torch.jit.ScriptFunction.__call__": lambda call: guarded(call, may_read),
             "torch._C._from_dlpack": guarded,
@@ -84,10 +95,11 @@ class Interceptor(torch_private.OperatorMode):
             "threading.Thread.start": guarded,
             "concurrent.futures.ThreadPoolExecutor.submit": guarded,
         }
-        return patched(wrappers if self.recorder and self.runner.skips else {})
+        return patched(wrappers)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        operator, outer = operator_of(func), self._outer
+        operator = operator_of(func)
+        outer = self._outer
         has_subclass = any(map(torch_private.implements_operators, types)) if types else False
         is_again = outer is not None and outer.operator is operator
         if has_subclass:
@@ -108,13 +120,16 @@ class Interceptor(torch_private.OperatorMode):
                 self._outer = outer
 
     def _is_one_node(self, operator: Operator) -> bool:
-        """Whether an operator on a tensor subclass is recorded whole, however the subclass spells it."""
+        """Returns whether an operator on a tensor subclass is recorded whole, however the subclass spells it."""
         is_known = operator.entry.kind and operator.entry.role is not Role.DESCRIBES
         return bool(self.recorder and self.is_above_autograd and is_known)
 
     def _autocast(self, func: Any) -> Autocast | None:
+        """Returns the autocast that a composite operator's parts run under, or None if it has been cast whole."""
         autocast = self._outer.autocast if self._outer else torch_private.callers_autocast()
-        return None if autocast is None or torch_private.is_cast_whole(func, autocast) else autocast
+        if autocast is None or torch_private.is_cast_whole(func, autocast):
+            return None
+        return autocast
 
     def _handle_observed(self, call: Invocation, has_subclass: bool, is_again: bool) -> Any:
         """Handles the call, and tells the observers before and after."""
@@ -131,9 +146,16 @@ class Interceptor(torch_private.OperatorMode):
         return result
 
     def _handle(self, call: Invocation, has_subclass: bool, is_again: bool) -> Any:
-        operator, recorder, runner = call.operator, self.recorder, self.runner
+        """Runs a call, whole or as its parts, and records it.
+
+        `has_subclass` says that an operand implements operators itself. `is_again` says that this call has already been
+        here, and has come back from autograd whole.
+        """
+        operator = call.operator
+        recorder = self.recorder
+        runner = self.runner
         entry = operator.entry
-        as_written = recorder if self.is_above_autograd else None
+        as_written = recorder if self.is_above_autograd else None  # the recorder, if it sees what the model wrote
         if entry.expansion and as_written and (expansion := entry.expansion(call, as_written.value_of)):
             return self.reenter(lambda: expansion(call), call.autocast)
         if entry.reads and (read := entry.reads(call)):
@@ -155,26 +177,31 @@ class Interceptor(torch_private.OperatorMode):
         return self._record(call, result) if recorder else result
 
     def _through_subclass(self, call: Invocation) -> Any:
+        """Runs a call that a tensor subclass implements. The operators that it spells it with are not recorded."""
         if not self.runner.skips:
             return self.runner.run(call)
         with self.unrecorded():
-            is_composite = call.operator.signature.is_composite
-            return self._through_autograd(call) if is_composite else self.reenter(call.run_whole)
+            if call.operator.signature.is_composite:
+                return self._through_autograd(call)
+            return self.reenter(call.run_whole)
 
     def _through_autograd(self, call: Invocation) -> Any:
-        """That is where torch chooses between a composite operator's parts and a special tensor's own kernel."""
+        """Hands a call to autograd, which chooses between a composite's parts and a special tensor's own kernel."""
         with replaced(self.runner, "tracks_gradients", False):
             return self.reenter(call.run_whole, call.autocast, autograd=True)
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
-        recorder, self.recorder = self.recorder, None
+        """Leaves the operators in this context out of the trace. They still go to the runner."""
+        recorder = self.recorder
+        self.recorder = None
         try:
             yield
         finally:
             self.recorder = recorder
 
     def _record(self, call: Invocation, result: Any) -> Any:
+        """Records a call that has run, and returns the result that the model gets."""
         recorder = self.recorder
         assert recorder
         call.outputs = [result] if isinstance(result, torch.Tensor) else tensors_in([result])
@@ -231,7 +258,7 @@ _WATCHED = {
 }  # fmt: skip
 
 
-class _Functions(Redirection):
+class _FunctionInterceptor(Redirection):
     """Catches what happens above the dispatcher: mostly, the ways in which Python reads elements without an operator.
 
     While any such mode is active, torch's attention modules also leave their fused paths.
@@ -248,7 +275,8 @@ class _Functions(Redirection):
                 return func(*args)  # the commonest case, without one more frame
             return super().__torch_function__(func, types, args, kwargs)
         kwargs = kwargs or {}
-        runner, recorder = self._interceptor.runner, self._interceptor.recorder
+        runner = self._interceptor.runner
+        recorder = self._interceptor.recorder
         if func in _SUBCLASS_OPERATORS:
             is_as_written = recorder and self._interceptor.is_above_autograd
             if types and is_as_written and any(map(torch_private.is_wrapper, tensors_in(args))):
@@ -259,11 +287,8 @@ class _Functions(Redirection):
             operands = tensors_in(args)
             lists_floats = func is _Tensor.tolist and args[0].is_floating_point()
             self._read(operands, leaves_torch=func in _EXPORTS or lists_floats)
-            for tensor in operands if func in _EXPORTS else ():
-                runner.export(tensor)
-                if recorder:
-                    with torch_private.outside_the_pass():
-                        recorder.watch(tensor)
+            if func in _EXPORTS:
+                self._export(operands)
         elif func in _SHOWS:
             return self._show(func, args, kwargs)
         elif func in _AUTOGRAD:
@@ -276,25 +301,36 @@ class _Functions(Redirection):
         elif func is _Tensor.__deepcopy__:
             if recorder and self._varies(args[0], recorder):
                 return args[0].clone()
-        elif not recorder or self._varies(args[0], recorder):  # a build may save its weights
+        elif not recorder or self._varies(args[0], recorder):
+            # One of `_ADDRESSES`. Outside a recording it counts for any tensor, since a build may save its weights.
             with torch_private.outside_the_pass():
                 if runner.try_to_compute([args[0]]):
                     runner.export(args[0])
         return super().__torch_function__(func, types, args, kwargs)
 
     def _varies(self, tensor: torch.Tensor, recorder: Recorder) -> bool:
+        """Returns whether the tensor depends on the model's inputs."""
         with torch_private.outside_the_pass():
             return recorder.value_of(tensor).varies
 
     def _read(self, tensors: list[torch.Tensor], *, leaves_torch: bool = False) -> None:
+        """Computes tensors whose elements Python is about to see, and tells the recorder."""
         if tensors:
             with torch_private.outside_the_pass():
                 self._interceptor.runner.require(tensors)
                 if recorder := self._interceptor.recorder:
                     recorder.note_read(tensors, exported=leaves_torch)
 
+    def _export(self, tensors: list[torch.Tensor]) -> None:
+        """Notes that code outside torch gets these tensors' memory, and may write to it."""
+        for tensor in tensors:
+            self._interceptor.runner.export(tensor)
+            if recorder := self._interceptor.recorder:
+                with torch_private.outside_the_pass():
+                    recorder.watch(tensor)
+
     def _show(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        """Printing a tensor is no part of the model's work."""
+        """Returns a tensor as text, with its elements if they can be had. Printing is no part of the model's work."""
         with torch_private.outside_the_pass():
             if not self._interceptor.runner.try_to_compute([args[0]]):
                 return f"tensor(<{show_shape(args[0].shape)}, not computed>)"
@@ -302,11 +338,14 @@ class _Functions(Redirection):
 
 
 def _lists_nothing(index: Any) -> bool:
-    return _SINGLE_INDICES.issuperset(map(type, index)) if type(index) is tuple else type(index) in _SINGLE_INDICES
+    """Returns whether an index is made of single items only, and so has no list that could hide tensors."""
+    if type(index) is tuple:
+        return _SINGLE_INDICES.issuperset(map(type, index))
+    return type(index) in _SINGLE_INDICES
 
 
 def _listed_tensors(func: Any, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
-    """The tensors inside lists. An index is itself a tuple, whose own items are operands."""
+    """Returns the tensors inside lists among the arguments. An index is itself a tuple, whose items are operands."""
     if func in (_Tensor.__getitem__, _Tensor.__setitem__) and type(arguments[1]) is tuple:
         arguments = arguments[1]
     return tensors_in([item for item in arguments if isinstance(item, (list, tuple))])

@@ -18,7 +18,10 @@ from dl_depth.support.progress import ONE_AT_A_TIME
 
 @contextmanager
 def sandbox(device: torch.device | None = None) -> Iterator[None]:
-    """For running a user's code: one thread at a time, quietly, with global state restored afterwards."""
+    """Runs a user's code one thread at a time and quietly, and restores global state afterwards.
+
+    It is no barrier against hostile code.
+    """
     with ONE_AT_A_TIME, warnings.catch_warnings(), redirect_stdout(sys.stderr):
         warnings.simplefilter("ignore")
         with global_state_restored(device):
@@ -26,10 +29,10 @@ def sandbox(device: torch.device | None = None) -> Iterator[None]:
             yield
 
 
-Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
+Switch = tuple[Callable[[], Any], Callable[[Any], Any]]  # how to read a global setting, and how to write it
 
 
-def _attribute(owner: Any, name: str) -> Switch:
+def _attribute_switch(owner: Any, name: str) -> Switch:
     return partial(getattr, owner, name), partial(setattr, owner, name)
 
 
@@ -38,7 +41,7 @@ def _anomaly_mode() -> tuple[bool, bool]:
 
 
 def _switches() -> list[Switch]:
-    """How to read and write each."""
+    """Returns the global settings that model code is known to change."""
     backends = torch.backends
     switches: list[Switch] = [
         (lambda: logging.root.manager.disable, logging.disable),
@@ -49,9 +52,9 @@ def _switches() -> list[Switch]:
         (torch.get_deterministic_debug_mode, torch_private.set_deterministic_mode),
         (_anomaly_mode, lambda mode: torch.set_anomaly_enabled(*mode)),
         (backends.mha.get_fastpath_enabled, backends.mha.set_fastpath_enabled),
-        *(_attribute(backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
-        _attribute(backends.mkldnn, "enabled"),
-        _attribute(backends.quantized, "engine"),
+        *(_attribute_switch(backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
+        _attribute_switch(backends.mkldnn, "enabled"),
+        _attribute_switch(backends.quantized, "engine"),
     ]
     for kind in ("flash", "mem_efficient", "math", "cudnn"):
         switches.append((getattr(backends.cuda, f"{kind}_sdp_enabled"), getattr(backends.cuda, f"enable_{kind}_sdp")))
@@ -61,15 +64,16 @@ def _switches() -> list[Switch]:
     return switches + torch_private.precision_switches()
 
 
-def _unless_contradictory(read: Callable[[], Any]) -> Any:
-    """An older switch of precision cannot be read while a newer one contradicts it."""
+def _try_to_read(read: Callable[[], Any]) -> Any:
+    """Returns a switch's value, or NotImplemented for an older switch of precision that a newer one contradicts."""
     with suppress(RuntimeError):
         return read()
     return NotImplemented
 
 
 def _put_back(read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -> None:
-    if value is not NotImplemented and _unless_contradictory(read) != value:
+    """Writes a switch's earlier value, if that was read and has since changed."""
+    if value is not NotImplemented and _try_to_read(read) != value:
         write(value)
 
 
@@ -87,7 +91,7 @@ def global_state_restored(device: torch.device | None = None) -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         for read, write in _switches():
-            stack.callback(_put_back, read, write, _unless_contradictory(read))
+            stack.callback(_put_back, read, write, _try_to_read(read))
         # Inside the caller's autocast block, casts of weights are cached with or without their gradients.
         torch.clear_autocast_cache()
         stack.callback(torch.clear_autocast_cache)
@@ -95,6 +99,7 @@ def global_state_restored(device: torch.device | None = None) -> Iterator[None]:
 
 
 def seed_everything(seed: int, device: torch.device | None = None) -> None:
+    """Seeds the generators of Python, NumPy, the CPU and this device."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)  # torch.manual_seed would also reseed GPUs that are not ours

@@ -15,13 +15,17 @@ from dl_depth.engine.operators.invocation import Invocation, Role
 
 _KEEPS_EVERY_OPERAND = (Kind.CONCAT, *REARRANGING)
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.bool)
-_DATA, _COMPUTES = Flow.DATA, Role.COMPUTES  # looking up a member of an enum is slow
+# Looking up a member of an enum is slow.
+_DATA = Flow.DATA
+_COMPUTES = Role.COMPUTES
 _FILLING = frozenset(("zeros", "zeros_like", "new_zeros", "zero", "full", "full_like", "new_full", "fill"))
 _COPYING = frozenset(("clone", "_to_copy", "copy", "contiguous", "reshape", "repeat"))
 MASKING_NUMBER = -1e4  # anything this low is added to scores to rule some out
 
 
 class Lineages:
+    """Works out the lineage of each new value in a recorder's list, from those of its operands."""
+
     def __init__(self, values: Sequence[Value]) -> None:
         self._values = values
         self._masking: set[int] = set()  # values that hold a number such as -inf, and no data
@@ -29,6 +33,7 @@ class Lineages:
         self.read: set[int] = set()  # data or weights that Python has seen
 
     def gives_zeros(self, call: Invocation, inputs: tuple[int, ...]) -> bool:
+        """Returns whether the call's results are zero by the code, whatever the inputs and the weights."""
         name = call.operator.name
         if name == "mul":
             return not self.zeros.isdisjoint(inputs) or self._is_zero(call.args[1]) or self._is_zero(call.args[0])
@@ -36,23 +41,24 @@ class Lineages:
             return "zero" in name or self._is_zero(call.args[-1])
         if name == "lift_fresh":
             return call.args[0].numel() == 1 and is_plain(call.args[0]) and self._is_zero(call.args[0].item())
-        is_kept = not call.operator.touches_elements or name in _COPYING
-        return is_kept and bool(inputs) and self.zeros.issuperset(inputs)
+        keeps_elements = not call.operator.touches_elements or name in _COPYING
+        return keeps_elements and bool(inputs) and self.zeros.issuperset(inputs)
 
     def _is_zero(self, item: object) -> bool:
-        """Once Python has read data or weights, a number may have come from those."""
+        """Returns whether this is a literal zero. Once Python has read data or weights, it may have come from those."""
         return type(item) in (int, float, bool) and not item and not self.read
 
     def note_read(self, numbers: Sequence[int], *, exported: bool) -> None:
+        """Notes that Python has seen these values."""
         self.read.update(number for number in numbers if self._values[number].varies or self._values[number].learned)
         if exported:  # and so may be written unseen
-            homes = {self._values[number].allocation for number in numbers}
-            self.zeros = {number for number in self.zeros if self._values[number].allocation not in homes}
+            allocations = {self._values[number].allocation for number in numbers}
+            self.zeros = {number for number in self.zeros if self._values[number].allocation not in allocations}
 
     def through(
         self, kind: Kind, inputs: tuple[int, ...], selectors: tuple[int, ...] = (), extras: tuple[int, ...] = ()
     ) -> tuple[tuple[int, ...], Lineage]:
-        """The operands that carry paths through a node, and what its results inherit."""
+        """Returns the operands that carry paths through a node, and the lineage that its results inherit."""
         multiplies = kind in MULTIPLYING
         if inputs and not (multiplies or selectors or extras):
             shared = self._values[inputs[0]].lineage
@@ -60,7 +66,8 @@ class Lineages:
                 if self._values[number].lineage != shared:
                     break
             else:
-                return inputs if shared.flow else (), shared  # by far the commonest case
+                # All inputs have one lineage, which is by far the commonest case.
+                return (inputs if shared.flow else ()), shared
         read = [self._values[number].lineage for number in inputs]
         every = read + [self._values[number].lineage for number in selectors + extras]
         origins = 0
@@ -68,17 +75,26 @@ class Lineages:
             origins |= lineage.origins
         learned = any(lineage.learned for lineage in read)
         carriers, flow = self._carriers(kind, inputs, read, selectors)
+        products_before = max([lineage.products_before for lineage in read], default=0)
+        if flow and multiplies:
+            products_before += 1
+            if learned:  # a layer makes data even of a mask
+                flow = Flow.DATA
         return carriers, Lineage(
-            flow=Flow.DATA if flow and multiplies and learned else flow,
+            flow=flow,
             learned=learned,
             origins=origins,
-            products_before=max([lineage.products_before for lineage in read], default=0) + bool(flow and multiplies),
+            products_before=products_before,
             chosen_by=max([lineage.chosen_by for lineage in every], default=-1),
         )
 
     def _carriers(
         self, kind: Kind, inputs: tuple[int, ...], read: list[Lineage], selectors: tuple[int, ...]
     ) -> tuple[tuple[int, ...], Flow]:
+        """Returns the operands that carry paths, and the strongest flow among them. `read` has the inputs' lineages.
+
+        Selectors carry paths only if no input does.
+        """
         flow = max([lineage.flow for lineage in read], default=Flow.NONE)
         if not flow:
             flow = max([self._values[number].lineage.flow for number in selectors], default=Flow.NONE)
@@ -99,7 +115,10 @@ class Lineages:
     def of_result(
         self, call: Invocation, result: torch.Tensor, inherited: Lineage, inputs: tuple[int, ...], node: int
     ) -> Lineage:
-        """The lineage of the next value, which may be a comparison, a computed index or a mask for adding."""
+        """Returns the lineage of the next value: the `inherited` one, unless it is a comparison, an index or a mask.
+
+        A mask here is one for adding to scores, which holds numbers such as -inf.
+        """
         role, flow = call.operator.entry.role, inherited.flow
         if flow is _DATA and role is _COMPUTES and result.dtype not in _INDEX_DTYPES:
             return inherited
@@ -120,19 +139,21 @@ class Lineages:
         return inherited
 
     def note_constant(self, value: int, tensor: torch.Tensor) -> None:
+        """Notes a constant from outside the pass, if it is a masking number such as -inf."""
         is_number = tensor.dim() == 0 and tensor.is_floating_point() and is_plain(tensor)
         if is_number and not deferral.is_pending(tensor) and float(tensor) <= MASKING_NUMBER:
             self._masking.add(value)
 
 
 def _finds_indices(call: Invocation, result: torch.Tensor, inherited: Lineage) -> bool:
+    """Returns whether the call computes indices or truth values, and does not only move them."""
     if call.name == "_to_copy" and call.args[0].is_floating_point():
         return inherited.learned or result.dtype == torch.bool
     return call.operator.entry.role is Role.FINDS_INDICES
 
 
 def _only_chooses(weaker: Lineage, others: list[Lineage], kind: Kind) -> bool:
-    """Whether this operand only chooses among the data in the others."""
+    """Returns whether an operand with a weaker flow only chooses among the data in the others."""
     if kind in _KEEPS_EVERY_OPERAND:
         return False
     if weaker.flow is Flow.MASK:
@@ -143,7 +164,7 @@ def _only_chooses(weaker: Lineage, others: list[Lineage], kind: Kind) -> bool:
 
 
 def without_idle_choices(values: list[Value], nodes: Sequence[Node], outputs: Sequence[int]) -> list[Value]:
-    """The values, where each mask or index that never ends up used as a number carries nothing."""
+    """Returns the values, in which each mask or index that never ends up used as a number carries nothing."""
     idle = {number for number, value in enumerate(values) if Flow.NONE < value.lineage.flow < Flow.DATA}
     if not idle:
         return values

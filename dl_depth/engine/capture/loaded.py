@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 
 class Loaded(NamedTuple):
+    """How to build a model and make its inputs. Nothing has been built yet."""
+
     name: str
     build: Callable[[], Any]
     default_inputs: Callable[[Any], list[Input]] | None = None  # given the module

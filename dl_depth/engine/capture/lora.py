@@ -37,7 +37,10 @@ class LoraLinear(_Wrapper):
     def __init__(self, base_layer: Any, rank: int) -> None:
         super().__init__()
         self.base_layer = base_layer  # first, since a model's first parameter decides the dtype of its inputs
-        inputs, outputs = base_layer.weight.shape[:: -1 if isinstance(base_layer, nn.Linear) else 1]
+        if isinstance(base_layer, nn.Linear):
+            outputs, inputs = base_layer.weight.shape
+        else:  # transformers' Conv1D
+            inputs, outputs = base_layer.weight.shape
         self.lora_A, self.lora_B = _factors(inputs, outputs, rank, base_layer.weight)
         self.scaling = 1 / rank
 

@@ -21,22 +21,27 @@ MASKING_OPERATORS = frozenset(("add", "baddbmm", "masked_fill", "where", "scaled
 _MOST_ELEMENTS = 2**27
 
 
-def _mask(masked: torch.Tensor) -> Mask:
+def _describe_mask(masked: torch.Tensor) -> Mask:
+    """Returns the share of pairs that are ruled out, with the pattern of a square mask that may be a window."""
     share = int(masked.count_nonzero()) / masked.numel()
+    is_square = masked.dim() >= 2 and masked.shape[-2] == masked.shape[-1] > 1
     # A causal mask lets the last query see the first key, and so needs no closer look.
-    if masked.dim() < 2 or not masked.shape[-2] == masked.shape[-1] > 1 or not masked[..., -1, 0].all():
+    if not is_square or not masked[..., -1, 0].all():
         return Mask(share)
     size = masked.shape[-1]
-    return Mask(share, size, np.packbits(~masked.reshape(-1, size**2).all(0).cpu().numpy()).tobytes())
+    allowed_anywhere = ~masked.reshape(-1, size**2).all(0).cpu().numpy()
+    return Mask(share, size, np.packbits(allowed_anywhere).tobytes())
 
 
 class MaskReader:
+    """Reads the masks of one pass. A share of NaN means that a mask was too large or too costly to read."""
+
     def __init__(self, runner: RealRunner) -> None:
         self._runner = runner
         self._counted: dict[tuple[Any, ...], Mask] = {}  # each layer gets the same mask
 
     def mask_of(self, call: Invocation, value_of: Callable[[Any], Value]) -> Mask:
-        """On the elements of this call's result, or on its scores."""
+        """Returns the mask that this call puts on the elements of its result, or on its scores. It may be empty."""
         if call.name == FLEX:
             return self.of_flex(call.args[0], call.args[1], call.args[4])
         for mask, masks_where in self._candidates(call):
@@ -50,25 +55,30 @@ class MaskReader:
         return Mask()
 
     def _candidates(self, call: Invocation) -> list[tuple[torch.Tensor, bool]]:
-        """The operands that may be masks, each with the truth value that rules a pair out."""
+        """Returns the operands that may be masks, each with the truth value that rules a pair out."""
         if call.name == "scaled_dot_product_attention":
             return [(mask, False) for mask in call.tensors[3:]]
         if call.name == "add":
-            return [(it, True) for it in call.tensors if it.is_floating_point()] if len(call.tensors) == 2 else []
+            if len(call.tensors) != 2:
+                return []
+            return [(term, True) for term in call.tensors if term.is_floating_point()]
         if call.name == "baddbmm":
             return [(call.args[0], True)] if call.kwargs.get("beta", 1) > 0 else []
         if call.name == "masked_fill":
             return [(call.args[1], True)] if self._is_masking(call.args[2]) else []
-        return [(call.args[0], not index) for index, it in enumerate(call.args[1:3]) if self._is_masking(it)]
+        # That leaves `where`, whose condition masks on the side that holds a masking number.
+        sides = zip(call.args[1:3], (True, False), strict=False)
+        return [(call.args[0], masks_where) for side, masks_where in sides if self._is_masking(side)]
 
     def _is_masking(self, item: Any) -> bool:
-        if isinstance(item, torch.Tensor):
-            return (
-                item.numel() == 1 and item.is_floating_point() and is_plain(item) and self._read(item, True).share == 1
-            )
-        return isinstance(item, int | float) and item <= MASKING_NUMBER
+        """Returns whether this is one number, low enough to rule a score out."""
+        if not isinstance(item, torch.Tensor):
+            return isinstance(item, int | float) and item <= MASKING_NUMBER
+        is_number = item.numel() == 1 and item.is_floating_point() and is_plain(item)
+        return is_number and self._read(item, True).share == 1
 
     def _read(self, mask: torch.Tensor, masks_where: bool) -> Mask:
+        """Returns what a mask rules out: its very low floats, or else the elements that equal `masks_where`."""
         if mask.numel() > _MOST_ELEMENTS:
             return Mask(math.nan)
         if (self._runner.lacks_values(mask) and not deferral.is_cheap(mask)) or not mask.numel():
@@ -76,18 +86,27 @@ class MaskReader:
         with torch_private.outside_the_pass():
             if not self._runner.try_to_compute([mask]):
                 return Mask(math.nan)
-            own = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]  # without what is expanded
-            masked = own <= MASKING_NUMBER if own.is_floating_point() else own if masks_where else own.logical_not()
-            return _mask(masked)
+            unexpanded = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+            if unexpanded.is_floating_point():
+                return _describe_mask(unexpanded <= MASKING_NUMBER)
+            return _describe_mask(unexpanded if masks_where else unexpanded.logical_not())
 
     def of_flex(self, query: torch.Tensor, key: torch.Tensor, block_mask: tuple[Any, ...]) -> Mask:
-        """Its mask is a function of a sample, a head and two positions. The first sample and head stand for all."""
-        allows, sizes = block_mask[-1], (query.shape[-2], key.shape[-2])
+        """Returns the mask of `flex_attention`, which is a function of a sample, a head and two positions."""
+        allows = block_mask[-1]
+        sizes = query.shape[-2], key.shape[-2]
         if (allows, sizes) not in self._counted:
-            self._counted[allows, sizes] = Mask(math.nan)
-            with torch_private.outside_the_pass(), suppress(Exception):
-                if math.prod(sizes) <= _MOST_ELEMENTS:
-                    rows, columns, first = *(torch.arange(size, device=query.device) for size in sizes), torch.tensor(0)
-                    allowed = allows(first, first, rows[:, None], columns).expand(sizes)
-                    self._counted[allows, sizes] = _mask(~allowed)
+            self._counted[allows, sizes] = _read_mask_function(allows, sizes, query)
         return self._counted[allows, sizes]
+
+
+def _read_mask_function(allows: Callable[..., torch.Tensor], sizes: tuple[int, int], query: torch.Tensor) -> Mask:
+    """Returns what the function rules out among this many queries and keys. The first sample and head stand for all."""
+    with torch_private.outside_the_pass(), suppress(Exception):  # it is the user's code
+        if math.prod(sizes) <= _MOST_ELEMENTS:
+            rows = torch.arange(sizes[0], device=query.device)
+            columns = torch.arange(sizes[1], device=query.device)
+            first = torch.tensor(0)
+            allowed = allows(first, first, rows[:, None], columns).expand(sizes)
+            return _describe_mask(~allowed)
+    return Mask(math.nan)

@@ -1,4 +1,4 @@
-"""Which module is running."""
+"""Follows the calls of a model's modules, so that each operator can be put down to one."""
 
 import sys
 import threading
@@ -28,12 +28,13 @@ class ModuleCalls:
         self._paths = {id(module): path for path, module in named}
         self.types = {path: _type_name(module) for path, module in named}
         self.calls = [Call("", _is_leaf(model), None)]
-        self.stack = [0]
+        self.stack = [0]  # the calls that are running, by their index in `calls`
         self.no_grad_depth = 0  # how many of the model's own `no_grad` blocks are open
         self._thread = threading.get_ident()
 
     @contextmanager
     def following(self) -> Iterator[None]:
+        """Notes the module calls and `no_grad` blocks in this context."""
         with (
             register_module_forward_pre_hook(self._enter),
             register_module_forward_hook(self._leave, always_call=True),
@@ -42,6 +43,8 @@ class ModuleCalls:
             yield
 
     def _counting(self, change: int) -> Callable[[Any], Any]:
+        """Returns a wrapper for a method of `torch.no_grad`, which adds this change to `no_grad_depth`."""
+
         def counted(method: Any, *args: Any) -> Any:
             self.no_grad_depth += change
             return method(*args)
@@ -50,13 +53,16 @@ class ModuleCalls:
 
     @property
     def running(self) -> str:
+        """The path of the innermost module that is running."""
         return self.calls[self.stack[-1]].module
 
     def raiser_of(self, error: BaseException) -> str:
+        """Returns the innermost module that an error came out of, as a message shows it."""
         path = getattr(error, _RAISED_IN, "")
         return show_module(path, self.types.get(path, ""))
 
     def _enter(self, module: nn.Module, _: Any) -> None:
+        """Notes the start of a call, unless the module is no part of the model."""
         path = self._paths.get(id(module))
         if path is None:
             return
@@ -69,6 +75,7 @@ class ModuleCalls:
         self.stack.append(len(self.calls) - 1)
 
     def _leave(self, module: nn.Module, _: Any, output: Any) -> None:
+        """Notes the end of a call, with the shape of its first result, or marks the error that ended it."""
         index = self.stack[-1]
         if not index or self.calls[index].module != self._paths.get(id(module)):
             return
@@ -82,7 +89,7 @@ class ModuleCalls:
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
-    """For a nested tensor, the shape that would hold its largest parts."""
+    """Returns the tensor's shape. That of a nested tensor is the one that would hold its largest parts."""
     if tensor.is_nested and not tensor.is_meta:
         with torch_private.outside_the_pass():
             parts = [part.shape for part in tensor.unbind()]
@@ -91,10 +98,12 @@ def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
 
 
 def _type_name(module: nn.Module) -> str:
+    """Returns the name of the class as it was written, before scripting or parametrizing."""
     if isinstance(module, torch.jit.ScriptModule):
         return str(module.original_name)
     return type(module).__name__.removeprefix("Parametrized")
 
 
 def _is_leaf(module: nn.Module) -> bool:
+    """Returns whether the module has no children but parametrizations and private ones."""
     return all(name == "parametrizations" or name.startswith("_") for name, _ in module.named_children())

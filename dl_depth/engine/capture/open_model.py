@@ -54,11 +54,11 @@ T = TypeVar("T")
 SEED = 0
 MOST_COMPUTED = 500 * 10**6  # bytes of activations in one pass of --fit; a backward pass copies them
 # Unlike `to`, these leave complex tensors complex.
-_CASTS = {torch.float32: "float", torch.bfloat16: "bfloat16", torch.float16: "half", torch.float64: "double"}
+_CAST_METHODS = {torch.float32: "float", torch.bfloat16: "bfloat16", torch.float16: "half", torch.float64: "double"}
 
 
 class Build(NamedTuple):
-    """One build of a model, with what carries out its operators."""
+    """One instance of a model, with the runner that carries out its operators."""
 
     module: nn.Module
     runner: RealRunner
@@ -114,7 +114,7 @@ class OpenModel:
         self._settings = PassSettings(amp=request.amp)
         self._traces: dict[str, Trace] = {}
         self._input_maker = input_maker
-        self._reimport = reimport
+        self.reimport = reimport  # imports the user's code afresh
 
     @property
     def settings(self) -> PassSettings:
@@ -169,7 +169,10 @@ class OpenModel:
     def with_build(
         self, work: Callable[[Build], T], *, real: bool = False, device: torch.device | None = None, seed: int = SEED
     ) -> T:
-        """Builds the model, with costly operators skipped unless it is `real`. No skipped tensor outlives this."""
+        """Builds the model, and returns what `work` makes of that build.
+
+        Costly operators are skipped unless the build is `real`. No skipped tensor outlives this call.
+        """
         try:
             return work(self._build(real, device, seed))
         except BaseException as error:
@@ -181,7 +184,10 @@ class OpenModel:
             deferral.settle(devices.memory_budget(CPU))
 
     def run(self, work: Callable[[Build], T], what: str, device: torch.device | None = None, seed: int = SEED) -> T:
-        """For a pass after the forward one: with costly operators skipped, or else for real."""
+        """Runs a pass that follows the forward one: with costly operators skipped if it can, and otherwise for real.
+
+        `what` names the pass in messages.
+        """
         with self.within_memory(what):
             with suppress(NeedsRealRun):
                 return self.with_build(work, device=device, seed=seed)
@@ -191,24 +197,31 @@ class OpenModel:
     def ready_to_run(
         self, device: torch.device, purpose: str, *, seed: int = SEED, needed: int | None = None, **resizing: Any
     ) -> tuple[nn.Module, Arguments]:
-        """A private module with real weights, in eval mode on the device, and its inputs."""
+        """Returns a private module with real weights, in eval mode on the device, and its inputs.
+
+        `needed` is the memory that the caller's run takes, if that is not a forward pass's. `resizing` goes to
+        `make_inputs`.
+        """
         trace = self.traces["forward"]
         self.require_room(needed or bytes_to_run(trace), device, purpose)
         if device != CPU and not self.is_borrowed:
             self.require_room(built_weight_bytes(trace), CPU, f"{purpose} builds the model on the host first, so it")
-        module = self._build(True, device, seed, is_private=True).module
+        module = self._build(real=True, device=device, seed=seed, is_private=True).module
         with self.running_on(device):
             set_mode(module, training=False)
             arguments = self.make_inputs(module, self.fills, **resizing).to(device)
-            if _is_lazy(module):
+            if _has_lazy_tensors(module):
                 self.forward(module, arguments.to(device))
-        built = [parameter.elements for _, parameter in parameters.find_parameters(module)]
-        if built != [parameter.elements for parameter in trace.parameters if parameter.owner != UNREGISTERED]:
+        built_sizes = [parameter.elements for _, parameter in parameters.find_parameters(module)]
+        traced_sizes = [parameter.elements for parameter in trace.parameters if parameter.owner != UNREGISTERED]
+        if built_sizes != traced_sizes:
             raise BuiltDifferently(self.name)
         return module, arguments
 
     def require_room(self, needed: int, device: torch.device, purpose: str) -> None:
-        if needed > (budget := devices.memory_budget(device)):
+        """Raises unless a real run may take this many bytes on the device."""
+        budget = devices.memory_budget(device)
+        if needed > budget:
             raise DlDepthError(
                 f"{purpose} needs a real run, which would take {show_bytes(needed)} of the {show_bytes(budget)} that "
                 f"may be used on {device}. Try a smaller model or input."
@@ -216,7 +229,7 @@ class OpenModel:
 
     @contextmanager
     def within_memory(self, what: str) -> Iterator[None]:
-        """Words the failures that come from the machine, and not from the model."""
+        """Turns a lack of memory or of weights into a message. These come from the machine, and not from the model."""
         try:
             yield
         except deferral.NoWeights as error:
@@ -227,68 +240,92 @@ class OpenModel:
             if isinstance(error, TooLarge) and error.for_values:
                 place = error.place or self.sources.of_error(error)
                 drop_frames(error)
-                cause = f"{what} needs real values{f' at {place}' if place else ''}"
-                if self.is_fitting:
-                    raise TooCostly(
-                        f"{cause}, and --fit computes at most {show_bytes(MOST_COMPUTED)} of them. Give a smaller "
-                        "input with -i, from which it extrapolates; or judge this one with --train-step --hardware."
-                    ) from error
-                raise DlDepthError(
-                    f"{cause}, which could change its figures, but finding them would take {show_bytes(error.needed)}, "
-                    f"and {show_bytes(devices.memory_budget(CPU))} may be used. Profile a smaller configuration or "
-                    "input, or remove that read."
-                ) from error
+                raise self._values_too_large(what, place, error.needed) from error
             raise DlDepthError(
                 f"{what} does not fit in memory with these inputs.{devices.address_limit()} Try a smaller input."
             ) from error
 
+    def _values_too_large(self, what: str, place: str | None, needed: int) -> DlDepthError:
+        """Returns the error for a pass that reads values which would take too much memory to compute."""
+        cause = f"{what} needs real values"
+        if place:
+            cause += f" at {place}"
+        if self.is_fitting:
+            return TooCostly(
+                f"{cause}, and --fit computes at most {show_bytes(MOST_COMPUTED)} of them. Give a smaller "
+                "input with -i, from which it extrapolates; or judge this one with --train-step --hardware."
+            )
+        return DlDepthError(
+            f"{cause}, which could change its figures, but finding them would take {show_bytes(needed)}, "
+            f"and {show_bytes(devices.memory_budget(CPU))} may be used. Profile a smaller configuration or "
+            "input, or remove that read."
+        )
+
     def _build(self, real: bool, device: torch.device | None, seed: int = SEED, *, is_private: bool = False) -> Build:
-        """Each build imports the user's code afresh, so that none sees what another changed."""
+        """Returns a seeded build. Each imports the user's code afresh, so that none sees what another changed."""
         isolation.seed_everything(seed, device)
         if self.history.was_built or device not in (None, CPU):
             with self.running_on(device or CPU):
-                self._reimport()
+                self.reimport()
         self.history.was_built = True
         isolation.seed_everything(seed, device)
-        if not real:
-            return self._skipping_build(device)
+        if real:
+            return self._real_build(device, is_private)
+        return self._skipping_build(device)
+
+    def _real_build(self, device: torch.device | None, is_private: bool) -> Build:
+        """Returns a build with real weights. A borrowed module is copied if it is to be private, or would change."""
         with self.running_on(device or CPU):
-            module = self._module()
-            homes = {tensor.device for tensor in (*snapshots.own_tensors(module), *module.parameters())}  # lazy too
-            if any(home.type == "meta" for home in homes):
+            module = self._make_module()
+            used_devices = {tensor.device for tensor in snapshots.own_tensors(module)}
+            used_devices |= {parameter.device for parameter in module.parameters()}  # which adds the lazy ones
+            if any(used.type == "meta" for used in used_devices):
                 raise Weightless(self.name)
-            is_elsewhere = device is not None and bool(homes - {device})
-            if self.is_borrowed and (is_private or is_elsewhere or _is_lazy(module)):
+            must_move = device is not None and bool(used_devices - {device})
+            if self.is_borrowed and (is_private or must_move or _has_lazy_tensors(module)):
                 module = self.copy_of(module)
-        return Build(module.to(device) if is_elsewhere else module, _real_runner(module, device))
+        if must_move:
+            module = module.to(device)
+        return Build(module, _real_runner(module, device))
 
     def _skipping_build(self, device: torch.device | None) -> Build:
+        """Returns a build whose costly operators are skipped. One that lies on a GPU runs for real all the same."""
         runner = SkippingRunner()
         if self.is_borrowed:
-            module = self._module()
+            module = self._make_module()
         elif self.settings.builds_plainly:
-            module = build_if_small(self._module)
+            module = build_if_small(self._make_module)
         else:
-            try:
-                with runner.building(), (interceptor := Interceptor(runner)).intercepting():
-                    module = self._module()
-            finally:
-                self.history.skipped_weight_bytes = deferral.pending_weight_bytes()
-            self.history.names_a_gpu |= interceptor.functions.was_needed
-        elsewhere = [tensor for tensor in snapshots.own_tensors(module) if tensor.device != device] if device else []
-        if elsewhere or (self.is_borrowed and _is_lazy(module)):
+            module = self._make_module_without_weights(runner)
+
+        to_move = []
+        if device:
+            to_move = [tensor for tensor in snapshots.own_tensors(module) if tensor.device != device]
+        if to_move or (self.is_borrowed and _has_lazy_tensors(module)):
             with Interceptor(runner).intercepting():  # the copy of a meta tensor is a skipped one
-                moved = {id(tensor): _on_cpu(tensor) for tensor in elsewhere}
+                moved = {id(tensor): _on_cpu(tensor) for tensor in to_move}
             module = self.copy_of(module, moved)
-        if _home(module) != CPU:
+        if _device_of(module) != CPU:
             return Build(module, _real_runner(module, None))
         runner.take_over(module)
         return Build(module, runner)
 
-    def _module(self) -> nn.Module:
+    def _make_module_without_weights(self, runner: SkippingRunner) -> nn.Module:
+        """Makes the module, and puts off the drawing of its large weights until something reads them."""
+        try:
+            with runner.building(), (interceptor := Interceptor(runner)).intercepting():
+                module = self._make_module()
+        finally:
+            self.history.skipped_weight_bytes = deferral.pending_weight_bytes()
+        self.history.names_a_gpu |= interceptor.functions.was_needed
+        return module
+
+    def _make_module(self) -> nn.Module:
+        """Calls the loader's factory, checks its result, and applies --dtype and --lora."""
         with self.blamed(f"Building {self.name}"), _without_flash_attention():
             built = self.loaded.build()
-            built = built.module() if isinstance(built, torch.export.ExportedProgram) else built
+            if isinstance(built, torch.export.ExportedProgram):
+                built = built.module()
         if not isinstance(built, nn.Module):
             raise DlDepthError(
                 f"{self.name} gave a {type(built).__name__}, not a torch.nn.Module. Return the model alone."
@@ -299,19 +336,19 @@ class OpenModel:
                 "Profile the model from before that step."
             )
         module = torch_private.unwrap(built)
-        if self.loaded.borrowed and not self.is_borrowed:
+        if self.loaded.borrowed and not self.is_borrowed:  # it is about to be cast or adapted
             with torch_private.outside_the_pass():
                 module = self.copy_of(module)
         if self.dtype:
             with self.blamed(f"Casting {self.name}", lambda _: "Leave --dtype out."):
-                module = getattr(module, _CASTS[self.dtype])()
+                module = getattr(module, _CAST_METHODS[self.dtype])()
         if self.lora:
             with self.blamed(f"Adapting {self.name}", lambda _: "Leave --lora out."):
                 add_adapters(module, self.lora, self.name)
         return module
 
     def copy_of(self, module: nn.Module, replacements: dict[int, torch.Tensor] | None = None) -> nn.Module:
-        """`replacements` stand in the copy for the tensors with those ids."""
+        """Returns a deep copy of the module, in which `replacements` stand for the tensors with those ids."""
         # deepcopy refuses a tensor that was computed from parameters, and a lazy buffer.
         copies = {id(tensor): tensor.detach() for tensor in snapshots.own_tensors(module) if not tensor.is_leaf}
         for buffer in filter(nn.parameter.is_lazy, module.buffers()):
@@ -323,11 +360,14 @@ class OpenModel:
     def prepared(
         self, build: Build, make: Callable[[], Arguments], *, training: bool = False, again: bool = False
     ) -> Iterator[Arguments]:
-        """Seeds one pass and gives its inputs. A module that is borrowed, or is to run `again`, is put back after."""
+        """Sets the modes and seeds for one pass, and yields the inputs that `make` gives.
+
+        A module that is borrowed, or is to run `again`, is put back as it was when the context ends.
+        """
         module, runner = build
         with ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(self.history.needs_gradients))
-            if _is_lazy(module):
+            stack.enter_context(torch.set_grad_enabled(self.needs_gradients))
+            if _has_lazy_tensors(module):  # a first call gives them their sizes
                 with Interceptor(runner).intercepting():
                     set_mode(module, training=False)
                     self.forward(module, make().to(runner.device))
@@ -351,7 +391,7 @@ class OpenModel:
 
     @contextmanager
     def running_on(self, device: torch.device) -> Iterator[None]:
-        """The user's code gets this device for any GPU that it names."""
+        """Gives the user's code this device in place of any GPU that it names."""
         redirection = devices.Redirection(device)
         try:
             with redirection.applied():
@@ -360,24 +400,36 @@ class OpenModel:
             self.history.names_a_gpu |= redirection.was_needed
 
     def entry_point(self, module: nn.Module) -> Callable[..., Any]:
-        """It is given the user's plain values, such as `forward.iters=32`."""
+        """Returns what a pass calls, with the user's plain values bound to it, such as `forward.iters=32`."""
         values = {key.removeprefix(FORWARD): copy.deepcopy(value) for key, value in for_forward(self.args).items()}
-        return functools.partial(self._called(module), **values)
+        return functools.partial(self._module_or_method(module), **values)
 
-    def _called(self, module: nn.Module) -> Callable[..., Any]:
-        return containers.attribute(module, self.loaded.method, self.name) if self.loaded.method else module
+    def _module_or_method(self, module: nn.Module) -> Callable[..., Any]:
+        """Returns the method that the MODEL names, or else the module itself."""
+        if self.loaded.method:
+            return containers.attribute(module, self.loaded.method, self.name)
+        return module
 
     def parameters_of(self, module: Any) -> list[str]:
-        """The names that its entry point takes. An adapter passes its keywords on to its base model."""
-        called = self._called(module.get_base_model() if hasattr(type(module), "get_base_model") else module)
-        with suppress(ValueError):  # TorchScript has no signature
-            return list(inspect.signature(called.forward if isinstance(called, nn.Module) else called).parameters)
-        return []
+        """Returns the names of the arguments that the module's entry point takes."""
+        if hasattr(type(module), "get_base_model"):  # an adapter passes its keywords on to its base model
+            module = module.get_base_model()
+        function = self._module_or_method(module)
+        if isinstance(function, nn.Module):
+            function = function.forward
+        try:
+            return list(inspect.signature(function).parameters)
+        except ValueError:  # TorchScript has no signature
+            return []
 
     def forward(self, module: nn.Module, arguments: Arguments, recorder: Recorder | None = None) -> Any:
+        """Calls the module, and turns a failure into a message that lists the inputs and gives advice."""
+
         def advice(error: BaseException) -> str:
-            named = arguments.named_tensors()
-            shapes = ", ".join(f"{Input(shape_of(it), name=name)}:{dtype_name(it.dtype)}" for it, name in named)
+            shapes = ", ".join(
+                f"{Input(shape_of(tensor), name=name)}:{dtype_name(tensor.dtype)}"
+                for tensor, name in arguments.named_tensors()
+            )
             is_accepted = bool(recorder and any(value.varies and value.learned for value in recorder.values))
             remedy = input_advice(error, self.loaded.method or "forward", is_accepted)
             return f"It was given {shapes or 'no tensors'}. {remedy}".strip()
@@ -386,9 +438,13 @@ class OpenModel:
             return self.call(module, arguments)
 
     def autocast(self) -> AbstractContextManager[object]:
-        return autocast.amp_block(self.device or CPU, self.settings.amp) if self.settings.amp else nullcontext()
+        """Returns the autocast block that its settings ask for, or a context that does nothing."""
+        if not self.settings.amp:
+            return nullcontext()
+        return autocast.amp_block(self.device or CPU, self.settings.amp)
 
     def call(self, module: nn.Module, arguments: Arguments) -> Any:
+        """Calls the module eagerly and in this thread, so that every operator is seen. Its errors are not caught."""
         with ExitStack() as stack:
             if torch_private.may_have_compiled():
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -405,7 +461,10 @@ class OpenModel:
     def blamed(
         self, what: str, advice: Callable[[BaseException], str] = lambda _: "", recorder: Recorder | None = None
     ) -> Iterator[None]:
-        """Turns an error in the user's code into a message that says where it was raised."""
+        """Turns an error in the user's code into a `PassFailed` that says where it was raised.
+
+        `what` is the subject of the message. With a `recorder`, the message names the module too.
+        """
         try:
             yield
         except (DlDepthError, MemoryError):
@@ -413,58 +472,78 @@ class OpenModel:
         except (Exception, SystemExit) as error:
             if devices.is_out_of_memory(error):
                 raise MemoryError from error
-            module, line = recorder and recorder.modules.raiser_of(error), self.sources.of_error(error)
-            place = (f" in {module}" if module else "") + (f" at {line}" if line else "")
+            place = ""
+            if recorder and (module := recorder.modules.raiser_of(error)):
+                place += f" in {module}"
+            if line := self.sources.of_error(error):
+                place += f" at {line}"
             failure_type = TooFewSamples if is_about_one_sample(error) else PassFailed
-            raise failure_type(f"{what} failed{place}: {_cause(error)}\n{advice(error)}".strip()) from error
+            raise failure_type(f"{what} failed{place}: {_describe_error(error)}\n{advice(error)}".strip()) from error
 
 
 def bytes_to_run(trace: Trace, *, has_weights: bool = False, backward: bool = False, times: int = 1) -> int:
-    """For a real run on `times` the batch. A backward pass keeps the activations, and makes gradients as large."""
+    """Returns the memory that a real run needs on `times` the traced batch, with its weights unless it `has_weights`.
+
+    A `backward` pass keeps every activation, and makes gradients as large.
+    """
     activations = sum(allocation.nbytes for allocation in trace.allocations) if backward else peak_bytes(trace)
-    return deferral.ACTIVATION_HEADROOM * times * activations + (0 if has_weights else built_weight_bytes(trace))
+    weights = 0 if has_weights else built_weight_bytes(trace)
+    return deferral.ACTIVATION_HEADROOM * times * activations + weights
 
 
 def set_mode(module: nn.Module, *, training: bool) -> None:
+    """Puts the module in training or eval mode, if it has modes."""
     with suppress(NotImplementedError):  # an exported program keeps the mode that it was exported in
-        module.train() if training else module.eval()
+        if training:
+            module.train()
+        else:
+            module.eval()
 
 
 def _without_flash_attention() -> ExitStack:
-    """transformers gets torch's fused attention in its place, which costs the same."""
+    """Returns a context in which transformers gets torch's fused attention for flash attention. They cost the same."""
 
     def wrap(choose: Callable[..., str]) -> Callable[..., str]:
-        def chosen(model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
+        def choose_another(model: Any, attn_implementation: str | None, *args: Any, **kwargs: Any) -> str:
             is_flash = str(attn_implementation).startswith("flash_attention_")
             return choose(model, None if is_flash else attn_implementation, *args, **kwargs)
 
-        return chosen
+        return choose_another
 
-    target = "transformers.PreTrainedModel._check_and_adjust_attn_implementation"
-    return patched({target: wrap} if "transformers.modeling_utils" in sys.modules else {})
+    if "transformers.modeling_utils" not in sys.modules:
+        return ExitStack()
+    return patched({"transformers.PreTrainedModel._check_and_adjust_attn_implementation": wrap})
 
 
-def _is_lazy(module: nn.Module) -> bool:
+def _has_lazy_tensors(module: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, chain(module.parameters(), module.buffers())))
 
 
 def _real_runner(module: nn.Module, device: torch.device | None) -> RealRunner:
-    """Without a device, a module that comes on GPUs stays where it is, perhaps on several."""
-    home = device or _home(module)
+    """Returns a runner for the device. Without one, a module that comes on GPUs stays there, perhaps on several."""
+    home = device or _device_of(module)
     return RealRunner(home, keeps_gpus=device is None and home != CPU)
 
 
-def _home(module: nn.Module) -> torch.device:
-    return next((it.device for it in chain(module.parameters(), module.buffers()) if not it.is_meta), CPU)
+def _device_of(module: nn.Module) -> torch.device:
+    """Returns the device of the module's first tensor that has memory, or the CPU."""
+    for tensor in chain(module.parameters(), module.buffers()):
+        if not tensor.is_meta:
+            return tensor.device
+    return CPU
 
 
 def _on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor on the CPU. A parameter stays a parameter."""
     moved = tensor.detach().to(CPU)
     return nn.Parameter(moved, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else moved
 
 
-def _cause(error: BaseException) -> str:
+def _describe_error(error: BaseException) -> str:
+    """Returns an error's type and the gist of its message, on one line."""
     if isinstance(error, SystemExit):
         return "it exits the program, or parses the command line."
     lines = [line for line in str(error).strip().splitlines() if line.strip()]
-    return f"{type(error).__name__}: {(lines[-1] if 'TorchScript' in str(error) else ' '.join(lines[:4]))[:600]}"
+    # TorchScript puts a traceback of its own before the cause.
+    gist = lines[-1] if "TorchScript" in str(error) else " ".join(lines[:4])
+    return f"{type(error).__name__}: {gist[:600]}"

@@ -61,17 +61,23 @@ PATCHES = {
     "AutogradCPU": "Dropout, attention and RMS norm save what they do on a GPU, and `einsum` is priced whole.",
     "AutocastCPU": "CUDA's autocast casts other operators than the CPU's, and some in other ways.",
 }
-_GONE: Any = object()
+_GONE: Any = object()  # stands for an owner that this release lacks
 _Kernel = Callable[..., Any]
 
 
 def patched(wrappers: Mapping[str, Callable[[Any], Any]]) -> ExitStack:
-    """Each function is given its target's original, and returns what stands for that until the stack is closed."""
+    """Replaces these targets at once, and returns a stack that puts them back when it is closed.
+
+    Each wrapper is given its target's original, and returns what is to stand for that. Every target must be listed in
+    `PATCHES`.
+    """
     with ExitStack() as stack:
         for target, wrap in wrappers.items():
             assert target in PATCHES, target
             root, *path, name = target.split(".")
-            owner = functools.reduce(lambda owner, part: getattr(owner, part, _GONE), path, __import__(root))
+            owner = __import__(root)
+            for part in path:
+                owner = getattr(owner, part, _GONE)
             if owner is not _GONE and hasattr(owner, name):
                 stack.enter_context(replaced(owner, name, wrap(getattr(owner, name))))
         return stack.pop_all()
@@ -80,17 +86,20 @@ def patched(wrappers: Mapping[str, Callable[[Any], Any]]) -> ExitStack:
 def kernels_replaced(
     key: str, kernels: Mapping[str, _Kernel | None], otherwise: _Kernel
 ) -> AbstractContextManager[None]:
-    """Replaces a dispatch key's kernels, by the name of an overload. Each takes that overload, then its arguments.
+    """Returns a context in which a dispatch key has these kernels, by the name of an overload.
 
-    None makes the key pass that overload on. Calls from C++ and TorchScript reach the kernels too. `otherwise` runs
-    in other threads, and in place of NotImplemented.
+    Each kernel takes that overload, and then its arguments. None makes the key pass that overload on. Calls from C++
+    and TorchScript reach the kernels too. `otherwise` runs in other threads, and in place of NotImplemented.
     """
     assert key in PATCHES, key
     thread = threading.get_ident()
 
     def run(kernel: _Kernel, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = kernel(func, *args, **kwargs) if threading.get_ident() == thread else NotImplemented
-        return otherwise(func, *args, **kwargs) if result is NotImplemented else result
+        if threading.get_ident() == thread:
+            result = kernel(func, *args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return otherwise(func, *args, **kwargs)
 
     by_overload = {}
     for name, kernel in kernels.items():

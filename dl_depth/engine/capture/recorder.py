@@ -1,4 +1,10 @@
-"""Turns operator calls into nodes and values, following views and writes in place through their storages."""
+"""Turns operator calls into nodes and values, following views and writes in place through their storages.
+
+A value is what a tensor holds at one time, and is known by its number in `values`. A write makes a new value, so the
+recorder keeps the latest value of each storage, and the version of that storage at which it last saw each tensor.
+
+Most of this file runs for every operator. It avoids calls and temporary objects, and so has some long functions.
+"""
 
 import ctypes
 import functools
@@ -29,24 +35,33 @@ from dl_depth.support.errors import DlDepthError
 OUTSIDE_TORCH = "code outside torch's operators"
 _dtype_name = functools.cache(dtype_name)
 _UNWRITTEN = -1  # in place of a checksum
+_CONSTANT = Lineage()
+_LEARNED = Lineage(learned=True)
+# These are used for every operator, and looking up an attribute of a module or an enum is slow.
+_Tensor = torch.Tensor
+_STRIDED = torch.strided
+_has_storage = torch_private.has_storage
 _FORWARD = trace.Phase.FORWARD
-_CONSTANT, _LEARNED = Lineage(), Lineage(learned=True)
-_Tensor, _STRIDED, _has_storage = torch.Tensor, torch.strided, torch_private.has_storage
-_VIEW, _UNKNOWN, _ALLOCATES = Kind.VIEW, Kind.UNKNOWN, Role.ALLOCATES  # looking up a member of an enum is slow
+_VIEW = Kind.VIEW
+_UNKNOWN = Kind.UNKNOWN
+_ALLOCATES = Role.ALLOCATES
 
 
 class _Contents(weakref.ref[Any]):
     """A weak reference to a storage, with what that holds now."""
 
     __slots__ = ("allocation", "checksum", "latest", "version")
-    allocation: int | None
+    allocation: int | None  # its number; None for memory that the pass did not take, such as a weight's
     checksum: int | None  # while code outside torch may write it
-    latest: int | None  # None until the pass meets a tensor on it
-    version: int
+    latest: int | None  # the value that it holds; None until the pass meets a tensor on it
+    version: int  # how often it has been written
 
 
 class Recorder:
-    """Holds tensors only weakly, so each is freed when it would be in a plain run, and notes when that is."""
+    """Builds the trace of one pass from the calls that an interceptor hands it.
+
+    It holds tensors only weakly, so each is freed when it would be in a plain run, and notes when that is.
+    """
 
     most_operators = 1_000_000
 
@@ -58,28 +73,30 @@ class Recorder:
         sources.follow(model)
         self.values: list[Value] = []
         self.nodes: list[Node] = []
-        self.called_as = ""
+        self.called_as = ""  # the outermost operator that is running, as the model called it
         self.has_read_numbers = False  # Python has seen more of the data than a truth value
-        self._allocations: list[list[Any]] = []  # the fields of each, while they may still change
+        self._allocations: list[list[Any]] = []  # the bytes, birth and death of each, while they may still change
         self._parameters: list[trace.Parameter] = []
         self._inputs: dict[int, Input] = {}
-        self._reads: dict[str, None] = {}
-        self._inputs_read = 0
-        self._exported: list[int] = []
+        self._reads: dict[str, None] = {}  # the lines at which Python has read data, in order
+        self._inputs_read = 0  # a bit for each input that Python has read before any layer
+        self._exported: list[int] = []  # data that has left torch, from which a new array may be made
         self._lineages = Lineages(self.values)
         self._is_watching = False  # some storage has a checksum
         self._shapes: dict[Shape, Shape] = {}  # a long pass has few, and its values share them
         # These go by id, which is quicker than a weak key. An entry counts only while its reference holds.
         self._storages: dict[int, _Contents] = {}
+        # For each tensor: a reference to it, its value, its storage, and that storage's version at the time.
         self._tensors: dict[int, tuple[weakref.ref[torch.Tensor], int, _Contents, int]] = {}
         self._freed: list[_Contents] = []  # since the latest node
-        self._packed: dict[Any, int] = {}
+        self._packed: dict[Any, int] = {}  # the values of quantized weights that are no tensors
         self._buffer_bytes = parameters.buffer_bytes(model)
         self._is_frozen = any(map(torch_private.is_frozen, model.modules()))
         for holder, parameter in parameters.find_parameters(model):
             self._add_parameter(holder, parameter)
 
     def add_input(self, tensor: torch.Tensor, name: str | None) -> None:
+        """Makes this tensor the next input of the trace."""
         allocation = self._allocate(parameters.stored_bytes(tensor), born=-1)
         start = Flow.MASK if torch_private.is_sparse(tensor) else Flow.DATA
         value = self._add_value(tensor, Lineage(start, origins=1 << len(self._inputs)), None, allocation)
@@ -87,6 +104,7 @@ class Recorder:
         self._inputs[value] = Input(self.values[value].shape, self.values[value].dtype, name)
 
     def finish(self, outputs: list[torch.Tensor], failure: str | None = None, keys: Sequence[str] = ()) -> Trace:
+        """Returns the trace so far, with these outputs under these `keys`. `failure` is what ended the pass early."""
         self._note_foreign_writes(outputs)
         returned = tuple(map(self.number_of, outputs))
         self._note_freed()
@@ -113,10 +131,11 @@ class Recorder:
         )
 
     def value_of(self, tensor: torch.Tensor) -> Value:
+        """Returns the value that this tensor holds now."""
         return self.values[self.number_of(tensor)]
 
     def number_of(self, tensor: Any) -> int:
-        """The value that this tensor holds now."""
+        """Returns the number of the value that this tensor holds now. A tensor that is new to the pass gets one."""
         if not isinstance(tensor, torch.Tensor):
             return self._number_of_packed(tensor)
         contents = self._contents(tensor)
@@ -134,14 +153,16 @@ class Recorder:
         return self._bind(tensor, value, None, contents)
 
     def stand_for(self, copy: torch.Tensor, original: torch.Tensor) -> None:
-        """The model gets `copy` in place of an operator's result, and the graph shows no difference."""
+        """Gives `copy` the value of `original`, so that the model can get it and the graph shows no difference."""
         number = self.number_of(original)
         self._bind(copy, number, self.values[number].allocation, self._contents(copy))
 
     def has_made(self, storage: torch.UntypedStorage) -> bool:
+        """Returns whether an operator of this pass allocated the storage."""
         contents = self._storages.get(id(storage))
-        allocation = contents.allocation if contents is not None and contents() is storage else None
-        return allocation is not None and allocation >= len(self._inputs)
+        if contents is None or contents() is not storage or contents.allocation is None:
+            return False
+        return contents.allocation >= len(self._inputs)  # the first allocations are the inputs'
 
     def value_in(self, storage: object) -> int | None:
         """Returns the value that a storage holds now, or None if the pass has not met it."""
@@ -149,66 +170,77 @@ class Recorder:
         return contents.latest if contents is not None and contents() is storage else None
 
     def watch(self, tensor: torch.Tensor) -> None:
-        """Code outside torch is about to get this tensor's memory, and may write its own results there."""
+        """Takes a checksum of memory that code outside torch is about to get, and may write its own results to."""
         if tensor.is_floating_point() and is_plain(tensor):
             self._note_foreign_writes([tensor])
             self._set_checksum(tensor, _checksum(tensor))
 
     def _set_checksum(self, tensor: torch.Tensor, checksum: int) -> None:
         self.number_of(tensor)
-        self._is_watching, self._tensors[id(tensor)][2].checksum = True, checksum
+        self._is_watching = True
+        self._tensors[id(tensor)][2].checksum = checksum
 
     def before_write(self, call: Invocation) -> None:
-        """Looks at the operands while they still have their shapes and contents."""
+        """Numbers the operands of a call that writes in place, while they still have their shapes and contents."""
         for tensor in call.tensors:
             self.number_of(tensor)
         if self._is_watching:
-            self._note_foreign_writes([it for it in call.tensors if self._tensors[id(it)][2].checksum != _UNWRITTEN])
+            written = [tensor for tensor in call.tensors if self._tensors[id(tensor)][2].checksum != _UNWRITTEN]
+            self._note_foreign_writes(written)
 
     def note_dropout(self, call: Invocation) -> None:
-        """In eval mode it leaves no node."""
-        kind = call.name.removesuffix("dropout").replace("_", " ").strip()
-        if call["p"]:
-            rate = f"{call['p']:.5g}" + (f" ({kind})" if kind else "")
-            self.dropouts.append(trace.Dropout(self.number_of(call.args[0]), self.modules.running, rate))
+        """Notes a dropout and its rate, since in eval mode it leaves no node."""
+        if not call["p"]:
+            return
+        rate = f"{call['p']:.5g}"
+        if kind := call.name.removesuffix("dropout").replace("_", " ").strip():
+            rate += f" ({kind})"
+        self.dropouts.append(trace.Dropout(self.number_of(call.args[0]), self.modules.running, rate))
 
     def note_mask(self, mask: trace.Mask) -> None:
-        """Of the latest node. Only `flex_attention` skips what its mask rules out."""
+        """Notes the mask of the latest node. Only `flex_attention` skips what its mask rules out."""
         if self.nodes[-1].op == FLEX and not math.isnan(mask.share):
             self.nodes[-1] = self.nodes[-1]._replace(skipped=mask.share)
         if mask.share:
             self.masks[len(self.nodes) - 1] = mask
 
     def note_read(self, tensors: list[torch.Tensor], *, exported: bool = False) -> None:
-        """Python is about to see these elements, or a shape that depends on them."""
-        self._lineages.note_read(numbers := self._numbers_of(tensors), exported=exported)
+        """Notes that Python is about to see these elements, or a shape that depends on them.
+
+        Elements that are `exported` leave torch, and may come back as a new array.
+        """
+        numbers = self._numbers_of(tensors)
+        self._lineages.note_read(numbers, exported=exported)
         varying = [number for number in numbers if self.values[number].varies]
         if varying:
             self._reads[self.sources.current() or "a torch module"] = None
             self.has_read_numbers |= any(self.values[number].dtype != "bool" for number in varying)
-        for lineage in (self.values[number].lineage for number in varying):
+        for number in varying:
+            lineage = self.values[number].lineage
             if not lineage.learned and not lineage.products_before:
                 self._inputs_read |= lineage.origins
         if exported:
             self._exported += varying
 
     def record(self, call: Invocation) -> None:
+        """Adds the nodes for a call that has run, and follows what it wrote in place."""
         if len(self.nodes) > self.most_operators:
             raise DlDepthError(f"The pass runs more than {self.most_operators:,} operators. Try a smaller input.")
-        operator, outputs = call.operator, call.outputs
+        operator = call.operator
+        outputs = call.outputs
         written = call.written if operator.signature.written and operator.touches_elements else []
         if not outputs and not written and operator.entry.kind is not None:
-            return
+            return  # it only asks about a tensor
         if operator.name == "set" and self._contents(outputs[0]):
             return  # it is now a view of what that storage holds
         if operator.name == "lift_fresh" and self._is_new_array(outputs[0]):
-            if self._exported:
+            if self._exported:  # so the array is taken to be computed from that data
                 self._derive("numpy", Kind.UNKNOWN, tuple(self._exported), outputs[0], None)
                 self._exported.clear()
                 return
             if deferral.is_shared(outputs[0].untyped_storage()):
                 self.watch(outputs[0])
-        *earlier, last = works_of(call)
+        *earlier, last = works_of(call)  # a fused operator is recorded as a chain of nodes
         if (earlier or last.macs or last.kind is _UNKNOWN) and self._is_part_of_an_import(call):
             return
         if self._is_watching and operator.touches_elements and not written:
@@ -227,7 +259,11 @@ class Recorder:
             self._write(tensor)
 
     def add_node(self, call: Invocation, work: Work, carried: tuple[int, ...], results: Any) -> None:
-        """Without `results`, this is an inner part of a fused operator, whose result the model never sees."""
+        """Adds the node for one piece of a call's work, and a value for each of its `results`.
+
+        `carried` are the values from the piece before. If `results` is None, this is an inner part of a fused operator,
+        whose result the model never sees.
+        """
         kind = work.kind
         inputs = carried + self._numbers_of(work.inputs)
         selectors = self._numbers_of(work.selectors) if work.selectors else ()
@@ -237,7 +273,8 @@ class Recorder:
             carriers, lineage = (), Lineage(origins=lineage.origins)
         if self._freed:
             self._note_freed()
-        index, outputs = len(self.nodes), []
+        index = len(self.nodes)
+        outputs = []
         allocation: int | None
         if results is None:
             allocation = self._allocate(parameters.stored_bytes(call.outputs[0]), index, index + 1)
@@ -247,12 +284,13 @@ class Recorder:
             allocation = contents.allocation if contents else self._allocate(parameters.stored_bytes(tensor), index)
             if kind is _VIEW and call.operator.touches_elements and (contents is None or call.written):
                 kind = Kind.COPY
-            own = self._lineages.of_result(call, tensor, lineage, inputs, index)
-            outputs.append(self._add_value(tensor, own, index, allocation))
+            result_lineage = self._lineages.of_result(call, tensor, lineage, inputs, index)
+            outputs.append(self._add_value(tensor, result_lineage, index, allocation))
             self._bind(tensor, outputs[-1], allocation, contents)
         if is_zero:
             self._lineages.zeros.update(outputs)
-        source, options = self.sources.current(skipping=5), self._options(call, kind, lineage)
+        source = self.sources.current(skipping=5)  # the frames from here up to the interceptor's dispatch
+        options = self._options(call, kind, lineage)
         self.nodes.append(
             Node(call.operator.name, kind, inputs, selectors, extras, carriers, tuple(outputs), work.macs,
                  work.settings, self.modules.stack[-1], source, self.called_as, options,
@@ -266,13 +304,17 @@ class Recorder:
         return tuple(numbers)
 
     def _options(self, call: Invocation, kind: Kind, lineage: Lineage) -> trace.Options:
+        """Returns the plain arguments that tell this call from others of its operator."""
         if kind in REARRANGING:
             is_literal = call.operator.name == "lift_fresh" and not self._reads
             return literal_options(call.outputs[0]) if is_literal else ()
         options = options_of(call) if call.kwargs or len(call.args) != len(call.tensors) else ()
-        return (*options, ("no_grad", True)) if self.modules.no_grad_depth and lineage.learned else options
+        if self.modules.no_grad_depth and lineage.learned:
+            return (*options, ("no_grad", True))
+        return options
 
     def _write(self, tensor: torch.Tensor) -> None:
+        """Makes a tensor's new value the latest of its storage. A write to only a part gets a `write` node."""
         reference, value, contents, _ = self._tensors[id(tensor)]
         storage = torch_private.storage_of(tensor)
         assert contents.latest is not None
@@ -289,12 +331,16 @@ class Recorder:
         contents.version += 1
         contents.checksum = None if contents.checksum in (None, _UNWRITTEN) else _checksum(tensor)
         if contents.allocation is not None:  # `out=` may have resized it
-            sizes = self._allocations[contents.allocation]
-            sizes[0] = sizes[0] or parameters.stored_bytes(tensor)
+            allocation = self._allocations[contents.allocation]
+            if not allocation[0]:
+                allocation[0] = parameters.stored_bytes(tensor)
         self._tensors[id(tensor)] = (reference, value, contents, contents.version)
 
     def _note_foreign_writes(self, tensors: Sequence[Any]) -> None:
-        """Memory that no operator has written, or that has changed without one, was filled by code outside torch."""
+        """Adds a node for each of these tensors that code outside torch has filled.
+
+        That shows as memory that no operator has written, or that has changed without one.
+        """
         for tensor in tensors:
             contents = self._contents(tensor) if isinstance(tensor, torch.Tensor) else None
             if contents is None or contents.latest is None or contents.checksum is None:
@@ -308,18 +354,20 @@ class Recorder:
                     self._derive("numpy", Kind.UNKNOWN, (contents.latest, *self._exported), tensor, contents)
 
     def _is_part_of_an_import(self, call: Invocation) -> bool:
-        """What a lazily imported module computes for itself is no work of the model's."""
+        """Returns whether a lazily imported module makes this call for itself, which is no work of the model's."""
         return not any(self.value_of(tensor).varies for tensor in call.tensors) and self.sources.is_importing()
 
     def _is_new_array(self, tensor: torch.Tensor) -> bool:
+        """Returns whether this is an array of floats that the pass has not met, as `torch.from_numpy` gives."""
         return tensor.is_floating_point() and tensor.dim() > 0 and self._contents(tensor) is None
 
     def _add_plain_node(
         self, op: str, kind: Kind, inputs: tuple[int, ...], called_as: str = "", write_offset: int = 0
     ) -> Lineage:
-        """Adds a node that no operator stands for. Its result is the next value."""
+        """Adds a node that no operator stands for, and returns the lineage of its result, which is the next value."""
         carriers, lineage = self._lineages.through(kind, inputs)
-        call, source = self.modules.stack[-1], self.sources.current()
+        call = self.modules.stack[-1]
+        source = self.sources.current()
         self._note_freed()
         self.nodes.append(
             Node(
@@ -343,17 +391,20 @@ class Recorder:
     def _derive(
         self, op: str, kind: Kind, inputs: tuple[int, ...], tensor: torch.Tensor, contents: _Contents | None
     ) -> int:
+        """Gives the tensor a new value, made by a node that no operator stands for, and returns its number."""
         lineage = self._add_plain_node(op, kind, inputs)
         born = len(self.nodes) - 1
         allocation = contents.allocation if contents else self._allocate(parameters.stored_bytes(tensor), born)
         return self._bind(tensor, self._add_value(tensor, lineage, born, allocation), allocation, contents)
 
     def _add_parameter(self, holder: Any, parameter: trace.Parameter) -> int:
+        """Adds a parameter, which a tensor or a packed object holds, and returns the number of its value."""
         index = len(self._parameters)
         self._parameters.append(parameter)
         if isinstance(holder, torch.Tensor) and not nn.parameter.is_lazy(holder):
             # A quantized tensor's own code reads the tensors that it wraps.
-            for part in [*(torch_private.stored_tensors(holder) if torch_private.is_wrapper(holder) else ()), holder]:
+            wrapped = torch_private.stored_tensors(holder) if torch_private.is_wrapper(holder) else ()
+            for part in [*wrapped, holder]:
                 self._bind(part, self._add_value(part, _LEARNED, None, None, index), None, self._contents(part))
         else:
             self.values.append(Value((), "", _LEARNED, parameter=index))
@@ -362,6 +413,7 @@ class Recorder:
         return len(self.values) - 1
 
     def _number_of_packed(self, packed: Any) -> int:
+        """Returns the number of the value for a packed quantized weight."""
         if (number := self._packed.get(torch_private.packed_identity(packed))) is not None:
             return number
         name = f"{trace.UNREGISTERED}.{len(self._parameters)}"
@@ -375,6 +427,7 @@ class Recorder:
         allocation: int | None = None,
         parameter: int | None = None,
     ) -> int:
+        """Adds a value with this tensor's shape, dtype and strides, and returns its number."""
         shape = None if tensor.is_nested else self._shapes.get(tensor.shape)
         if shape is None:
             shape = shape_of(tensor)
@@ -385,26 +438,33 @@ class Recorder:
         return len(self.values) - 1
 
     def _allocate(self, nbytes: int, born: int, died: int | None = None) -> int:
+        """Adds an allocation that lives from node `born`, or from before the pass if that is -1. Returns its number."""
         self._allocations.append([nbytes, born, died])
         return len(self._allocations) - 1
 
     def _contents(self, tensor: torch.Tensor) -> _Contents | None:
+        """Returns the record of the tensor's storage, or None if the pass has not met that."""
         holder = tensor.untyped_storage() if type(tensor) is _Tensor and _has_storage(tensor) else _holder(tensor)
         contents = self._storages.get(id(holder))
         return contents if contents is not None and contents() is holder else None
 
     def _note_freed(self) -> None:
+        """Ends the allocations that have been freed since the latest node."""
         while self._freed:
             if (allocation := self._freed.pop().allocation) is not None:
                 self._allocations[allocation][2] = len(self.nodes) - 1
 
     def _follow(self, holder: object, allocation: int | None) -> _Contents:
+        """Starts a record for a storage, which will tell us when that is freed."""
         contents = self._storages[id(holder)] = _Contents(holder, self._freed.append)
-        contents.allocation, contents.checksum, contents.latest, contents.version = allocation, None, None, 0
+        contents.allocation = allocation
+        contents.checksum = None
+        contents.latest = None
+        contents.version = 0
         return contents
 
     def _bind(self, tensor: torch.Tensor, value: int, allocation: int | None, contents: _Contents | None = None) -> int:
-        """Without `contents`, the tensor's storage is a new one."""
+        """Notes that the tensor holds this value, and returns the value. Without `contents`, its storage is new."""
         contents = contents or self._follow(_holder(tensor), allocation)
         if contents.latest is None:
             contents.latest = value
@@ -413,11 +473,14 @@ class Recorder:
 
 
 def _checksum(tensor: torch.Tensor) -> int:
+    """Returns a CRC of the tensor's whole storage."""
     storage = tensor.untyped_storage()
-    return zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())) if storage.nbytes() else 0
+    if not storage.nbytes():
+        return 0
+    return zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
 
 
 def _holder(tensor: torch.Tensor) -> object:
-    """What stands for this tensor's memory: its storage, or else the tensor itself."""
+    """Returns what stands for this tensor's memory: its storage, or else the tensor itself."""
     storage = torch_private.storage_of(tensor)
     return tensor if storage is None else storage

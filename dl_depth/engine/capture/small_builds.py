@@ -23,6 +23,8 @@ def build_if_small(build: Callable[[], nn.Module]) -> nn.Module:
 
 
 class _SizeGuard(torch_private.OperatorMode):
+    """Raises MemoryError in place of any operator that would make a large tensor."""
+
     has_refused = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:

@@ -22,13 +22,14 @@ _ENTERED = (nn.Module, SimpleNamespace, argparse.Namespace, functools.partial)  
 
 
 def loose_tensors(model: nn.Module) -> list[torch.Tensor]:
-    """Those that its modules hold as plain attributes."""
+    """Returns the tensors that the model's modules hold as plain attributes."""
     attributes = (attribute for module in model.modules() for attribute in vars(module).values())
     found = {id(attribute): attribute for attribute in attributes if issubclass(type(attribute), torch.Tensor)}
     return list(found.values())
 
 
 def own_tensors(model: nn.Module) -> list[torch.Tensor]:
+    """Returns the model's parameters, buffers and plain tensor attributes, less those that are still lazy."""
     every = (*model.parameters(), *model.buffers(), *loose_tensors(model))
     return [tensor for tensor in every if not nn.parameter.is_lazy(tensor)]
 
@@ -37,7 +38,11 @@ class Snapshot:
     """The contents of every container, module and helper object that can be reached from some roots."""
 
     def __init__(self, roots: list[Any], packages: set[str]) -> None:
-        """Of installed packages, only the objects of these are entered: a trainer or a logger is not the model's."""
+        """Saves all that the roots reach, and empties that list.
+
+        Of installed packages, only the objects of these `packages` are entered: a trainer or a logger is not the
+        model's.
+        """
         self.tensors: list[torch.Tensor] = []
         self._undo: list[Callable[[], Any]] = []
         self._packages = packages
@@ -50,11 +55,12 @@ class Snapshot:
                 roots += self._save(item)
 
     def restore(self) -> None:
+        """Puts everything back as it was when it was saved."""
         for undo in self._undo:
             undo()
 
     def _save(self, item: Any) -> list[Any]:
-        """Returns what the item holds."""
+        """Saves one object, and returns what it holds."""
         if isinstance(item, torch.Tensor):
             return self._save_tensor(item)
         if isinstance(item, torch.Generator | np.random.RandomState):
@@ -70,18 +76,24 @@ class Snapshot:
             return self._save_contents(item, base, base)
         is_entered = isinstance(item, _ENTERED) or self._is_helper(type(item))
         # A library's container may keep an index that is not saved, so it is refilled by its own methods.
-        held = self._save_contents(item, base, base if is_entered else type(item)) if base else []
-        return held + self._save_attributes(item) if is_entered else held
+        refiller = base if is_entered else type(item)
+        held = self._save_contents(item, base, refiller) if base else []
+        if is_entered:
+            return held + self._save_attributes(item)
+        return held
 
     def _save_contents(self, container: Any, base: Any, refiller: Any) -> list[Any]:
-        """Returns what a container holds. It is read by the methods of `base`, and refilled by those of `refiller`."""
+        """Saves a container's contents, and returns them.
+
+        It is read by the methods of `base`, and refilled by those of `refiller`.
+        """
         contents = _contents(container, base)
         if base not in (tuple, frozenset):
             self._undo.append(functools.partial(_refill, container, contents, base, refiller))
         return contents
 
     def _save_attributes(self, item: Any) -> list[Any]:
-        """Returns what an object's attributes hold."""
+        """Saves an object's slots, and returns what its attributes hold, with its `__dict__`."""
         kind = type(item)
         if kind not in self._slots:
             self._slots[kind] = slots_of(kind)
@@ -92,12 +104,15 @@ class Snapshot:
         return [attributes_of(item), *values.values(), *bound]
 
     def _save_tensor(self, tensor: torch.Tensor) -> list[Any]:
+        """Saves which memory and gradient a tensor has, but not its elements. Returns what it holds."""
         if nn.parameter.is_lazy(tensor):
             return []
         self.tensors.append(tensor)
         if not tensor.is_leaf:
             return []
-        data, gradient, requires_grad = tensor.data, tensor.grad, tensor.requires_grad
+        data = tensor.data
+        gradient = tensor.grad
+        requires_grad = tensor.requires_grad
 
         def undo() -> None:
             if type(data) is torch.Tensor and data.layout is torch.strided and not data.is_nested:
@@ -110,6 +125,7 @@ class Snapshot:
         return [gradient]
 
     def _is_helper(self, kind: type) -> bool:
+        """Returns whether the class is the user's own, or comes from one of the model's packages."""
         package = str(kind.__module__).partition(".")[0]
         file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
         is_installed = package in sys.stdlib_module_names or "-packages" in file
@@ -117,6 +133,7 @@ class Snapshot:
 
 
 def _reset_slots(item: Any, slots: list[Any], values: dict[Any, Any]) -> None:
+    """Gives an object's slots these values, and empties the others."""
     for slot in slot_values(item, slots).keys() - values.keys():
         slot.__delete__(item)
     for slot, value in values.items():
@@ -131,6 +148,7 @@ def _contents(container: Any, base: Any) -> list[Any]:
 
 
 def _refill(container: Any, contents: list[Any], base: Any, refiller: Any) -> None:
+    """Puts these contents back into a container, if it has changed."""
     now = _contents(container, base)
     if len(now) == len(contents) and all(map(operator.is_, now, contents)):
         return
@@ -158,12 +176,15 @@ def module_restored(model: nn.Module) -> Iterator[list[torch.Tensor]]:
 @contextmanager
 def definitions_restored(module: ModuleType) -> Iterator[None]:
     """Puts back the default arguments and class attributes in a Python module that cannot be imported afresh."""
-    own = [item for item in vars(module).values() if isinstance(item, type | FunctionType)]
-    own = [item for item in own if item.__module__ == module.__name__]
-    classes = {kind: dict(vars(kind)) for kind in own if isinstance(kind, type)}
+    definitions = [
+        item
+        for item in vars(module).values()
+        if isinstance(item, type | FunctionType) and item.__module__ == module.__name__
+    ]
+    classes = {kind: dict(vars(kind)) for kind in definitions if isinstance(kind, type)}  # with their attributes
     members = [item for attributes in classes.values() for name, item in attributes.items() if name[:2] != "__"]
     methods = [getattr(item, "__func__", item) for attributes in classes.values() for item in attributes.values()]
-    functions = [item for item in (*own, *methods) if isinstance(item, FunctionType)]
+    functions = [item for item in (*definitions, *methods) if isinstance(item, FunctionType)]
     defaults = [item for function in functions for item in (function.__defaults__, function.__kwdefaults__)]
     snapshot = Snapshot(members + defaults, set())
     try:
@@ -171,8 +192,14 @@ def definitions_restored(module: ModuleType) -> Iterator[None]:
     finally:
         snapshot.restore()
         for kind, attributes in classes.items():
-            for name in [name for name in vars(kind) if name not in attributes and name[:2] != "__"]:
-                delattr(kind, name)
-            for name, item in attributes.items():
-                if vars(kind).get(name) is not item:
-                    setattr(kind, name, item)
+            _reset_class(kind, attributes)
+
+
+def _reset_class(kind: type, attributes: dict[str, Any]) -> None:
+    """Gives a class these attributes, and removes those that have been added since."""
+    added = [name for name in vars(kind) if name not in attributes and not name.startswith("__")]
+    for name in added:
+        delattr(kind, name)
+    for name, item in attributes.items():
+        if vars(kind).get(name) is not item:
+            setattr(kind, name, item)

@@ -111,8 +111,8 @@ def test_a_skipped_draw_leaves_the_seed_that_a_model_reads(skipping):
 def test_no_figure_depends_on_the_name_of_the_users_module(name, write):
     source = Path(__file__).parents[3].joinpath("examples/net.py").read_text(encoding="utf-8")
     first, second = (
-        dl_depth.profile(f"{write(f'{own}.py', source)}:Net", ["2x3x8x8"], train_step=True).to_json().replace(own, "")
-        for own in ("reference", name)
+        dl_depth.profile(f"{write(f'{stem}.py', source)}:Net", ["2x3x8x8"], train_step=True).to_json().replace(stem, "")
+        for stem in ("reference", name)
     )
     assert first == second
 
