@@ -21,6 +21,7 @@ import textwrap
 import time
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -41,17 +42,25 @@ class Step(nn.Module):
 
     def __init__(self, code, weight=None, bias=None):
         super().__init__()
-        self.code, self.weight, self.bias = code, weight, bias  # a transformer layer looks at both
+        self.code = code
+        self.weight = weight  # a transformer layer looks at this and at the bias
+        self.bias = bias
 
     def forward(self, x, y=None):
         return eval(self.code, {"x": x, "parts": x, "y": y, "weight": self.weight, "F": F, "torch": torch})
 
 
+# The correct models
+
+
 class Recurrent(nn.Module):
+    """A recurrent classifier that makes its own first state."""
+
     def __init__(self, kind, **settings):
         super().__init__()
-        self.embed, self.rnn = nn.Linear(12, 24), kind(24, 40, batch_first=True, **settings)
-        directions = 1 + self.rnn.bidirectional
+        self.embed = nn.Linear(12, 24)
+        self.rnn = kind(24, 40, batch_first=True, **settings)
+        directions = 2 if self.rnn.bidirectional else 1
         zeros = f"x.new_zeros({self.rnn.num_layers * directions}, len(x), 40)"
         self.state = Step(f"({zeros}, {zeros})" if kind is nn.LSTM else zeros)
         self.head = nn.Linear(40 * directions, 5)
@@ -88,12 +97,16 @@ SEQUENCE_MODELS = {
 
 
 class Attention(nn.Module):
-    """With a mask of padding, through torch's module or its function."""
+    """Self-attention with a mask of padding, through torch's module or its function."""
 
     def __init__(self, width, heads, is_module):
         super().__init__()
-        self.attend = nn.MultiheadAttention(width, heads, batch_first=True) if is_module else Step(ATTEND)
-        self.mask = Step(f"y.repeat_interleave({heads}, 0)" if is_module else "y[:, None]")
+        if is_module:
+            self.attend = nn.MultiheadAttention(width, heads, batch_first=True)
+            self.mask = Step(f"y.repeat_interleave({heads}, 0)")
+        else:
+            self.attend = Step("F.scaled_dot_product_attention(x, x, x, attn_mask=y)")
+            self.mask = Step("y[:, None]")
         self.heads = heads
 
     def forward(self, x, keep):
@@ -103,18 +116,22 @@ class Attention(nn.Module):
         return x + self.attend(x, x, x, attn_mask=~pairs)[0]
 
 
-ATTEND = "F.scaled_dot_product_attention(x, x, x, attn_mask=y)"
-
-
 class Language(nn.Module):
+    """A language model whose tokens are also the labels of its loss."""
+
     def __init__(self, rng):
         super().__init__()
-        words, heads, self.length = rng.randint(40, 300), rng.choice([4, 5, 6]), rng.randint(7, 30)
-        width, is_module = heads * rng.randint(2, 9), rng.random() < 0.5
-        self.tokens, self.positions = nn.Embedding(words, width), nn.Embedding(self.length + rng.randint(0, 9), width)
+        words = rng.randint(40, 300)
+        heads = rng.choice([4, 5, 6])
+        self.length = rng.randint(7, 30)
+        width = heads * rng.randint(2, 9)
+        is_module = rng.random() < 0.5
+        self.tokens = nn.Embedding(words, width)
+        self.positions = nn.Embedding(self.length + rng.randint(0, 9), width)
         self.table = Step("x + torch.ones(x.shape[-1])")
         self.blocks = nn.ModuleList(Attention(width, heads, is_module) for _ in range(rng.randint(1, 4)))
-        self.head, self.loss = nn.Linear(width, words), Step("F.cross_entropy(x.transpose(1, 2), y)")
+        self.head = nn.Linear(width, words)
+        self.loss = Step("F.cross_entropy(x.transpose(1, 2), y)")
 
     def forward(self, ids):
         x = self.table(self.tokens(ids) + self.positions(torch.arange(ids.shape[1])))
@@ -125,9 +142,13 @@ class Language(nn.Module):
 
 
 class Gated(nn.Module):
+    """A residual block whose GLU halves the channels."""
+
     def __init__(self, width):
         super().__init__()
-        self.up, self.gate, self.down = nn.Conv2d(width, 2 * width, 1), nn.GLU(1), nn.Conv2d(width, width, 3, padding=1)
+        self.up = nn.Conv2d(width, 2 * width, 1)
+        self.gate = nn.GLU(1)
+        self.down = nn.Conv2d(width, width, 3, padding=1)
         self.scale = nn.Conv2d(width, width, 1)
 
     def forward(self, x):
@@ -140,22 +161,30 @@ class Segmenter(nn.Module):
 
     def __init__(self, rng):
         super().__init__()
-        self.patch, width, classes = rng.choice([3, 6, 7, 10, 14]), 2 * rng.randint(2, 6), rng.randint(4, 12)
+        self.patch = rng.choice([3, 6, 7, 10, 14])
+        width = 2 * rng.randint(2, 6)
+        classes = rng.randint(4, 12)
         self.stem = nn.Conv2d(3, width, self.patch, self.patch)
-        stages = [
-            (*(Gated(it) for _ in range(rng.randint(1, 3))), nn.Conv2d(it, 2 * it, 1)) for it in (width, 2 * width)
-        ]
-        self.body = nn.Sequential(*(layer for stage in stages for layer in stage))
-        self.spread, self.join = nn.MaxPool2d(5, 1, 2), Step("torch.cat(x, 1)")
-        self.head, self.aux = nn.Conv2d(8 * width, classes, 1), nn.Conv2d(4 * width, classes, 1)
+        self.body = nn.Sequential()
+        for stage_width in (width, 2 * width):
+            for _ in range(rng.randint(1, 3)):
+                self.body.append(Gated(stage_width))
+            self.body.append(nn.Conv2d(stage_width, 2 * stage_width, 1))
+        self.spread = nn.MaxPool2d(5, 1, 2)
+        self.join = Step("torch.cat(x, 1)")
+        self.head = nn.Conv2d(8 * width, classes, 1)
+        self.aux = nn.Conv2d(4 * width, classes, 1)
         self.loss = Step("F.cross_entropy(x, y)")
 
     def forward(self, x):
         height, width = x.shape[2:]
         assert height % self.patch == width % self.patch == 0
         x = self.body(self.stem(x))
-        scores, labels = self.head(self.join([x, self.spread(x)])), (x[:, 0] > 0).long()
-        return scores, self.loss(scores, labels), *([self.aux(x)] if self.training else [])
+        scores = self.head(self.join([x, self.spread(x)]))
+        loss = self.loss(scores, (x[:, 0] > 0).long())
+        if self.training:
+            return scores, loss, self.aux(x)
+        return scores, loss
 
 
 class Regressor(nn.Module):
@@ -163,31 +192,34 @@ class Regressor(nn.Module):
 
     def __init__(self, rng):
         super().__init__()
-        width, side = rng.randint(3, 12), rng.choice([2, 4, 6])
-        self.decode, self.unflatten = nn.Linear(7, width * side * side), Step(f"x.view(-1, {width}, {side}, {side})")
-        self.up, self.pool = nn.ConvTranspose2d(width, 5, 2, 2), Step("x.mean(2)")
+        width = rng.randint(3, 12)
+        side = rng.choice([2, 4, 6])
+        self.decode = nn.Linear(7, width * side * side)
+        self.unflatten = Step(f"x.view(-1, {width}, {side}, {side})")
+        self.up = nn.ConvTranspose2d(width, 5, 2, 2)
+        self.pool = Step("x.mean(2)")
         self.head = nn.Linear(5, 1)
-        self.loss = Step(
-            rng.choice(
-                ["F.mse_loss(x.squeeze(1), y)", "F.huber_loss(x.squeeze(1), y)", "(x.squeeze(1) - y).abs().sum()"]
-            )
-        )
+        losses = ["F.mse_loss(x.squeeze(1), y)", "F.huber_loss(x.squeeze(1), y)", "(x.squeeze(1) - y).abs().sum()"]
+        self.loss = Step(rng.choice(losses))
 
     def forward(self, x):
         guess = self.head(self.pool(self.up(self.unflatten(self.decode(x))).flatten(2)))
         return guess, self.loss(guess, x[:, 0])
 
 
+# Their sizes are drawn from the seed.
 DRAWN_MODELS = {f"{kind.__name__.lower()} {n}": kind for kind in (Language, Segmenter, Regressor) for n in range(8)}
 
 
 def model_names():
+    """Returns the names of all the models. Each torchvision family has its cheapest classifier."""
     from torchvision import models
 
+    def compute(name):
+        return models.get_model_weights(name).DEFAULT.meta["_ops"]
+
     smallest = {}
-    for name in sorted(
-        models.list_models(models), key=lambda name: models.get_model_weights(name).DEFAULT.meta["_ops"]
-    ):
+    for name in sorted(models.list_models(models), key=compute):
         smallest.setdefault(models.get_model_builder(name).__module__, name)
     return [
         *builtin_files(),
@@ -198,12 +230,15 @@ def model_names():
 
 
 def build(name, seed):
-    """The model, and the shape of one sample."""
+    """Returns the correct model, and the shape of one sample."""
     if name in DRAWN_MODELS:
-        model = DRAWN_MODELS[name](rng := random.Random(f"{seed} {name}"))
+        rng = random.Random(f"{seed} {name}")
+        model = DRAWN_MODELS[name](rng)
         if isinstance(model, Segmenter):
             return model, (3, model.patch * rng.randint(5, 9), model.patch * rng.randint(10, 14))
-        return model, (getattr(model, "length", 7),)
+        if isinstance(model, Language):
+            return model, (model.length,)
+        return model, (7,)
     if name in SEQUENCE_MODELS:
         return SEQUENCE_MODELS[name]().eval(), (9, 12)
     with open_model(ModelRequest(name)) as subject:
@@ -213,12 +248,20 @@ def build(name, seed):
         shape = subject.make_inputs(model, {}).args[0].shape
     model.to(torch.get_default_device())
     for module in list(model.modules()):
-        lift_out(module, r"torch\.flatten\((\w+), 1\)|(\w+)\.flatten\(start_dim=1\)", "flatten", nn.Flatten)
-        split = lambda module=module: Step(f"x.unflatten(-1, (3, {module.heads}, -1))")  # noqa: E731
-        lift_out(module, r"(self\.qkv\(x\))\.unflatten\(-1, \(3, self\.heads, -1\)\)", "split", split)
-        if not isinstance(module, nn.ModuleDict):  # which would run the new child as a layer
-            lift_out(module, r"torch\.cat\((\w+), (?:dim=)?1\)", "join", lambda: Step("torch.cat(x, 1)"))
+        make_editable(module)
     return model.eval(), tuple(shape[1:])
+
+
+def make_editable(module):
+    """Turns the flatten, the split into heads and the concatenation in a module's source into child modules."""
+
+    def split():
+        return Step(f"x.unflatten(-1, (3, {module.heads}, -1))")
+
+    lift_out(module, r"torch\.flatten\((\w+), 1\)|(\w+)\.flatten\(start_dim=1\)", "flatten", nn.Flatten)
+    lift_out(module, r"(self\.qkv\(x\))\.unflatten\(-1, \(3, self\.heads, -1\)\)", "split", split)
+    if not isinstance(module, nn.ModuleDict):  # which would run the new child as a layer
+        lift_out(module, r"torch\.cat\((\w+), (?:dim=)?1\)", "join", lambda: Step("torch.cat(x, 1)"))
 
 
 def lift_out(module, pattern, name, make):
@@ -236,6 +279,8 @@ def lift_out(module, pattern, name, make):
 
 
 class Place(NamedTuple):
+    """A module of a correct model, where a mistake could be put."""
+
     path: str
     module: nn.Module
     shape: tuple  # of its first operand
@@ -243,6 +288,7 @@ class Place(NamedTuple):
 
 
 def places_in(model, sample):
+    """Returns the places of a model, the last to run first, and the shapes of its outputs."""
     calls = []
     hooks = [
         module.register_forward_pre_hook(lambda module, args, path=path: calls.append((path, module, args)))
@@ -251,39 +297,53 @@ def places_in(model, sample):
     output = output_shapes(model, sample)
     for hook in hooks:
         hook.remove()
-    places, reader = {}, None
-    for path, module, args in reversed(calls[: len(calls) // 2]):
-        first = args[0][0] if args and isinstance(args[0], list) else next(iter(args), None)
-        if torch.is_tensor(first):
-            places[path] = Place(path, module, tuple(first.shape), reader)
-        reader = path if type(module) is nn.Linear else reader
+    places = {}
+    reader = None
+    for path, module, args in reversed(calls[: len(calls) // 2]):  # the model ran twice
+        operand = args[0] if args else None
+        if isinstance(operand, list):
+            operand = operand[0]
+        if torch.is_tensor(operand):
+            places[path] = Place(path, module, tuple(operand.shape), reader)
+        if type(module) is nn.Linear:
+            reader = path
     return list(places.values()), output
 
 
 def output_shapes(model, sample):
-    """None if it fails. Only the drawn models are run in training too, and a loss that broadcasts has failed."""
+    """Returns the shapes of the model's outputs at batches of 2 and 3, or None if it fails.
+
+    Only the drawn models are run in training mode. A loss that broadcasts has failed.
+    """
     is_drawn = type(model) in DRAWN_MODELS.values()
     try:
         with torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("error", "Using a target size")
-            found = [model.train(is_drawn)(samples(model, batch, sample)) for batch in (2, 3)]
+            outputs = [model.train(is_drawn)(make_batch(model, batch, sample)) for batch in (2, 3)]
         if isinstance(model, Regressor) and model.loss(torch.arange(2.0)[:, None], torch.arange(2.0)):
             return None  # right guesses have no loss
-        return [[tuple(part.shape) for part in each] if is_drawn else tuple(each.shape) for each in found]
+        if is_drawn:
+            return [[tuple(part.shape) for part in output] for output in outputs]
+        return [tuple(output.shape) for output in outputs]
     except Exception:
         return None
 
 
-def samples(model, batch, sample):
-    is_text = isinstance(model, Language)
-    return torch.full((batch, *sample), model.tokens.num_embeddings - 1) if is_text else torch.zeros(batch, *sample)
+def make_batch(model, batch, sample):
+    if isinstance(model, Language):
+        return torch.full((batch, *sample), model.tokens.num_embeddings - 1)
+    return torch.zeros(batch, *sample)
 
 
-def other(width, rng):
-    return rng.choice([width * 2, width + 8, max(width // 2, 2) if width > 4 else width + 3])
+# The mistakes. A function that makes one returns the modules to put into the model, by path.
 
 
-def conv(layer, **changes):
+def other_width(width, rng):
+    narrower = width // 2 if width > 4 else width + 3
+    return rng.choice([width * 2, width + 8, narrower])
+
+
+def changed_conv(layer, **changes):
     names = ("in_channels", "out_channels", "kernel_size", "stride", "padding", "dilation", "groups")
     return type(layer)(**{name: getattr(layer, name) for name in names} | changes, bias=layer.bias is not None)
 
@@ -313,6 +373,7 @@ def is_recurrent(place):
 
 
 def shortcut_of(module):
+    """Returns the name of the attribute for a residual block's projection, if the module has one."""
     return next((name for name in ("projection", "downsample", "proj") if name in vars(module) | module._modules), None)
 
 
@@ -324,33 +385,37 @@ def has_projection(place):
 def conv_input(place, rng):
     layer = place.module
     if layer.groups == layer.in_channels > 1:
-        width = other(layer.groups, rng)
-        return {place.path: conv(layer, in_channels=width, out_channels=width, groups=width)}
-    return {place.path: conv(layer, in_channels=other(layer.in_channels // layer.groups, rng) * layer.groups)}
+        width = other_width(layer.groups, rng)
+        return {place.path: changed_conv(layer, in_channels=width, out_channels=width, groups=width)}
+    return {
+        place.path: changed_conv(layer, in_channels=other_width(layer.in_channels // layer.groups, rng) * layer.groups)
+    }
 
 
 def layer_output(place, rng):
     layer = place.module
     if is_linear(place):
-        return {place.path: nn.Linear(layer.in_features, other(layer.out_features, rng))}
-    return {place.path: conv(layer, out_channels=other(layer.out_channels, rng))}
+        return {place.path: nn.Linear(layer.in_features, other_width(layer.out_features, rng))}
+    return {place.path: changed_conv(layer, out_channels=other_width(layer.out_channels, rng))}
 
 
 def norm_width(place, rng):
     layer = place.module
-    width = other(len(layer.weight), rng)
+    width = other_width(len(layer.weight), rng)
     if isinstance(layer, nn.GroupNorm):
         return {place.path: nn.GroupNorm(2, width)}
-    return {place.path: type(layer)(width, affine=True) if hasattr(layer, "affine") else type(layer)(width)}
+    if hasattr(layer, "affine"):
+        return {place.path: type(layer)(width, affine=True)}
+    return {place.path: type(layer)(width)}
 
 
 def large_kernel(place, rng):
     size = max(place.shape[2:]) + 2 * max(place.module.padding) + rng.choice([1, 2, 3])
-    return {place.path: conv(place.module, kernel_size=size)}
+    return {place.path: changed_conv(place.module, kernel_size=size)}
 
 
 def fixed_view(place, rng, model, runs=False):
-    """The view and the layer after it were written for a map of another size."""
+    """Makes a view, and the layer after it, for a map of another size. One that `runs` changes the batch."""
     features = place.shape[1] * place.shape[2] * place.shape[3]
     width = features // rng.choice([2, 4]) if runs else features + rng.choice([16, 112])
     layer = nn.Linear(width, model.get_submodule(place.reader).out_features)
@@ -361,7 +426,7 @@ def no_projection(place, rng):
     return {f"{place.path}.{shortcut_of(place.module)}": nn.Identity()}
 
 
-def recurrent(layer, **changes):
+def changed_recurrent(layer, **changes):
     names = ("input_size", "hidden_size", "num_layers", "batch_first", "bidirectional")
     return type(layer)(**{name: getattr(layer, name) for name in names} | changes)
 
@@ -377,18 +442,22 @@ def attention_width(place, rng):
 
 
 def recoded(old, new):
-    """Edits an expression."""
-    return Kind(
-        lambda p: old in getattr(p.module, "code", ""), lambda p, rng: {p.path: Step(p.module.code.replace(old, new))}
+    """Returns the kind of mistake that replaces some text in a `Step`'s expression."""
+    return MistakeKind(
+        suits=lambda place: old in getattr(place.module, "code", ""),
+        change=lambda place, rng: {place.path: Step(place.module.code.replace(old, new))},
     )
 
 
 def uncentred(place, rng):
+    """Makes a window that changes the size of its map, through its kernel or its padding."""
     layer = place.module
     if isinstance(layer, nn.MaxPool2d):
         return {place.path: nn.MaxPool2d(layer.kernel_size + rng.choice([-1, 1]), 1, layer.padding)}
-    kernel = tuple(taps + (taps > 1) for taps in layer.kernel_size)
-    return {place.path: conv(layer, padding=0) if rng.random() < 0.5 else conv(layer, kernel_size=kernel)}
+    if rng.random() < 0.5:
+        return {place.path: changed_conv(layer, padding=0)}
+    kernel = tuple(size + 1 if size > 1 else size for size in layer.kernel_size)
+    return {place.path: changed_conv(layer, kernel_size=kernel)}
 
 
 def is_padded(place):
@@ -397,7 +466,7 @@ def is_padded(place):
 
 
 def everywhere(place, model, make):
-    """One edited line changes each instance of its block."""
+    """Makes the same mistake in each instance of the place's block, as one edited line does."""
     parent, _, name = place.path.rpartition(".")
     kind = type(model.get_submodule(parent))
     return {f"{path}.{name}": make() for path, block in model.named_modules() if type(block) is kind}
@@ -411,71 +480,92 @@ def fewer_features(place, rng):
     return {place.path: nn.Linear(7, place.module.out_features // 2)}
 
 
-class Kind(NamedTuple):
-    suits: object
-    change: object  # gives new modules by path
+class MistakeKind(NamedTuple):
+    suits: Callable  # whether it can be put at a place
+    change: Callable | None  # gives new modules by path, from the place, a random generator and perhaps the `model`
     takes_out: bool = False  # a module that is gone cannot be named, so the layers on either side stand for it
-    resize: object = None  # gives another shape of sample, if that is the mistake
+    resize: Callable | None = None  # gives another shape of sample, if that is the mistake
 
 
 NORMS = (nn.BatchNorm2d, nn.LayerNorm, nn.GroupNorm, nn.InstanceNorm1d, nn.RMSNorm)
 KINDS = {
-    "convolution's input": Kind(is_conv, conv_input),
-    "linear layer's input": Kind(
-        is_linear, lambda p, rng: {p.path: nn.Linear(other(p.module.in_features, rng), p.module.out_features)}
+    "convolution's input": MistakeKind(is_conv, conv_input),
+    "linear layer's input": MistakeKind(
+        is_linear,
+        lambda place, rng: {
+            place.path: nn.Linear(other_width(place.module.in_features, rng), place.module.out_features)
+        },
     ),
-    "layer's output": Kind(is_hidden_layer, layer_output),
-    "norm's width": Kind(lambda p: isinstance(p.module, NORMS), norm_width),
-    "PReLU's width": Kind(
-        lambda p: isinstance(p.module, nn.ReLU | nn.ReLU6 | nn.SiLU | nn.Hardswish),
-        lambda p, rng: {p.path: nn.PReLU(other(p.shape[1], rng))},
+    "layer's output": MistakeKind(is_hidden_layer, layer_output),
+    "norm's width": MistakeKind(lambda place: isinstance(place.module, NORMS), norm_width),
+    "PReLU's width": MistakeKind(
+        lambda place: isinstance(place.module, nn.ReLU | nn.ReLU6 | nn.SiLU | nn.Hardswish),
+        lambda place, rng: {place.path: nn.PReLU(other_width(place.shape[1], rng))},
     ),
-    "kernel too large": Kind(lambda p: is_conv(p) and max(p.shape[2:]) <= 16, large_kernel),
-    "pool too large": Kind(
-        lambda p: isinstance(p.module, nn.AdaptiveAvgPool2d),
-        lambda p, rng: {p.path: nn.AvgPool2d(max(p.shape[2:]) + rng.choice([1, 7]))},
+    "kernel too large": MistakeKind(lambda place: is_conv(place) and max(place.shape[2:]) <= 16, large_kernel),
+    "pool too large": MistakeKind(
+        lambda place: isinstance(place.module, nn.AdaptiveAvgPool2d),
+        lambda place, rng: {place.path: nn.AvgPool2d(max(place.shape[2:]) + rng.choice([1, 7]))},
     ),
-    "no flatten": Kind(is_flatten, lambda p, rng: {p.path: nn.Identity()}, takes_out=True),
-    "batch flattened": Kind(is_flatten, lambda p, rng: {p.path: rng.choice([nn.Flatten(0), Step("x.view(1, -1)")])}),
-    "fixed view": Kind(is_flatten, fixed_view),
-    "view that runs": Kind(is_flatten, lambda p, rng, model: fixed_view(p, rng, model, runs=True)),
-    "no projection": Kind(has_projection, no_projection),
-    "no permute": Kind(is_permute, lambda p, rng: {p.path: nn.Identity()}, takes_out=True),
-    "weight not transposed": Kind(
-        is_linear, lambda p, rng: {p.path: Step("x @ weight", p.module.weight, p.module.bias)}
+    "no flatten": MistakeKind(is_flatten, lambda place, rng: {place.path: nn.Identity()}, takes_out=True),
+    "batch flattened": MistakeKind(
+        is_flatten, lambda place, rng: {place.path: rng.choice([nn.Flatten(0), Step("x.view(1, -1)")])}
     ),
-    "heads": Kind(
-        lambda p: p.path.endswith(".split"),
-        lambda p, rng: {p.path: Step(f"x.unflatten(-1, (3, {rng.choice([5, 7, 10])}, -1))")}
+    "fixed view": MistakeKind(is_flatten, fixed_view),
+    "view that runs": MistakeKind(is_flatten, lambda place, rng, model: fixed_view(place, rng, model, runs=True)),
+    "no projection": MistakeKind(has_projection, no_projection),
+    "no permute": MistakeKind(is_permute, lambda place, rng: {place.path: nn.Identity()}, takes_out=True),
+    "weight not transposed": MistakeKind(
+        is_linear, lambda place, rng: {place.path: Step("x @ weight", place.module.weight, place.module.bias)}
     ),
-    "attention's width": Kind(lambda p: isinstance(p.module, nn.MultiheadAttention), attention_width),
-    "recurrent width": Kind(is_recurrent, lambda p, rng: {p.path: recurrent(p.module, input_size=other(24, rng))}),
-    "recurrent state": Kind(is_recurrent, wrong_state),
-    "batch_first": Kind(is_recurrent, lambda p, rng: {p.path: recurrent(p.module, batch_first=False)}),
+    "heads": MistakeKind(
+        lambda place: place.path.endswith(".split"),
+        lambda place, rng: {place.path: Step(f"x.unflatten(-1, (3, {rng.choice([5, 7, 10])}, -1))")},
+    ),
+    "attention's width": MistakeKind(lambda place: isinstance(place.module, nn.MultiheadAttention), attention_width),
+    "recurrent width": MistakeKind(
+        is_recurrent, lambda place, rng: {place.path: changed_recurrent(place.module, input_size=other_width(24, rng))}
+    ),
+    "recurrent state": MistakeKind(is_recurrent, wrong_state),
+    "batch_first": MistakeKind(
+        is_recurrent, lambda place, rng: {place.path: changed_recurrent(place.module, batch_first=False)}
+    ),
     "class axis": recoded("x.transpose(1, 2), y", "x, y"),
     "target's extra axis": recoded("cross_entropy(x, y)", "cross_entropy(x, y[:, None])"),
     "column target": recoded("x.squeeze(1)", "x"),
-    "labels past the classes": Kind(lambda p: p.path == "head" and is_linear(p) and len(p.shape) == 3, fewer_classes),
-    "head of training": Kind(lambda p: p.path == "aux", conv_input),
+    "labels past the classes": MistakeKind(
+        lambda place: place.path == "head" and is_linear(place) and len(place.shape) == 3, fewer_classes
+    ),
+    "head of training": MistakeKind(lambda place: place.path == "aux", conv_input),
     "cat without dim": recoded("torch.cat(x, 1)", "torch.cat(x)"),
     "reduced axis": recoded("mean(2)", "mean(1)"),
-    "samples merged": Kind(lambda p: p.path == "decode", fewer_features),
-    "window off centre": Kind(is_padded, uncentred),
-    "mask": Kind(
-        lambda p: p.path.endswith(".mask"), lambda p, rng, model: everywhere(p, model, lambda: Step("y")), True
+    "samples merged": MistakeKind(lambda place: place.path == "decode", fewer_features),
+    "window off centre": MistakeKind(is_padded, uncentred),
+    "mask": MistakeKind(
+        lambda place: place.path.endswith(".mask"),
+        lambda place, rng, model: everywhere(place, model, lambda: Step("y")),
+        takes_out=True,
     ),
     "never cast": recoded("torch.ones(x.shape[-1])", "torch.ones(x.shape[-1], dtype=torch.float64)"),
-    "one edit, all blocks": Kind(
-        lambda p: type(p.module) is nn.GLU, lambda p, rng, model: everywhere(p, model, nn.GELU), takes_out=True
+    "one edit, all blocks": MistakeKind(
+        lambda place: type(place.module) is nn.GLU,
+        lambda place, rng, model: everywhere(place, model, nn.GELU),
+        takes_out=True,
     ),
-    "past the positions": Kind(
-        lambda p: p.path == "positions", None, resize=lambda p, rng, _: (p.module.num_embeddings + rng.randint(1, 99),)
+    "past the positions": MistakeKind(
+        lambda place: place.path == "positions",
+        None,
+        resize=lambda place, rng, _: (place.module.num_embeddings + rng.randint(1, 99),),
     ),
-    "patches do not tile": Kind(
-        lambda p: p.path == "" and isinstance(p.module, Segmenter), None,
-        resize=lambda p, rng, sample: (3, sample[1] + rng.randint(1, 2), sample[2] + rng.randint(0, 30)),
+    "patches do not tile": MistakeKind(
+        lambda place: place.path == "" and isinstance(place.module, Segmenter),
+        None,
+        resize=lambda place, rng, sample: (3, sample[1] + rng.randint(1, 2), sample[2] + rng.randint(0, 30)),
     ),
-}  # fmt: skip
+}
+
+
+# Applying a fix
 
 
 def put(model, path, module):
@@ -489,11 +579,14 @@ def apply(model, edits):
     for edit in sorted(edits, key=lambda edit: edit["action"] in ("before", "after")):
         action, path, code = edit["action"], edit["module"], edit["code"]
         module = model.get_submodule(path)
-        new = eval(code, scope) if code.partition("(")[0].partition(".")[0] in scope else Step(code)
+        builds_a_layer = code.partition("(")[0].partition(".")[0] in scope
+        new = eval(code, scope) if builds_a_layer else Step(code)
         if action == "replace":
             put(model, path, new)
-        elif action in ("before", "after"):
-            put(model, path, nn.Sequential(new, module) if action == "before" else nn.Sequential(module, new))
+        elif action == "before":
+            put(model, path, nn.Sequential(new, module))
+        elif action == "after":
+            put(model, path, nn.Sequential(module, new))
         elif action == "shortcut" and shortcut_of(module):
             setattr(module, shortcut_of(module), new)
         elif action == "state":
@@ -527,7 +620,12 @@ def with_operand(expression, edit):
     return expression
 
 
+# Judging
+
+
 class Outcome(NamedTuple):
+    """How `shapecheck` did on one mistake. The module's docstring defines the measures."""
+
     model: str
     kind: str
     path: str
@@ -539,6 +637,7 @@ class Outcome(NamedTuple):
 
 
 def outcomes(name, seed):
+    """Yields the outcome of each kind of mistake that can break this model."""
     with torch.device("cpu" if name in DRAWN_MODELS else torch.get_default_device()):  # meta checks no values
         yield from _outcomes(name, seed)
 
@@ -555,42 +654,60 @@ def _outcomes(name, seed):
             if kind.resize:
                 yield Outcome(name, title, place.path, *judge_sizes(model, kind.resize(place, rng, sample), place))
                 break
-            given = (place, rng, model)[: 3 if "model" in inspect.signature(kind.change).parameters else 2]
-            for path, module in kind.change(*given).items():
-                put(model, path, module)
+            inject(kind, model, place, rng)
             if output_shapes(model, sample) != expected:
-                faulty = [place.path, *(neighbours(places, place) if kind.takes_out else [])]
+                faulty = [place.path]
+                if kind.takes_out:
+                    faulty += neighbours(places, place)
                 yield Outcome(name, title, place.path, *judge(model, sample, faulty, expected))
                 break
 
 
+def inject(kind, model, place, rng):
+    """Puts a mistake of this kind into the model."""
+    if "model" in inspect.signature(kind.change).parameters:
+        modules = kind.change(place, rng, model)
+    else:
+        modules = kind.change(place, rng)
+    for path, module in modules.items():
+        put(model, path, module)
+
+
 def neighbours(places, place):
+    """Returns the paths of the nearest layers that run before and after a place."""
+
+    def first_layer(side):
+        return next((near.path for near in side if near.module._parameters or near.path.endswith(".attend")), None)
+
     index = places.index(place)
-    sides = (places[index + 1 :], reversed(places[:index]))
-    layers = (
-        (each.path for each in side if each.module._parameters or each.path.endswith(".attend")) for side in sides
-    )
-    return [next(side, None) for side in layers]
+    return [first_layer(places[index + 1 :]), first_layer(reversed(places[:index]))]
 
 
-def checked(model, sample):
+def run_shapecheck(model, sample):
     shape = "x".join(map(str, (2, *sample)))
     with torch.device("cpu"):
         return dl_depth.shapecheck(model, [f"{shape}:int64" if isinstance(model, Language) else shape])
 
 
 def judge_sizes(model, sample, place):
-    """The rule must be the true one, and the nearest sizes must run."""
-    result = checked(model, sample)
-    found, named = result.valid_sizes, [problem.module for problem in result.problems] == [place.path]
-    rule = (1, place.module.num_embeddings) if place.path else (model.patch, None)
-    runs = bool(found) and all(output_shapes(model, (*sample[: -len(sizes)], *sizes)) for sizes in found.nearest)
-    return named, named, runs and (found.step, found.maximum) == rule, named, str(found)
+    """Returns the measures of an `Outcome` for an input of a wrong size.
+
+    The rule must be the true one, and the nearest sizes must run.
+    """
+    result = run_shapecheck(model, sample)
+    valid = result.valid_sizes
+    named = [problem.module for problem in result.problems] == [place.path]
+    true_rule = (model.patch, None) if isinstance(model, Segmenter) else (1, place.module.num_embeddings)
+    fixed = False
+    if valid and (valid.step, valid.maximum) == true_rule:
+        fixed = all(output_shapes(model, (*sample[: -len(sizes)], *sizes)) for sizes in valid.nearest)
+    return named, named, fixed, named, str(valid)
 
 
 def judge(model, sample, faulty, expected):
+    """Returns the measures of an `Outcome` for a mistake in the modules at the paths `faulty`. It applies the fixes."""
     try:
-        problems = checked(model, sample).problems
+        problems = run_shapecheck(model, sample).problems
     except dl_depth.DlDepthError as error:
         return False, False, False, False, str(error)
     if not problems:
@@ -608,7 +725,8 @@ def main():
     parser.add_argument("models", nargs="*")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    totals, start = {title: Counter() for title in (*KINDS, "all")}, time.perf_counter()
+    totals = {title: Counter() for title in (*KINDS, "all")}
+    start = time.perf_counter()
     names = options.models or model_names()
     torch.set_default_device("meta")
     for name in names:

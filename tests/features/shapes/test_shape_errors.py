@@ -264,7 +264,9 @@ def test_the_search_finds_any_lattice_in_few_trials(step, least, size):
 
     def attempt(side):
         tried.append(side)
-        return Outcome.TOO_SMALL if side < step * least else Outcome.FAILS if side % step else Outcome.FITS
+        if side < step * least:
+            return Outcome.TOO_SMALL
+        return Outcome.FAILS if side % step else Outcome.FITS
 
     if attempt(size) is not Outcome.FITS:
         found = search(attempt, size, {step}, [])

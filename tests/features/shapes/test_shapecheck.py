@@ -1,3 +1,5 @@
+"""Residual sums and concatenations, in two typed shapes and in a model."""
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -103,12 +105,8 @@ def test_sizes_show_which_inputs_a_unet_accepts():
     model = Net(
         lambda m, x: torch.cat([x, m.up(m.down(x))], 1), down=nn.Conv2d(8, 8, 2, 2), up=nn.ConvTranspose2d(8, 8, 2, 2)
     )
-    assert [size.ok for size in dl_depth.shapecheck(model, ["1x8x8x8"], sizes="1,8-10").sizes] == [
-        False,
-        True,
-        False,
-        True,
-    ]
+    result = dl_depth.shapecheck(model, ["1x8x8x8"], sizes="1,8-10")
+    assert [size.ok for size in result.sizes] == [False, True, False, True]
 
 
 def test_profile_gives_the_same_diagnosis(cli, refused, write):
