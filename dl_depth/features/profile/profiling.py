@@ -1,4 +1,7 @@
-"""From a plan to its report. torch is imported only once a model has to run, and each pass only if it is wanted."""
+"""Runs a plan to make its report.
+
+torch is imported only once a model has to run, and each pass only if it is wanted.
+"""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -27,19 +30,24 @@ _USUAL_SIZES = (64, 256, 224, 16, 1)  # of sequences and images
 
 
 def examine(plan: Plan) -> Report:
-    """A report even of a model whose shapes do not fit."""
-    if not plan.is_saved:
-        with opened(plan) as model:
-            found = None
-            if plan.symbol:
-                model, found = _settle_symbol(model, plan)
-            report = with_passes(forward_report(model, plan), model, plan, plan.passes, found)
-        return report._replace(checkpoint=checkpoint_of(plan))
+    """Runs all that a plan asks for, or reads its saved report. A model whose shapes do not fit gets a report too."""
+    if plan.is_saved:
+        _refuse_to_run_saved(plan)
+        return saved_reports(plan)[0]
+    with opened(plan) as model:
+        largest_fit = None
+        if plan.symbol:
+            model, largest_fit = _settle_symbol(model, plan)
+        report = with_passes(forward_report(model, plan), model, plan, plan.passes, largest_fit)
+    return report._replace(checkpoint=checkpoint_of(plan))
+
+
+def _refuse_to_run_saved(plan: Plan) -> None:
+    """Refuses the options that would need the model itself."""
     if plan.latency:
         raise DlDepthError("A saved report cannot be timed. Pass the model itself, or leave out --latency.")
     if plan.builds or plan.verify or plan.weights or plan.card or (plan.decode and plan.fit):
         raise DlDepthError("A saved report cannot be run again. Leave out the options that build or run a model.")
-    return saved_reports(plan)[0]
 
 
 def _settle_symbol(model: "OpenModel", plan: Plan) -> tuple["OpenModel", BatchFit | None]:
@@ -49,21 +57,28 @@ def _settle_symbol(model: "OpenModel", plan: Plan) -> tuple["OpenModel", BatchFi
     """
     from dl_depth.features.train_step.fit.search import largest_value
 
+    sized, report = _at_a_usual_size(model, plan)
+    if not plan.step:
+        return sized, None
+    largest = largest_value(sized, plan.step, str(plan.symbol), report.blocks)
+    if largest and largest.value and not largest.is_extrapolated:
+        return _with_symbol_at(model, largest.value), largest
+    return sized, largest
+
+
+def _at_a_usual_size(model: "OpenModel", plan: Plan) -> tuple["OpenModel", Report]:
+    """Returns the model at the first usual value of its symbol at which it runs, and its report there."""
     failures = []
-    for value in (size for size in _USUAL_SIZES if size <= (model.loaded.positions or size)):
+    for value in _USUAL_SIZES:
+        if model.loaded.positions and value > model.loaded.positions:
+            continue
         sized = _with_symbol_at(model, value)
         try:
-            blocks = forward_report(sized, plan).unbroken().blocks
-            break
+            return sized, forward_report(sized, plan).unbroken()
         except DlDepthError as failure:
             failures.append(failure)
-    else:
-        tried = listed(map(str, _USUAL_SIZES), "or")
-        raise DlDepthError(f"--fit starts from {plan.symbol}={tried}, and none runs. {failures[0]}") from failures[0]
-    found = largest_value(sized, plan.step, str(plan.symbol), blocks) if plan.step else None
-    if found and found.value and not found.is_extrapolated:
-        return _with_symbol_at(model, found.value), found
-    return sized, found
+    tried = listed(map(str, _USUAL_SIZES), "or")
+    raise DlDepthError(f"--fit starts from {plan.symbol}={tried}, and none runs. {failures[0]}") from failures[0]
 
 
 def _with_symbol_at(model: "OpenModel", value: int) -> "OpenModel":
@@ -72,7 +87,10 @@ def _with_symbol_at(model: "OpenModel", value: int) -> "OpenModel":
 
 
 def checkpoint_of(plan: Plan) -> Checkpoint | None:
-    """This opens the model anew, to try it with other arguments."""
+    """Returns whether the plan's weights load, or None if it has none.
+
+    This opens the model anew, to try it with other arguments.
+    """
     if plan.weights is None:
         return None
     from dl_depth.features.checkpoints.loading import try_checkpoint
@@ -82,6 +100,7 @@ def checkpoint_of(plan: Plan) -> Checkpoint | None:
 
 @contextmanager
 def opened(plan: Plan) -> Iterator["OpenModel"]:
+    """Opens a plan's model for its passes. After large ones, free memory is handed back to the system."""
     with ONE_AT_A_TIME, collector_paused():  # imports and a trace make millions of objects, and no garbage
         from dl_depth.engine.loaders.loading import open_model
 
@@ -93,15 +112,17 @@ def opened(plan: Plan) -> Iterator["OpenModel"]:
 
 
 def forward_report(model: "OpenModel", plan: Plan) -> Report:
+    """Returns the report of the forward pass alone, with any shape problems and their fixes."""
     from dl_depth.engine.capture.forward import PassFailed, autocast_trace, forward_trace
 
     try:
-        trace, step_amp = forward_trace(model, on_device=True), plan.step.amp if plan.step else None
+        trace = forward_trace(model, on_device=True)
     except PassFailed as failure:
         report = _report_of_failure(model, failure, training=False)
         if report.shapes.stopped and not report.mismatches[0].fix["known"]:
             raise
         return report
+    step_amp = plan.step.amp if plan.step else None
     report = build_report(trace, model.name, model.args, None if step_amp else plan.card)
     if report.shapes.problems:
         report = _with_fixes(report, model, training=False)
@@ -109,12 +130,12 @@ def forward_report(model: "OpenModel", plan: Plan) -> Report:
         report = with_estimates(report, find_routing(autocast_trace(model, step_amp)).trace, plan.card)
     if report.forecast:
         forecast = report.forecast._replace(amp=plan.amp)
-        report = report._replace(forecast=forecast if plan.step else forecast.of_samples(_samples(model)))
-    memory = report.memory._replace(
-        cache_bytes=round((report.memory.cache_bytes or 0) * model.loaded.cache_share) or None
-    )
+        if not plan.step:  # a step finds the batch itself
+            forecast = forecast.of_samples(_batch_size(model))
+        report = report._replace(forecast=forecast)
+    cache_bytes = round((report.memory.cache_bytes or 0) * model.loaded.cache_share)
     return report._replace(
-        memory=memory,
+        memory=report.memory._replace(cache_bytes=cache_bytes or None),
         dtype=plan.dtype,
         lora=plan.lora,
         amp=model.settings.amp,
@@ -142,27 +163,34 @@ def _report_of_failure(model: "OpenModel", failure: "PassFailed", *, training: b
 
 
 def _with_fixes(report: Report, model: "OpenModel", *, training: bool) -> Report:
+    """Adds a fix to each of a report's shape problems. With `training`, it looks for those of training mode too."""
     from dl_depth.features.shapes.mending import Findings, add_fixes
 
     found = add_fixes(model, Findings(model.traces["forward"], report.shapes), training=training)
     return report._replace(shapes=found.shapes, notes=list(found.notes))
 
 
-def _samples(model: "OpenModel") -> int | None:
+def _batch_size(model: "OpenModel") -> int | None:
+    """Returns the number of samples in the first input, or None if it has no batch axis."""
     from dl_depth.engine.capture.batches import batch_axis
     from dl_depth.engine.capture.devices import CPU
 
     shape = next((item.shape for item in model.traces["forward"].input_specs), ())
     if len(shape) < 2:
         return None
-    axis = 0 if model.loaded.default_inputs else model.run(lambda build: batch_axis(model, build), model.name, CPU)
+    if model.loaded.default_inputs:
+        return shape[0]
+    axis = model.run(lambda build: batch_axis(model, build), model.name, CPU)
     return None if axis is None else shape[axis]
 
 
 def with_passes(
     report: Report, model: "OpenModel", plan: Plan, passes: Collection[str], found: BatchFit | None = None
 ) -> Report:
-    """`found` is the largest value of the symbol in the inputs."""
+    """Runs each of these passes, and adds its figures to the report. A model whose shapes do not fit gets none.
+
+    `found` is the largest value of the symbol in the inputs.
+    """
     if report.mismatches:
         return report
     if "behaviour" in passes:
@@ -196,23 +224,36 @@ def with_passes(
 
 
 def saved_reports(plan: Plan, *, or_trained: bool = False) -> list[Report]:
-    """A report, or every model in training results. Each answers for the passes that it was saved with."""
+    """Returns the plan's saved report, or with `or_trained` that of every model in saved training results.
+
+    Each answers only for the passes that it was saved with.
+    """
     if isinstance(plan.model, Report):
         reports = [plan.model]
     else:
-        data = read_json(path := Path(str(plan.model)).expanduser())
-        if or_trained and isinstance(data, dict) and "protocol" in data:
-            reports = parse_stored(TrainingResults, data, path, "training results").models
-        else:
-            reports = [parse_stored(Report, data, path, "a dldepth report")]
-    for saved in reports:
-        if plan.step and (not saved.train_step or plan.step not in (StepSettings(), saved.train_step.settings)):
-            raise DlDepthError(
-                f"The saved report of {saved.model} holds no such training step, and cannot be run again. "
-                "Save it with --train-step and the same settings, or pass the model itself."
-            )
-        if "decode" in plan.passes and not saved.decode:
-            raise DlDepthError(f"{saved.model} was saved without --decode. Save it with that, or pass the model.")
+        reports = _read_reports(Path(str(plan.model)).expanduser(), or_trained)
+    for report in reports:
+        _check_saved_passes(report, plan)
     if not plan.label:
         return reports
-    return [it._replace(model=f"{plan.label} {it.model}" if len(reports) > 1 else plan.label) for it in reports]
+    if len(reports) == 1:
+        return [reports[0]._replace(model=plan.label)]
+    return [report._replace(model=f"{plan.label} {report.model}") for report in reports]
+
+
+def _read_reports(path: Path, or_trained: bool) -> list[Report]:
+    data = read_json(path)
+    if or_trained and isinstance(data, dict) and "protocol" in data:
+        return parse_stored(TrainingResults, data, path, "training results").models
+    return [parse_stored(Report, data, path, "a dldepth report")]
+
+
+def _check_saved_passes(saved: Report, plan: Plan) -> None:
+    """Refuses a saved report that lacks a pass of the plan's. A step without settings is answered by any saved one."""
+    if plan.step and (not saved.train_step or plan.step not in (StepSettings(), saved.train_step.settings)):
+        raise DlDepthError(
+            f"The saved report of {saved.model} holds no such training step, and cannot be run again. "
+            "Save it with --train-step and the same settings, or pass the model itself."
+        )
+    if "decode" in plan.passes and not saved.decode:
+        raise DlDepthError(f"{saved.model} was saved without --decode. Save it with that, or pass the model.")

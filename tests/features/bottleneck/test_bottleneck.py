@@ -126,15 +126,16 @@ def test_a_rewrite_covers_all_repeats_and_slight_ones_are_left_out(shared):
     (rewrite,) = (rewrite for rewrite in found.rewrites if rewrite.kind == "separable")
     assert rewrite.params_saved == found.params - after.params.total
     assert rewrite.macs_saved == found.macs - after.macs.total
-    assert [it.macs_saved for it in found.forecast_rewrites] == [it.macs_saved for it in found.rewrites]
+    assert [each.macs_saved for each in found.forecast_rewrites] == [each.macs_saved for each in found.rewrites]
 
 
 def tied(make, count, names):
     copies = [make() for _ in range(count)]
     for copy in copies[1:]:
-        for own, first in zip(copy.modules(), copies[0].modules(), strict=True):
-            for name in names if isinstance(own, nn.Conv2d) else ():
-                setattr(own, name, getattr(first, name))
+        for module, first in zip(copy.modules(), copies[0].modules(), strict=True):
+            if isinstance(module, nn.Conv2d):
+                for name in names:
+                    setattr(module, name, getattr(first, name))
     return copies
 
 
@@ -148,7 +149,7 @@ def separable():
 
 def params_after(model):
     found = dl_depth.bottleneck(model, ["1x32x8x8"])
-    return {it.name: found.params - it.params_saved for it in found.rewrites if it.kind == "separable"}
+    return {each.name: found.params - each.params_saved for each in found.rewrites if each.kind == "separable"}
 
 
 def size_of(*modules):

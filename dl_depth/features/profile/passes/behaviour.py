@@ -1,5 +1,6 @@
 """Records what a diff needs beyond the eval pass: the training pass, its backward pass, and constants by value."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -32,61 +33,86 @@ from dl_depth.support.errors import DlDepthError
 
 
 def with_behaviour(report: Report, model: OpenModel) -> Report:
-    """This build has another seed, and is trained on. So a tensor that it holds alike is a constant of the code."""
-    turn, held = Turn(model, StepSettings(optimizer="sgd")), dict[str, Constant | None]()
-    training = error = None
-    can_train: bool | None = True
+    """Adds what the model does in training, and the values of its constants, to a report.
+
+    This build has another seed, and is trained on. So a tensor that it holds alike is a constant of the code.
+    """
+    turn = Turn(model, StepSettings(optimizer="sgd"))
+    held: dict[str, Constant | None] = {}
 
     def record(build: Build) -> tuple[Trace, Trace]:
         try:
-            return _both_passes(turn, build)
+            return _record_training(turn, build)
         finally:
             held.update(held_constants(*build))
 
+    traces = None
+    error = None
+    can_train: bool | None = True
     try:
-        forward, step = model.run(record, f"A training step of {model.name}", CPU, SEED + 1)
+        traces = model.run(record, f"A training step of {model.name}", CPU, SEED + 1)
     except DlDepthError as failure:
         error = " ".join(str(failure).split())
         can_train = False if isinstance(failure, PassFailed) else None
-    changing = {name for name, it in model.history.held.items() if name in held and not _are_alike(it, held[name])}
-    if error is None:
-        table, returned = _table(forward, changing)
-        reached = {step.values[weight].parameter for weight, _ in step.gradients}
-        idle = [own.name for index, own in enumerate(step.parameters) if own.trainable and index not in reached]
-        training = TrainingPass(table.layers, table.outputs, returned, gradient_rules(step), idle)
-    table, returned = _table(model.traces["forward"], changing)
-    return report._replace(
-        layers=table.layers, returned=returned, behaviour=Behaviour(model.history.state, training, can_train, error)
-    )
+    changing = {
+        name for name, constant in model.history.held.items() if name in held and not _are_alike(constant, held[name])
+    }
+    training = _training_pass(*traces, changing) if traces else None
+    table, returned = _table_with_values(model.traces["forward"], changing)
+    behaviour = Behaviour(model.history.state, training, can_train, error)
+    return report._replace(layers=table.layers, returned=returned, behaviour=behaviour)
+
+
+def _training_pass(forward: Trace, step: Trace, changing: set[str]) -> TrainingPass:
+    """Describes training from the traces of its forward pass and of a whole step."""
+    table, returned = _table_with_values(forward, changing)
+    reached = {step.values[weight].parameter for weight, _ in step.gradients}
+    without_gradient = [
+        parameter.name
+        for index, parameter in enumerate(step.parameters)
+        if parameter.trainable and index not in reached
+    ]
+    return TrainingPass(table.layers, table.outputs, returned, gradient_rules(step), without_gradient)
 
 
 def _are_alike(first: Constant | None, second: Constant | None) -> bool:
-    return bool(first and second and first.shape == second.shape and are_equal(first.sketch, second.sketch))
+    if not first or not second:
+        return False
+    return first.shape == second.shape and are_equal(first.sketch, second.sketch)
 
 
-def _table(trace: Trace, changing: set[str]) -> tuple[LayerTable, list[Output]]:
+def _table_with_values(trace: Trace, changing: set[str]) -> tuple[LayerTable, list[Output]]:
+    """Returns a trace's layers with the values of their constants, and its outputs.
+
+    The tensors named in `changing` differ from one build or step to the next, so their values are left out.
+    """
     unsteady = trace.unsteady.union(value for value, constant in trace.constants.items() if constant.name in changing)
     table = LayerTable(Topology(find_routing(trace._replace(unsteady=unsteady)).trace))
     return table, table.add_values()
 
 
-def _both_passes(turn: Turn, build: Build) -> tuple[Trace, Trace]:
-    """The forward pass as it is written, which no spelling changes; and a whole step, as autograd runs it."""
-    model, module, batch = turn.model, build.module, None
+def _record_training(turn: Turn, build: Build) -> tuple[Trace, Trace]:
+    """Returns two traces of training mode: the forward pass, and a whole step.
+
+    The first is as the code is written, which no spelling changes. The second is as autograd runs it.
+    """
+    model, module = turn.model, build.module
+    batch = None
     try:
         step = first_step(turn, build)
     except TooFewSamples:
-        step = first_step(turn, build, batch := 2)
+        batch = 2
+        step = first_step(turn, build, batch)
     with turn.prepared(build, batch) as arguments:
-        reader, recorder = ConstantReader(build.runner, module), Recorder(module, model.sources)
+        reader = ConstantReader(build.runner, module)
+        recorder = Recorder(module, model.sources)
         interceptor = Interceptor(build.runner, [_WholeDropouts(), reader])
 
         def effects(_: Any) -> list[tuple[str, torch.Tensor]]:
-            """What later passes depend on, such as a moving average. They are numbered, so that renames pass."""
-            buffers = (it for name, it in module.named_buffers() if not name.endswith(RUNNING_STATISTICS))
-            updated = [tensor for tensor in buffers if recorder.value_of(tensor).producer is not None]
-            kinds = {"updated buffer": updated, "random choice": reader.choices}
-            return [(f"{kind} {number}", it) for kind, own in kinds.items() for number, it in enumerate(own, 1)]
+            """Returns what later passes depend on, such as a moving average. They are numbered, so renames pass."""
+            buffers = (buffer for name, buffer in module.named_buffers() if not name.endswith(RUNNING_STATISTICS))
+            updated = [buffer for buffer in buffers if recorder.value_of(buffer).producer is not None]
+            return [*_numbered("updated buffer", updated), *_numbered("random choice", reader.choices)]
 
         try:
             forward, outputs = record_call(model, module, arguments, interceptor, recorder, effects)
@@ -95,6 +121,10 @@ def _both_passes(turn: Turn, build: Build) -> tuple[Trace, Trace]:
                 raise NeedsRealRun from None
             raise
         return reader.added_to(forward, outputs), step.trace
+
+
+def _numbered(kind: str, tensors: Iterable[torch.Tensor]) -> list[tuple[str, torch.Tensor]]:
+    return [(f"{kind} {number}", tensor) for number, tensor in enumerate(tensors, 1)]
 
 
 class _WholeDropouts(Observer):

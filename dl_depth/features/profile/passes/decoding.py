@@ -1,4 +1,4 @@
-"""One more token, recorded from the model's own cached pass after a prompt has filled the cache."""
+"""Records one more token, from the model's own cached pass after a prompt has filled the cache."""
 
 import math
 import re
@@ -17,33 +17,39 @@ from dl_depth.engine.figures.experts import find_routing
 from dl_depth.engine.figures.language import CACHE_NAMES, float_bytes
 from dl_depth.engine.figures.memory import weight_bytes
 from dl_depth.engine.figures.traffic import costs_of
+from dl_depth.engine.graph.card import Hardware
 from dl_depth.engine.graph.shapes import is_tokens
 from dl_depth.engine.graph.trace import Trace
 from dl_depth.engine.loaders.inputs import Fit, TooFewTokens
+from dl_depth.features.hardware.forecast import Forecast
 from dl_depth.features.hardware.needs import Needs, as_held, inference_needs, needs_within
-from dl_depth.features.hardware.roofline import estimates_of
+from dl_depth.features.hardware.roofline import Roofline, estimates_of
 from dl_depth.features.profile.plan import Plan
 from dl_depth.features.profile.report import ContextFit, Decode, Report
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.search import largest_within
 
 _LONGEST = 2**22  # tokens
+# The names that a parameter for the cache may have, beyond those of transformers.
 _CACHE = re.compile(r"(?!(use|return|output)_)(\w*_)?(cache|caches|past|kv|kvs|state|states|hidden|mems)(_\w*)?")
-_SWITCHES = {"use_cache": True, "use_kv_cache": True, "return_cache": True}
+_SWITCHES = {"use_cache": True, "use_kv_cache": True, "return_cache": True}  # which turn the cache on
 
 
 class _Generation(NamedTuple):
+    """The two passes that give one more token: over the prompt, and over that token."""
+
     prompt: Trace  # with logits for its last position only, if the model can leave out the others
     token: Trace
     cache_bytes: int  # between the two
 
     def needs(self, memory: int, capability: float | None) -> Needs:
+        """Returns what the larger of the two passes needs, on a card with this much memory."""
         each = (inference_needs(trace, memory, capability) for trace in (self.prompt, self.token))
         return max(each, key=lambda needs: needs.total)
 
 
 def with_decoding(report: Report, model: OpenModel, plan: Plan) -> Report:
-    """`report` is that of the prompt."""
+    """Adds the cost of one more token to the report of a prompt, and with --fit the longest context."""
 
     def measure(build: Build) -> tuple[_Generation, ContextFit | None]:
         given = _generate(model, build, 0)
@@ -54,68 +60,77 @@ def with_decoding(report: Report, model: OpenModel, plan: Plan) -> Report:
     what = f"The next token of {model.name}"
     given, fit = model.run(measure, what)
     model.keep_trace("decode", given.token)
-    trace, roofline, forecast = find_routing(given.token).trace, None, None
+    trace = find_routing(given.token).trace
+    roofline = None
+    forecast = None
     if (card := plan.card) and report.roofline:
         timed = trace
         if plan.amp != model.settings.amp:  # as with the forward pass, only the estimates are under a step's autocast
             under_amp = model.with_settings(amp=plan.amp)
             timed = find_routing(under_amp.run(lambda build: _generate(under_amp, build, 0), what).token).trace
-        tokens, *cache = timed.inputs
-        needs, count = given.needs(card.memory_bytes, card.capability), math.prod(timed.values[tokens].shape)
-        costs = costs_of(as_held(timed, card.capability), cache)
-        roofline, forecast = estimates_of(timed, card, costs=costs, needs=needs, tokens=count)
+        roofline, forecast = _token_estimates(timed, card, given.needs(card.memory_bytes, card.capability))
         forecast = forecast._replace(amp=plan.amp)
-        reading = inference_needs(given.prompt, card.memory_bytes, card.capability)
-        report = report._replace(roofline=report.roofline.needing(reading))
+        prompt_needs = inference_needs(given.prompt, card.memory_bytes, card.capability)
+        report = report._replace(roofline=report.roofline.needing(prompt_needs))
     cache_bytes = round(given.cache_bytes * model.loaded.cache_share)
     return report._replace(decode=Decode(trace.macs, cache_bytes, not trace.uncounted, fit, roofline, forecast))
 
 
+def _token_estimates(trace: Trace, card: Hardware, needs: Needs) -> tuple[Roofline, Forecast]:
+    """Returns the roofline and the forecast of the pass over one token, whose other inputs are the cache."""
+    tokens, *cache = trace.inputs
+    costs = costs_of(as_held(trace, card.capability), cache)
+    return estimates_of(trace, card, costs=costs, needs=needs, tokens=math.prod(trace.values[tokens].shape))
+
+
 def _generate(model: OpenModel, build: Build, more_tokens: int) -> _Generation:
     """Reads the prompt, with this many tokens added, and decodes one more."""
-    module, accepted = build.module, model.parameters_of(build.module)
+    module = build.module
+    accepted = model.parameters_of(module)
     switches = {name: value for name, value in _SWITCHES.items() if name in accepted}
-    following: dict[str, Any] = {}
+    next_inputs: dict[str, Any] = {}
 
-    def prompt() -> Arguments:
+    def make_prompt() -> Arguments:
         given = model.make_inputs(module, model.fills, Fit(more_tokens=more_tokens))
-        shortcut = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
-        return Arguments(given.args, given.kwargs | switches | shortcut)
+        last_logits_only = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        return Arguments(given.args, given.kwargs | switches | last_logits_only)
 
-    def record(arguments: Arguments, keep: Callable[[Any], Any] = lambda _: None) -> Trace:
+    def record(arguments: Arguments, on_outputs: Callable[[Any], None] | None = None) -> Trace:
+        def effects(outputs: Any) -> list[tuple[str, torch.Tensor]]:
+            if on_outputs:
+                on_outputs(outputs)
+            return []
+
         recorder = Recorder(module, model.sources)
-        return record_call(model, module, arguments, Interceptor(build.runner), recorder, lambda it: keep(it) or [])[0]
+        return record_call(model, module, arguments, Interceptor(build.runner), recorder, effects)[0]
 
-    with model.prepared(build, prompt, again=True) as given:
+    with model.prepared(build, make_prompt, again=True) as given:
         named = given.by_name(accepted)
-        read = record(given, lambda outputs: following.update(_next_inputs(model.name, accepted, named, outputs)))
+        prompt = record(given, lambda outputs: next_inputs.update(_next_inputs(model.name, accepted, named, outputs)))
         try:
-            token = record(Arguments((), following | switches))
+            token = record(Arguments((), next_inputs | switches))
         except PassFailed as error:
             cause = str(error).partition("\n")[0]  # the rest lists every tensor of the cache
             raise PassFailed(f"{cause}\n--decode needs room for one more token. Try a shorter input.") from error
-    pairs = zip(token.input_specs[1:], token.inputs[1:], strict=True)
-    return _Generation(read, token, float_bytes(token, (it for spec, it in pairs if spec.name != "encoder_outputs")))
+    after_tokens = zip(token.input_specs[1:], token.inputs[1:], strict=True)
+    cache = (value for spec, value in after_tokens if spec.name != "encoder_outputs")
+    return _Generation(prompt, token, float_bytes(token, cache))
 
 
 def _next_inputs(model: str, accepted: list[str], given: dict[str, Any], outputs: Any) -> dict[str, Any]:
-    """A new token and the cache, which a model returns by name or after its scores in a tuple."""
-    others = [name for name in accepted if name not in given and name not in _SWITCHES]
-    names = [it for it in CACHE_NAMES if it in others] or list(filter(_CACHE.fullmatch, others))
-    names = others if len(others) == 1 else names
-    if isinstance(outputs, Mapping):
-        returned = [outputs.get(key) for key in (*names[:1], *CACHE_NAMES)]
-    else:
-        returned = list(outputs[:0:-1]) if isinstance(outputs, tuple | list) else []
-    caches = (part for part in returned if any(it.is_floating_point() and it.numel() > 1 for it in find_tensors(part)))
-    keys = (key for key in ("decoder_input_ids", "input_ids", *given) if isinstance(given.get(key), torch.Tensor))
-    cache, tokens = next(caches, None), next((key for key in keys if _are_tokens(given[key])), None)
-    if not names or cache is None or tokens is None:
+    """Returns the keywords for the next call: a new token, and the cache that the prompt's pass returned.
+
+    `accepted` are the names of the parameters of `forward`, and `given` is what the prompt passed for them.
+    """
+    cache_name = _cache_parameter([name for name in accepted if name not in given and name not in _SWITCHES])
+    cache = None if cache_name is None else _returned_cache(outputs, cache_name)
+    tokens = next((name for name in ("decoder_input_ids", "input_ids", *given) if _are_tokens(given.get(name))), None)
+    if cache_name is None or cache is None or tokens is None:
         raise DlDepthError(
             f"{model} keeps no cache between tokens, so it has no decoding step. --decode needs a model that takes "
             "tokens and a cache or past_key_values, and returns that by name or after its scores in a tuple."
         )
-    inputs = {tokens: given[tokens][..., -1:], names[0]: cache}
+    inputs = {tokens: given[tokens][..., -1:], cache_name: cache}
     if isinstance(outputs, Mapping) and "encoder_last_hidden_state" in outputs:
         from transformers.modeling_outputs import MoEModelOutput  # some models index it, and some read its attributes
 
@@ -123,37 +138,74 @@ def _next_inputs(model: str, accepted: list[str], given: dict[str, Any], outputs
     return inputs
 
 
-def _are_tokens(tensor: torch.Tensor) -> bool:
-    return tensor.dim() > 1 and tensor.dtype in (torch.int64, torch.int32)
+def _cache_parameter(unused: list[str]) -> str | None:
+    """Returns which of the parameters that the prompt left unused takes the cache, if any does."""
+    if len(unused) == 1:
+        return unused[0]
+    for name in CACHE_NAMES:
+        if name in unused:
+            return name
+    return next(filter(_CACHE.fullmatch, unused), None)
+
+
+def _returned_cache(outputs: Any, name: str) -> Any:
+    """Returns the cache among a model's outputs, which is there by name or after the scores in a tuple, or None."""
+    if isinstance(outputs, Mapping):
+        candidates = [outputs.get(key) for key in (name, *CACHE_NAMES)]
+    elif isinstance(outputs, tuple | list):
+        candidates = list(reversed(outputs[1:]))
+    else:
+        return None
+    for candidate in candidates:
+        if any(tensor.is_floating_point() and tensor.numel() > 1 for tensor in find_tensors(candidate)):
+            return candidate
+    return None
+
+
+def _are_tokens(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dim() > 1 and value.dtype in (torch.int64, torch.int32)
 
 
 def _longest_context(
     model: OpenModel, plan: Plan, report: Report, first: _Generation, generate: Callable[[int], _Generation]
 ) -> ContextFit:
-    """The longest prompt that can be read, and a token decoded after it. `generate` takes the tokens to add."""
-    tokens, positions = next(filter(is_tokens, report.inputs), None), model.loaded.positions
+    """Searches for the longest prompt that can be read within the budget, with a token decoded after it.
+
+    `first` is of the given prompt. `generate` takes the number of tokens to add to that.
+    """
+    tokens = next(filter(is_tokens, report.inputs), None)
     if plan.inputs_from or tokens is None:
         raise DlDepthError("--fit varies the length of the tokens, so it needs -i or a default input.")
     if not report.memory.weights_known:
         raise DlDepthError(f"The weights of {report.model} have an unknown size, so --fit cannot be judged.")
-    budget, capability, given = plan.fit_bytes or 0, model.capability, tokens.shape[1]
+    budget = plan.fit_bytes or 0
+    capability = model.capability
+    given_length = tokens.shape[1]
+    given_needs = first.needs(budget, capability)
     weights = weight_bytes(as_held(first.token, capability)) + first.prompt.buffer_bytes
-    most = positions - 1 if positions else _LONGEST  # the next token needs a position too
-    found = {given: (first.needs(budget, capability), first.cache_bytes)}
-
-    def needed(length: int) -> int:
-        try:
-            own = generate(length - given)
-        except (PassFailed, TooFewTokens):  # its table of positions has ended, or an image has no room
-            return 2 * budget + length if length > given else 0
-        found[length] = own.needs(budget, capability), own.cache_bytes
-        return found[length][0].total
-
     if not needs_within(budget, weights, weights).fits:
-        return ContextFit(budget, 0, weights, "weights", given=found[given][0])
-    length, _ = largest_within(budget, needed, {given: found[given][0].total} if given <= most else {}, most=most)
-    if length not in found:
-        return ContextFit(budget, 0, weights, "cache", given=found[given][0])
-    needs, cache = found[length]
-    limit = None if length == _LONGEST else "cache" if length + 1 in found and length < most else "positions"
-    return ContextFit(budget, length if limit else None, weights + cache, limit, needs, found[given][0])
+        return ContextFit(budget, 0, weights, "weights", given=given_needs)
+
+    measured = {given_length: (given_needs, first.cache_bytes)}  # by length: the needs, and the bytes of the cache
+
+    def bytes_needed(length: int) -> int:
+        try:
+            generation = generate(length - given_length)
+        except (PassFailed, TooFewTokens):  # its table of positions has ended, or an image has no room
+            return 2 * budget + length if length > given_length else 0  # which turns the search back
+        needs = generation.needs(budget, capability)
+        measured[length] = needs, generation.cache_bytes
+        return needs.total
+
+    positions = model.loaded.positions
+    most = positions - 1 if positions else _LONGEST  # the next token needs a position too
+    known = {given_length: given_needs.total} if given_length <= most else {}
+    length, _ = largest_within(budget, bytes_needed, known, most=most)
+    if length not in measured:
+        return ContextFit(budget, 0, weights, "cache", given=given_needs)
+    needs, cache_bytes = measured[length]
+    if length == _LONGEST:
+        return ContextFit(budget, None, weights + cache_bytes, None, needs, given_needs)
+    longer_one_runs = length + 1 in measured and length < most
+    limited_by = "cache" if longer_one_runs else "positions"
+    return ContextFit(budget, length, weights + cache_bytes, limited_by, needs, given_needs)

@@ -6,7 +6,7 @@ Each difference is predicted from how that tool counts. What the predictions lea
 import math
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -28,14 +28,24 @@ _PLAIN_WORDS = {
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
+class _Answer(NamedTuple):
+    """Another tool's total for one metric."""
+
+    total: int
+    reasons: Counter[str]  # each predicted difference from ours: theirs less ours
+
+
 class FlatModel(nn.Module):
-    """Takes and returns plain tensors, which is all that these tools can handle."""
+    """Wraps a model so that it takes and returns plain tensors, which is all that these tools can handle."""
 
     def __init__(self, model: OpenModel, module: nn.Module, arguments: Arguments) -> None:
         super().__init__()
-        self.model, self.module, self.arguments = model, module, arguments
+        self.model = model
+        self.module = module
+        self.arguments = arguments
 
     def inputs(self) -> tuple[torch.Tensor, ...]:
+        """Returns a fresh copy of each tensor among the arguments."""
         return tuple(tensor.detach().clone() for tensor in containers.find_tensors(self.arguments))
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -45,11 +55,13 @@ class FlatModel(nn.Module):
 
 
 def reconcile(model: OpenModel) -> list[Opinion]:
-    trace, device = model.traces["forward"], model.device or devices.CPU
+    """Returns each tool's totals beside ours, with the reasons for the differences. A tool may fail on a model."""
+    trace = model.traces["forward"]
+    device = model.device or devices.CPU
     params = sum(parameter.elements for parameter in trace.parameters)
-    tools: list[tuple[str, Callable[..., list[tuple[int, Counter[str]]]], dict[str, int]]] = [
-        ("fvcore", _fvcore, {"macs": trace.macs}),
-        ("torchinfo", _torchinfo, {"params": params, "macs": trace.macs}),
+    tools: list[tuple[str, Callable[..., list[_Answer]], dict[str, int]]] = [
+        ("fvcore", _ask_fvcore, {"macs": trace.macs}),
+        ("torchinfo", _ask_torchinfo, {"params": params, "macs": trace.macs}),
     ]
     opinions = []
     with isolation.global_state_restored(device):
@@ -69,7 +81,8 @@ def reconcile(model: OpenModel) -> list[Opinion]:
     return opinions
 
 
-def _fvcore(flat: FlatModel, trace: Trace) -> list[tuple[int, Counter[str]]]:
+def _ask_fvcore(flat: FlatModel, trace: Trace) -> list[_Answer]:
+    """Returns fvcore's MACs, and how the operators that it adds, misses or misprices account for them."""
     from fvcore.nn import FlopCountAnalysis
 
     analysis = FlopCountAnalysis(flat, flat.inputs()).unsupported_ops_warnings(False).uncalled_modules_warnings(False)
@@ -83,7 +96,8 @@ def _fvcore(flat: FlatModel, trace: Trace) -> list[tuple[int, Counter[str]]]:
     reaching = trace.reaching()
     for node in trace.nodes:
         called, _, overload = node.called_as.partition(".")
-        called = "_convolution_mode" if node.kind is Kind.CONVOLUTION and overload == "padding" else called
+        if node.kind is Kind.CONVOLUTION and overload == "padding":
+            called = "_convolution_mode"  # as fvcore's tracer names it
         if reaching.isdisjoint(node.outputs):
             reasons["misses work whose result is discarded"] -= node.macs
         elif called in skipped:
@@ -93,33 +107,38 @@ def _fvcore(flat: FlatModel, trace: Trace) -> list[tuple[int, Counter[str]]]:
         elif called == "matmul" and node.macs:
             left, right = (trace.values[value].shape for value in node.inputs)
             reasons["misses batch axes that matmul broadcasts"] += math.prod(left) * right[-1] - node.macs
-    return [(sum(theirs.values()), reasons)]
+    return [_Answer(sum(theirs.values()), reasons)]
 
 
-def _torchinfo(flat: FlatModel, trace: Trace) -> list[tuple[int, Counter[str]]]:
+def _ask_torchinfo(flat: FlatModel, trace: Trace) -> list[_Answer]:
+    """Returns torchinfo's parameters and its MACs, which it works out from the leaf modules alone."""
     from torchinfo import summary
 
     statistics = summary(flat, input_data=flat.inputs(), mode="eval", verbose=0)
     paths = {id(module): torch_private.public_path(path) for path, module in flat.module.named_modules()}
     leaves = [info for info in statistics.summary_list if info.is_leaf_layer and info.macs]
     priced = {paths.get(id(info.module)) for info in leaves}
-    reasons, ours = Counter[str](), Counter[str]()
+    reasons: Counter[str] = Counter()
+    our_macs: Counter[str] = Counter()  # by module
     for node in trace.nodes:
         module = trace.calls[node.call].module
-        ours[module] += node.macs
+        our_macs[module] += node.macs
         if module not in priced:
             unseen = "attention" if node.kind is Kind.ATTENTION else "products outside Conv, Linear and RNN modules"
             reasons[f"misses {unseen}"] -= node.macs
     for info in leaves:
-        _explain_layer(info, ours.pop(paths.get(id(info.module), ""), 0), reasons)
+        _explain_layer(info, our_macs.pop(paths.get(id(info.module), ""), 0), reasons)
     held = sum(tensor.numel() for module in flat.modules() for tensor in module.parameters(recurse=False))
     distinct = sum(tensor.numel() for tensor in flat.parameters())
     tied = Counter({"counts tied weights once for each owner": held - distinct})
-    return [(statistics.total_params, tied), (statistics.total_mult_adds, reasons)]
+    return [_Answer(statistics.total_params, tied), _Answer(statistics.total_mult_adds, reasons)]
 
 
 def _explain_layer(info: Any, our_macs: int, reasons: Counter[str]) -> None:
-    """torchinfo multiplies a module's parameters by some of its output's axes. `our_macs` covers all its calls."""
+    """Adds to `reasons` how torchinfo's figure for one leaf module differs from `our_macs`, which covers all its calls.
+
+    torchinfo multiplies a module's parameters by some of its output's axes.
+    """
     module, shape = info.module, info.output_size
     weights = sum(tensor.numel() for name, tensor in module.named_parameters() if "weight" in name)
     biases = sum(tensor.numel() for name, tensor in module.named_parameters() if "bias" in name)
