@@ -33,12 +33,13 @@ def gradients(
     progress: Progress = silent,
     **options: Any,
 ) -> Gradients:
-    """Each weight layer's gradient norm and the gradient-weighted depth, from real passes through a private copy.
+    """Returns each weight layer's gradient norm, and the gradient-weighted depth.
 
+    They come from real passes through a private copy.
     An input shape that starts with 1 gets a batch of 8, unless `batch` sets another.
     """
     plan = Plan.of("gradients", model, inputs, args, device, options)
-    how = Options(batch, data, init.strip().lower(), weights, training, seed, max_paths)
+    settings = Options(batch, data, init.strip().lower(), weights, training, seed, max_paths)
     if plan.is_saved:
         raise DlDepthError(_NO_WEIGHTS)
     from dl_depth.engine.loaders.loading import Fit, open_model
@@ -46,10 +47,10 @@ def gradients(
     from dl_depth.features.training.images import find_data
 
     images = find_data(data) if data else None
-    with open_model(
-        plan.request, Fit(len(images.classes) if images and not weights else None, batch=how.batch_for)
-    ) as opened:
-        return measure_gradients(opened, how, images and functools.partial(images.batch_for, opened.name), progress)
+    classes = len(images.classes) if images and not weights else None  # saved weights fix the size of the head
+    with open_model(plan.request, Fit(classes, batch=settings.batch_for)) as opened:
+        draw_images = functools.partial(images.batch_for, opened.name) if images else None
+        return measure_gradients(opened, settings, draw_images, progress)
 
 
 def train(
@@ -88,5 +89,6 @@ def calibrate(name: str, device: str | None = None, *, threads: int | None = Non
     from dl_depth.engine.capture.devices import parse_device
     from dl_depth.features.hardware.calibrating import calibrate_device
 
-    chosen = parse_device(device or ("cuda" if torch.cuda.is_available() and not threads else "cpu"))
-    return calibrate_device(name, chosen, threads, progress).text()
+    if not device:
+        device = "cuda" if torch.cuda.is_available() and not threads else "cpu"
+    return calibrate_device(name, parse_device(device), threads, progress).text()

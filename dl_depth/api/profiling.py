@@ -17,7 +17,9 @@ from dl_depth.support.errors import DlDepthError
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-TOP = 5
+    from dl_depth.engine.graph.trace import Trace
+
+TOP = 5  # layers that `bottleneck` shows and prices
 Model: TypeAlias = "str | Path | nn.Module | Callable[..., nn.Module] | Report"
 Inputs: TypeAlias = "Sequence[Any] | Mapping[str, Any] | str | Tensor | None"
 Args: TypeAlias = Mapping[str, Any] | None
@@ -26,14 +28,16 @@ Args: TypeAlias = Mapping[str, Any] | None
 def profile(
     model: Model, inputs: Inputs = None, args: Args = None, device: str | None = None, **options: Any
 ) -> Report:
-    """Parameters, MACs, depth, receptive field and memory of one forward pass in eval mode.
+    """Returns the parameters, MACs, depth, receptive field and memory of one forward pass in eval mode.
 
     `options` are those of `dldepth profile`, such as `train_step=True`, `fit="24GB"` or `fail_on=["macs:4G"]`.
     A module that is passed in comes back as it was. Raises DlDepthError if the model cannot be evaluated.
     """
     plan = Plan.of("profile", model, inputs, args, device, options)
     report = examine(plan).unbroken()
-    return report._replace(violations=violations(plan.limits, architecture_of(report))) if plan.limits else report
+    if not plan.limits:
+        return report
+    return report._replace(violations=violations(plan.limits, architecture_of(report)))
 
 
 def bottleneck(
@@ -45,7 +49,7 @@ def bottleneck(
     top: int = TOP,
     **options: Any,
 ) -> Bottlenecks:
-    """Layers and blocks ranked by cost, rewrites for the `top` ones, and the longest runs without a shortcut.
+    """Returns layers and blocks ranked by cost, rewrites for the `top` ones, and the longest runs without a shortcut.
 
     `options` are those of `dldepth bottleneck`, such as `latency=True` or `hardware="h100"`.
     """
@@ -60,13 +64,19 @@ def bottleneck(
         report = with_passes(forward_report(open_model, plan).unbroken(), open_model, plan, plan.passes - {"latency"})
         trace = open_model.traces["decode" if report.decode else "forward"]
         if report.decode:
-            estimates = {"roofline": report.decode.roofline, "forecast": report.decode.forecast}
-            given = {name: getattr(report, name) for name in ("inputs", "args", "dtype", "amp", "lora")}
-            report = build_report(trace, report.model, {})._replace(**given, **estimates)
+            report = _report_of_next_token(report, trace)
         if plan.latency:
             from dl_depth.features.bottleneck.timed_rewrites import timed_bottlenecks
 
-            found = timed_bottlenecks(open_model, report, top, plan.threads)
+            bottlenecks = timed_bottlenecks(open_model, report, top, plan.threads)
         else:
-            found = find_bottlenecks(report, top)._replace(is_decoding=plan.decode)
-    return with_forecast_rewrites(found, report, trace, plan.step.amp if plan.step else None)
+            bottlenecks = find_bottlenecks(report, top)._replace(is_decoding=plan.decode)
+    return with_forecast_rewrites(bottlenecks, report, trace, plan.step.amp if plan.step else None)
+
+
+def _report_of_next_token(report: Report, decode_trace: "Trace") -> Report:
+    """Returns a report of the pass that generates one more token, with the inputs and settings of the prompt's."""
+    assert report.decode is not None
+    settings = {name: getattr(report, name) for name in ("inputs", "args", "dtype", "amp", "lora")}
+    token_report = build_report(decode_trace, report.model, {})
+    return token_report._replace(**settings, roofline=report.decode.roofline, forecast=report.decode.forecast)

@@ -22,7 +22,7 @@ def screen(
     jobs: int = 1,
     **options: Any,
 ) -> Iterator[Row]:
-    """A row of metrics for each candidate, which gives values to arguments or to symbols in the inputs' shapes.
+    """Yields a row of metrics for each candidate, which gives values to arguments or to symbols in input shapes.
 
     Rows that `keep` drops, and those that fail, come too, and say so. With several `jobs`, they come as they finish.
     `options` are the others of `dldepth compare`, such as `hardware="h100"`.
@@ -32,7 +32,9 @@ def screen(
 
     def tasks() -> Iterator[Task]:
         for index, candidate in enumerate(candidates):
-            job.check(candidate)
+            job.check_candidate(candidate)
             yield index, candidate
 
-    return (job.row(*task) for task in tasks()) if jobs == 1 else rows_from_workers(job, tasks(), jobs)
+    if jobs == 1:
+        return (job.profile(index, candidate) for index, candidate in tasks())
+    return rows_from_workers(job, tasks(), jobs)

@@ -19,24 +19,34 @@ _CALCULATOR = {
 
 
 @command(_CALCULATOR | {"top": options.number("Layers to show and price; 5 by default.", min=1)}, plots=True)
-def bottleneck(printer: Printer, model: options.OptionalModel = None, *, top: int | None, **plan: Any) -> None:
+def bottleneck(
+    printer: Printer, model: options.OptionalModelArgument = None, *, top: int | None, **plan_options: Any
+) -> None:
     """Where a model's cost sits; without a model, what a 1x1 reduction saves."""
-    layer = {name: value for name in _CALCULATOR if (value := plan.pop(name)) is not None and value is not False}
-    if printer.plot and plan["hardware"] is None:
+    convolution = _pop_calculator_options(plan_options)
+    if printer.plot and plan_options["hardware"] is None:
         raise DlDepthError("--plot draws the roofline. Add --hardware, as in --hardware h100.")
     if top and printer.format == "csv":
         raise DlDepthError("A CSV has a row for every layer, so --top has no effect. Leave it out.")
     if model is not None:
         from dl_depth.api import profiling
 
-        if layer:
+        if convolution:
             raise DlDepthError("Give a model or the calculator's options, not both. A model's input is set with -i.")
-        printer.show(profiling.bottleneck(model, top=top or profiling.TOP, **plan))
-    elif not layer.keys() >= {"in_channels", "out_channels"} or top or any(plan.values()):
+        printer.show(profiling.bottleneck(model, top=top or profiling.TOP, **plan_options))
+        return
+    has_channels = "in_channels" in convolution and "out_channels" in convolution
+    if not has_channels or top or any(plan_options.values()):
         raise DlDepthError(
             "Give a model, or a convolution: dldepth bottleneck --in-channels 192 --out-channels 32 --kernel 5"
         )
-    else:
-        from dl_depth.features.bottleneck.calculator import reduction_table
+    from dl_depth.features.bottleneck.calculator import reduction_table
 
-        printer.show(reduction_table(size=parse_shape(layer.pop("size")) if "size" in layer else None, **layer))
+    size = parse_shape(convolution.pop("size")) if "size" in convolution else None
+    printer.show(reduction_table(size=size, **convolution))
+
+
+def _pop_calculator_options(all_options: dict[str, Any]) -> dict[str, Any]:
+    """Takes the calculator's options out of `all_options`, and returns those that were given. A 0 counts as given."""
+    values = {name: all_options.pop(name) for name in _CALCULATOR}
+    return {name: value for name, value in values.items() if value is not None and value is not False}

@@ -20,7 +20,7 @@ def check(
     base: Annotated[str | None, typer.Option(metavar="REVISION", help="Compare with this git revision's code.")] = None,
     init: Annotated[str | None, typer.Option(metavar="MODEL", help="Write a starter config and baseline.")] = None,
     all: Annotated[bool, typer.Option("--all", help="Also show the figures that are fine.")] = False,
-    **plan: Any,
+    **plan_options: Any,
 ) -> None:
     """The CI gate: hold the models in dldepth.yaml to their limits, baselines and shapes."""
     from dl_depth.features.gate import checking
@@ -31,10 +31,10 @@ def check(
     if all and printer.format in ("json", "csv"):
         raise DlDepthError("JSON and CSV always have every figure. Leave out --all.")
     if init is not None and not update and base is None:
-        first = Plan(init, **plan)
-        printer.protect_files([config, starter_baseline(config, first)], "--init writes")
-        result = start_config(config, first)
-    elif init is not None or any(plan.values()):
+        first_model = Plan(init, **plan_options)
+        printer.protect_files([config, starter_baseline(config, first_model)], "--init writes")
+        result = start_config(config, first_model)
+    elif init is not None or any(plan_options.values()):
         raise DlDepthError(
             "-i, --arg and --inputs-from go with --init, which takes no --update or --base. Later, edit the config."
         )
@@ -44,11 +44,13 @@ def check(
         with progress_bar() as progress:
             result = checking.check(config, update=update, base=base, progress=progress)
     printer.show(result, Detail(all=all))
-    printer.tell_hidden(violation.message for model in result.models for violation in model.violations)
-    github.report(result, github.for_check(result))
+    printer.tell_if_redirected(violation.message for model in result.models for violation in model.violations)
+    github.publish(result, github.check_annotations(result))
     errors = [model.error for model in result.models if model.error]
-    for error in errors:
-        tell(f"Error: {error}")
-    if errors and update:
-        tell("No baseline was written.")
-    raise typer.Exit(2 if errors else 0 if result.ok else 1)
+    if errors:
+        for error in errors:
+            tell(f"Error: {error}")
+        if update:
+            tell("No baseline was written.")
+        raise typer.Exit(2)
+    raise typer.Exit(0 if result.ok else 1)

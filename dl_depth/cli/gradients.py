@@ -23,7 +23,7 @@ _OPTIONS = {
 
 
 @command(_OPTIONS, Options, plots=True)
-def gradients(printer: Printer, model: options.Model, *, eval_mode: bool, layers: bool, **given: Any) -> None:
+def gradients(printer: Printer, model: options.ModelArgument, *, eval_mode: bool, layers: bool, **given: Any) -> None:
     """Gradient norms by layer, and the gradient-weighted depth."""
     from dl_depth.api import experiments
 

@@ -1,7 +1,6 @@
 """The `dldepth` program: its commands, and how it starts and ends."""
 
 import gc
-import importlib
 import sys
 from typing import Annotated
 
@@ -9,7 +8,7 @@ import typer
 
 import dl_depth
 from dl_depth.cli import options
-from dl_depth.cli.commands import GroupedHelp
+from dl_depth.cli.commands import GroupedHelp, command_named
 from dl_depth.cli.printing import keep_stdout_for_results, tell_error
 from dl_depth.support.interpreter import with_stack_room
 
@@ -22,7 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for name in _COMMANDS.split():
-    command = getattr(importlib.import_module(f"dl_depth.cli.{name}"), name)
+    command = command_named(name)
     app.command(cls=GroupedHelp, short_help=command.__doc__)(command)  # or click would cut it short
 
 
@@ -46,7 +45,7 @@ def _program(
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """Run one command, and return its exit code."""
+    """Runs one command, and returns its exit code."""
     try:
         app(arguments, prog_name="dldepth")
     except SystemExit as exit:
@@ -60,6 +59,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def run() -> None:
+    """Runs the command line as a program, and exits the process with the command's code."""
     # Importing torch, and a long pass, make millions of objects that are never freed. Collecting would be a fifth of
     # the run.
     gc.set_threshold(10_000_000)

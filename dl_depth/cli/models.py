@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from dl_depth.cli import options
-from dl_depth.cli.printing import Printer, format_for
+from dl_depth.cli.printing import Printer, choose_format
 from dl_depth.engine.loaders.specs import catalog
 from dl_depth.features.catalog.listing import list_builtins
 from dl_depth.support.errors import DlDepthError
@@ -23,7 +23,7 @@ def models(
 ) -> None:
     """List the built-in models, or print one's spec."""
     if name is None:
-        Printer(format_for(format, json, output), output, force=force).show(list_builtins())
+        Printer(choose_format(format, json, output), output, force=force).show(list_builtins())
     elif json or format or (output and output.suffix.lower() not in ("", *catalog.SPEC_SUFFIXES)):
         raise DlDepthError("A spec is printed as YAML. Leave the format out, and name its file NAME.yaml.")
     else:

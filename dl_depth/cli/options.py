@@ -15,32 +15,40 @@ Format = Enum("Format", {name: name for name in FORMATS}, type=str)  # type: ign
 
 
 def complete_model(incomplete: str) -> list[str]:
-    """With no suggestion, the shell falls back on file names."""
+    """Returns the built-ins that start with what was typed. If there are none, the shell offers file names."""
     return [name for name in builtin_files() if name.startswith(incomplete.lower())]
 
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=complete_model)]
-OptionalModel = Annotated[str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=complete_model)]
-Models = Annotated[list[str], typer.Argument(metavar="MODEL...", help=MODEL_HELP, autocompletion=complete_model)]
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=complete_model)]
+OptionalModelArgument = Annotated[
+    str | None, typer.Argument(metavar="MODEL", help=MODEL_HELP, autocompletion=complete_model)
+]
+ModelArguments = Annotated[
+    list[str], typer.Argument(metavar="MODEL...", help=MODEL_HELP, autocompletion=complete_model)
+]
 
 
 def text(metavar: str, help: str = "", *flags: str, kind: Any = str, **bounds: Any) -> Any:
+    """Returns the annotation of an option that takes one value, of the type `kind`."""
     return Annotated[kind | None, typer.Option(*flags, metavar=metavar, help=help, **bounds)]
 
 
 def number(help: str = "", **bounds: Any) -> Any:
+    """Returns the annotation of an option that takes a whole number."""
     return text("N", help, kind=int, **bounds)
 
 
 def texts(metavar: str, help: str, *flags: str) -> Any:
+    """Returns the annotation of an option that may be repeated."""
     return text(metavar, help, *flags, kind=list[str])
 
 
 def switch(flag: str, help: str) -> Any:
+    """Returns the annotation of an option that takes no value."""
     return Annotated[bool, typer.Option(flag, help=help)]
 
 
-# One for each option of a plan, which says what commands take it.
+# The annotation of each option of a plan. features/profile/options.py says which commands take it.
 PLAN = {
     "inputs": texts("[NAME=]SHAPE[:DTYPE]", "Once per input: 1x3x224x224, input_ids=1x128:int64.", "--input", "-i"),
     "args": texts("KEY=VALUE", "For the constructor, or as forward.iters=32 for forward.", "--arg"),

@@ -107,4 +107,5 @@ def unused_name_beside(path: Path) -> Path:
 
 
 def refusal(path: Path, what: str, remedy: str = "Choose another name, or add --force.") -> DlDepthError:
+    """Returns the error for a file that is not to be overwritten. `what` says why, as in "is a folder"."""
     return DlDepthError(f"Writing here would overwrite {path}, which {what}. {remedy}")

@@ -23,9 +23,10 @@ from dl_depth.support.progress import Progress, silent
 from dl_depth.support.reads import Reads
 
 DIAGRAMS = ("mermaid", "dot")
-_ONLY_FROM = dict.fromkeys(DIAGRAMS, "profile") | {"jsonl": "compare --candidates"}
+_ONLY_WRITER = dict.fromkeys(DIAGRAMS, "profile") | {"jsonl": "compare --candidates"}
+# The net.py of net.py:Net, but not the C of C:\net.py.
 _FILE_OR_MODULE = re.compile(r"^\s*(.+?):(?![/\\])")
-_SUFFIXES = {
+_FORMAT_BY_SUFFIX = {
     ".txt": "table", ".json": "json", ".csv": "csv", ".md": "markdown", ".tex": "latex", ".html": "html",
     ".htm": "html", ".mmd": "mermaid", ".dot": "dot", ".gv": "dot", ".log": "table", "": "table",
     ".jsonl": "jsonl",
@@ -44,7 +45,8 @@ class Printer:
     reads: Reads = field(default_factory=Reads)  # of the work, none of which its result may replace
 
     def __post_init__(self) -> None:
-        self.output = None if str(self.output) == "-" else self.output
+        if str(self.output) == "-":
+            self.output = None
         if self.force and not (self.output or self.plot):
             raise DlDepthError("--force replaces the file of -o or --plot. Name one, or leave it out.")
         if self.output is None and sys.stdout is None:
@@ -56,23 +58,26 @@ class Printer:
             if self.output and self.output.resolve() == self.plot.resolve():
                 raise DlDepthError("-o and --plot name the same file. Give each its own.")
         if self.output:
-            check_writable(self.output, may_replace=self.force or self.format == "jsonl")  # which is resumed
+            is_resumed = self.format == "jsonl"
+            check_writable(self.output, may_replace=self.force or is_resumed)
         if self.plot:
             check_writable(self.plot, may_replace=self.force)
 
-    def protect(self, *arguments: Any) -> None:
+    def protect_files_named_in(self, arguments: Iterable[Any]) -> None:
         """Refuses to write to a file that an argument of the command names, even with --force."""
-        texts = [str(it) for argument in arguments for it in (argument if isinstance(argument, list) else [argument])]
-        texts += [text.partition("=")[2] for text in texts]  # without a label
-        names = {it for text in texts for it in (text, re.split("[(@]", text)[0], *_FILE_OR_MODULE.findall(text))}
-        names |= {f"{name.replace('.', '/')}.py" for name in names}
-        self.protect_files(name for name in names if os.path.isfile(os.path.expanduser(name)))  # noqa: PTH111, PTH113 (they never raise)
+        names: set[str] = set()
+        for argument in arguments:
+            values = argument if isinstance(argument, list) else [argument]
+            for value in values:
+                names |= _possible_file_names(str(value))
+        # Unlike those of Path, these two functions never raise.
+        self.protect_files(name for name in names if os.path.isfile(os.path.expanduser(name)))  # noqa: PTH111, PTH113
 
     def protect_files(self, files: Iterable[str | Path], why: str = "this command reads") -> None:
         """Refuses to write to any of these files, even with --force, and even if it is yet to be made."""
         for file in files:
             for path in (self.output, self.plot):
-                if path and _is_same(path, Path(file).expanduser()):
+                if path and _is_same_file(path, Path(file).expanduser()):
                     raise refusal(path, why, "Choose another name.")
 
     @contextmanager
@@ -85,6 +90,7 @@ class Printer:
             yield
 
     def show(self, result: Result, detail: Detail | None = None) -> None:
+        """Writes the result in the chosen format, and draws its plot if one was asked for."""
         if self.before_showing:
             self.before_showing(result, detail)
         screen = screen_of(sys.stdout) if self.format == "table" and not self.output else None
@@ -96,6 +102,7 @@ class Printer:
             self._save(self.plot, image, self.plot.suffix.lower()[1:])
 
     def _save(self, path: Path, result: bytes, format: str) -> None:
+        """Writes a file with its checksum. If the one there was edited meanwhile, writes beside it and raises."""
         if is_stream(path):
             write_bytes(path, result)
             return
@@ -106,20 +113,21 @@ class Printer:
         if target != path:
             raise DlDepthError(f"{path} was edited while this command ran, so it is kept. The result is in {target}.")
 
-    def tell_hidden(self, messages: Iterable[str]) -> None:
-        """Why a command failed, when its result went to a file or a program."""
+    def tell_if_redirected(self, messages: Iterable[str]) -> None:
+        """Tells the user these messages if the result, which also has them, went to a file or a program."""
         if self.output or self.format != "table":
             for message in messages:
                 tell(message)
 
     def write(self, text: str) -> None:
+        """Writes text to the file of -o, or else to standard output."""
         if self.output:
             self._save(self.output, text.encode(), self.format)
             return
         if self.format != "table" and not sys.stdout.isatty() and hasattr(sys.stdout, "reconfigure"):
             sys.stdout.reconfigure(encoding="utf-8")  # a file, whatever the terminal can show
         try:
-            sys.stdout.write(_inert(text, is_json=self.format.startswith("json")))
+            sys.stdout.write(_without_github_commands(text, is_json=self.format.startswith("json")))
             sys.stdout.flush()
         except OSError as error:
             with suppress(OSError):
@@ -128,22 +136,42 @@ class Printer:
                 raise DlDepthError(f"Cannot write the result: {error.strerror}.") from error
 
 
-def _is_same(path: Path, other: Path) -> bool:
+def _possible_file_names(argument: str) -> set[str]:
+    """Returns each part of an argument that may name a file, as in LABEL=FILE:CLASS(ARGUMENTS)@INPUT."""
+    without_label = argument.partition("=")[2]
+    names = set()
+    for text in (argument, without_label):
+        without_arguments_or_inputs = re.split("[(@]", text)[0]
+        names.update([text, without_arguments_or_inputs, *_FILE_OR_MODULE.findall(text)])
+    module_files = {f"{name.replace('.', '/')}.py" for name in names}
+    return names | module_files
+
+
+def _is_same_file(path: Path, other: Path) -> bool:
     with suppress(OSError, ValueError, RuntimeError):
         return path.resolve() == other.resolve() or path.samefile(other)
     return False
 
 
-def format_for(format: Format | None, as_json: bool, output: Path | None, command: str = "") -> str:
+def choose_format(format: Format | None, as_json: bool, output: Path | None, command: str = "") -> str:
+    """Returns the format that --json, --format or the suffix of -o asks for. Raises if this command lacks it."""
     if as_json and format not in (None, Format("json")):
         raise DlDepthError("--json and --format ask for different formats. Keep one.")
-    chosen = "json" if as_json else format.value if format else _SUFFIXES.get(output.suffix.lower() if output else "")
-    if chosen is None:
-        suffixes = listed(list(_SUFFIXES)[:6], "or")
-        raise DlDepthError(f"No format has the suffix of {output}. Use {suffixes}, or --format.")
-    if (writer := _ONLY_FROM.get(chosen)) and writer.split()[0] != command:
+    if as_json:
+        return "json"
+    chosen = format.value if format else _format_of_file(output)
+    writer = _ONLY_WRITER.get(chosen)
+    if writer and writer.split()[0] != command:
         raise DlDepthError(f"Only `dldepth {writer}` writes {chosen}. Choose another format.")
     return chosen
+
+
+def _format_of_file(output: Path | None) -> str:
+    suffix = output.suffix.lower() if output else ""
+    if suffix not in _FORMAT_BY_SUFFIX:
+        usual_suffixes = listed(list(_FORMAT_BY_SUFFIX)[:6], "or")
+        raise DlDepthError(f"No format has the suffix of {output}. Use {usual_suffixes}, or --format.")
+    return _FORMAT_BY_SUFFIX[suffix]
 
 
 def keep_stdout_for_results() -> None:
@@ -155,18 +183,29 @@ def keep_stdout_for_results() -> None:
 
 
 def screen_of(stream: TextIO) -> Screen:
-    wants_colour = (stream.isatty() and os.environ.get("TERM") != "dumb") or bool(os.environ.get("FORCE_COLOR"))
-    width = shutil.get_terminal_size().columns
-    with suppress(OSError, ValueError):
-        width = width if "COLUMNS" in os.environ else os.get_terminal_size(stream.fileno()).columns or width
-    if not stream.isatty() and "COLUMNS" not in os.environ:
-        width = 80
+    """Returns how wide this stream is, and whether it can show colour and Unicode."""
+    is_colour_terminal = stream.isatty() and os.environ.get("TERM") != "dumb"
+    wants_colour = is_colour_terminal or bool(os.environ.get("FORCE_COLOR"))
     is_unicode = "utf" in (stream.encoding or "").lower()
-    return Screen(max(width, 60), wants_colour and not os.environ.get("NO_COLOR"), is_unicode)
+    return Screen(max(_width_of(stream), 60), wants_colour and not os.environ.get("NO_COLOR"), is_unicode)
 
 
-def _inert(text: str, *, is_json: bool = False) -> str:
-    """GitHub's runner obeys `::command::` at the start of a line, and `##[command]` anywhere."""
+def _width_of(stream: TextIO) -> int:
+    """Returns the variable COLUMNS if it is set, or else the terminal's width, or 80 for a file or a pipe."""
+    if "COLUMNS" not in os.environ:
+        if not stream.isatty():
+            return 80
+        with suppress(OSError, ValueError):
+            if columns := os.get_terminal_size(stream.fileno()).columns:
+                return columns
+    return shutil.get_terminal_size().columns
+
+
+def _without_github_commands(text: str, *, is_json: bool = False) -> str:
+    """Returns the text, escaped so that GitHub Actions takes none of it for a command.
+
+    Its runner obeys `::command::` at the start of a line, and `##[command]` anywhere.
+    """
     if os.environ.get("GITHUB_ACTIONS") != "true":
         return text
     text = re.sub(r"(?m)^((?:\s|\x1b\[[0-9;]*m)*)::", r"\1\\::", text)
@@ -174,22 +213,24 @@ def _inert(text: str, *, is_json: bool = False) -> str:
 
 
 def tell(message: str) -> None:
-    """A message for the user, on standard error. A terminal gets it wrapped, and a log in whole lines."""
+    """Writes a message for the user on standard error. A terminal gets it wrapped, and a log in whole lines."""
     with suppress(OSError, AttributeError):  # standard error may be closed
         lines = list(map(printable, message.split("\n")))
         if sys.stderr.isatty():
             lines = [textwrap.fill(line, screen_of(sys.stderr).width, break_on_hyphens=False) for line in lines]
-        sys.stderr.write(_inert("\n".join(lines)) + "\n")
+        sys.stderr.write(_without_github_commands("\n".join(lines)) + "\n")
         sys.stderr.flush()
 
 
 def tell_error(error: Exception, arguments: list[str] | None = None) -> None:
+    """Tells the user what went wrong, after the traceback if --debug is among the arguments."""
     if "--debug" in (arguments or sys.argv):
         traceback.print_exception(error)
     if isinstance(error, DlDepthError):
         tell(f"Error: {error}")
     elif isinstance(error, OSError) and error.strerror:
-        tell(f"Error: {error.strerror}{f': {error.filename}' if error.filename else ''}.")
+        which_file = f": {error.filename}" if error.filename else ""
+        tell(f"Error: {error.strerror}{which_file}.")
     else:
         cause = f"{type(error).__name__}: {error}"
         tell(f"Error: dldepth itself failed ({cause}). Please report it, with the output of --debug.")
@@ -197,7 +238,7 @@ def tell_error(error: Exception, arguments: list[str] | None = None) -> None:
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
-    """On a terminal only. Messages told meanwhile scroll above the bar."""
+    """Yields a function that moves a bar, shown on a terminal only. Messages told meanwhile scroll above it."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield silent
         return

@@ -1,7 +1,7 @@
 """dldepth profile"""
 
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,14 +13,19 @@ from dl_depth.engine.loaders.specs.catalog import is_spec
 from dl_depth.output.document import Detail
 from dl_depth.support.errors import DlDepthError
 
+if TYPE_CHECKING:
+    from dl_depth.features.profile.report import Report
+
+_OPTIONS_OF_A_DIAGRAM = ("inputs", "inputs_from", "args", "device", "dtype", "fail_on")
+
 
 @command(plots=True)
 def profile(
     printer: Printer,
-    model: options.Model,
+    model: options.ModelArgument,
     layers: Annotated[bool, typer.Option("--layers", help="Show every layer.")] = False,
     depth: Annotated[int | None, typer.Option(min=1, metavar="N", help="Show modules N levels down.")] = None,
-    **plan: Any,
+    **plan_options: Any,
 ) -> None:
     """Parameters, MACs, depth, receptive field, memory and shapes."""
     from dl_depth.api import profiling
@@ -28,27 +33,42 @@ def profile(
 
     if depth and (layers or printer.format == "json"):
         raise DlDepthError("--depth folds the layers, and --layers and JSON list them all. Keep one.")
-    drawn = ("inputs", "inputs_from", "args", "device", "dtype", "fail_on")
-    unseen = [name for name, value in (plan | {"layers": layers}).items() if value and name not in drawn]
-    if unseen and printer.format in DIAGRAMS:
-        raise DlDepthError(f"A diagram has no place for --{unseen[0].replace('_', '-')}. Choose another format.")
+    if printer.format in DIAGRAMS:
+        _refuse_what_a_diagram_cannot_show(plan_options | {"layers": layers})
+    detail = Detail(layers, depth)
     try:
-        report = profiling.profile(model, **plan)
+        report = profiling.profile(model, **plan_options)
     except BrokenModel as broken:
-        from dl_depth.features.profile.views.report import until_failure
-        from dl_depth.output.formats.terminal import to_terminal
-
         lines = [str(broken)]
-        if (plan["inputs"] or "@" in model) and is_spec(model.partition("@")[0]):
-            lines += [f"To build the spec for this input, add --arg input={show_shape(broken.report.inputs[0].shape)}."]
+        has_given_input = plan_options["inputs"] or "@" in model
+        if has_given_input and is_spec(model.partition("@")[0]):
+            shape = show_shape(broken.report.inputs[0].shape)
+            lines.append(f"To build the spec for this input, add --arg input={shape}.")
         if printer.format in ("html", *DIAGRAMS):
-            printer.show(broken.report, Detail(layers, depth))  # the picture marks where it breaks
-        elif (ran := until_failure(broken.report)).blocks:
-            lines += ["", to_terminal(ran, screen_of(sys.stderr)._replace(colour=False)).rstrip()]
+            printer.show(broken.report, detail)  # the picture marks where it breaks
+        else:
+            lines += _table_of_what_ran(broken.report)
         raise DlDepthError("\n".join(lines)) from broken
-    printer.show(report, Detail(layers, depth))
-    if plan["fail_on"]:
-        broken_limits = report.violations or []
-        printer.tell_hidden(violation.message for violation in broken_limits)
-        github.report(report, github.for_violations(broken_limits, []))
-        raise typer.Exit(1 if broken_limits else 0)
+    printer.show(report, detail)
+    if plan_options["fail_on"]:
+        violations = report.violations or []
+        printer.tell_if_redirected(violation.message for violation in violations)
+        github.publish(report, github.violation_annotations(violations, []))
+        raise typer.Exit(1 if violations else 0)
+
+
+def _refuse_what_a_diagram_cannot_show(given: dict[str, Any]) -> None:
+    unshown = [name for name, value in given.items() if value and name not in _OPTIONS_OF_A_DIAGRAM]
+    if unshown:
+        raise DlDepthError(f"A diagram has no place for --{unshown[0].replace('_', '-')}. Choose another format.")
+
+
+def _table_of_what_ran(report: "Report") -> list[str]:
+    """Returns lines to put under an error: a blank one and the layers that ran before it, if any did."""
+    from dl_depth.features.profile.views.report import until_failure
+    from dl_depth.output.formats.terminal import to_terminal
+
+    document = until_failure(report)
+    if not document.blocks:
+        return []
+    return ["", to_terminal(document, screen_of(sys.stderr)._replace(colour=False)).rstrip()]

@@ -12,19 +12,23 @@ from dl_depth.support.errors import DlDepthError, listed
 
 
 def schema_of(name: str) -> dict[str, Any]:
-    """Made from the class that reads the file."""
+    """Returns the JSON Schema of a kind of file, made from the class that reads it."""
     from dl_depth.engine.loaders.specs.spec import Spec
     from dl_depth.features.gate.config import Config
     from dl_depth.features.hardware.calibrations import CalibrationFile
     from dl_depth.features.profile.report import Report
     from dl_depth.features.profile.training_results import TrainingResults
 
-    stored = {"report": Report, "training": TrainingResults}
-    typed: dict[str, Any] = {"config": Config, "spec": Spec, "calibration": CalibrationFile}
-    if (key := name.lower()) not in stored | typed:
-        raise DlDepthError(f"There is no schema {name!r}. Use {listed(stored | typed, 'or')}.")
-    own = typed[key].model_json_schema() if key in typed else msgspec.json.schema(stored[key])
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "x-dldepth": key, **own}
+    stored_results = {"report": Report, "training": TrainingResults}  # read by msgspec
+    typed_by_people: dict[str, Any] = {"config": Config, "spec": Spec, "calibration": CalibrationFile}  # by pydantic
+    key = name.lower()
+    if key in stored_results:
+        body = msgspec.json.schema(stored_results[key])
+    elif key in typed_by_people:
+        body = typed_by_people[key].model_json_schema()
+    else:
+        raise DlDepthError(f"There is no schema {name!r}. Use {listed(stored_results | typed_by_people, 'or')}.")
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", "x-dldepth": key, **body}
 
 
 def schema(

@@ -1,7 +1,7 @@
 """dldepth shapecheck"""
 
 import re
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -11,6 +11,10 @@ from dl_depth.cli.printing import Printer
 from dl_depth.output.document import Detail
 from dl_depth.support.errors import DlDepthError
 
+if TYPE_CHECKING:
+    from dl_depth.features.shapes.result import ShapeCheck
+
+_LOOKS_LIKE_A_SHAPE = re.compile(r"[(\[]?(N|[0-9]+)([xX×, ]+[0-9]+)+[)\]]?")
 _SUBJECTS = typer.Argument(
     metavar="MODEL | SHAPE SHAPE", help="A model, or an input's shape and its branch's.", autocompletion=complete_model
 )
@@ -28,20 +32,16 @@ def shapecheck(
     every: Annotated[bool, typer.Option("--all", help="List the sums and concatenations that fit, too.")] = False,
     *,
     layout: str | None,
-    **plan: Any,
+    **plan_options: Any,
 ) -> None:
     """Explain every shape error, with its fix and the input sizes that work."""
     if every and (len(subjects) == 2 or printer.format in ("json", "jsonl", "csv")):
         raise DlDepthError("--all adds a model's sums to the table. JSON and CSV always list them. Leave it out.")
     if len(subjects) == 2:
-        from dl_depth.features.shapes.pairs import check_shapes
-        from dl_depth.features.shapes.result import ShapeCheck
-
-        if any(plan.values()):
+        if any(plan_options.values()):
             raise DlDepthError("Two shapes take only --layout. The other options are for a model.")
-        pair = check_shapes(subjects[0], subjects[1], layout)
-        result = ShapeCheck(ok=not pair.problems, **pair._asdict())
-    elif len(subjects) > 2 or re.fullmatch(r"[(\[]?(N|[0-9]+)([xX×, ]+[0-9]+)+[)\]]?", subjects[0]):
+        result = _check_two_shapes(subjects[0], subjects[1], layout)
+    elif len(subjects) > 2 or _LOOKS_LIKE_A_SHAPE.fullmatch(subjects[0]):
         raise DlDepthError(
             "Give one model, or two shapes, as in: dldepth shapecheck 64x56x56 128x28x28. Quote a shape with spaces."
         )
@@ -50,6 +50,15 @@ def shapecheck(
     else:
         from dl_depth.api import shapes
 
-        result = shapes.shapecheck(subjects[0], allow=plan.pop("allow") or (), **plan)
+        result = shapes.shapecheck(subjects[0], allow=plan_options.pop("allow") or (), **plan_options)
     printer.show(result, Detail(all=every))
     raise typer.Exit(0 if result.ok else 1)
+
+
+def _check_two_shapes(input_shape: str, branch_shape: str, layout: str | None) -> "ShapeCheck":
+    """Returns whether a block's input can be added to its branch, and if not, what would mend it."""
+    from dl_depth.features.shapes.pairs import check_shapes
+    from dl_depth.features.shapes.result import ShapeCheck
+
+    pair = check_shapes(input_shape, branch_shape, layout)
+    return ShapeCheck(ok=not pair.problems, **pair._asdict())

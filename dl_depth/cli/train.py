@@ -35,7 +35,7 @@ _OPTIONS = {
 @command(_OPTIONS, Protocol, plots=True)
 def train(
     printer: Printer,
-    models: options.Models,
+    models: options.ModelArguments,
     data: Annotated[str, typer.Option(metavar="DIR|cifar10", help="A folder with train/ and test/, or CIFAR-10.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="For checkpoints and results.json.")] = Path(OUT),
     seeds: Annotated[int, typer.Option(metavar="N", help="Runs of each model.")] = SEEDS,
@@ -46,8 +46,9 @@ def train(
 
     gc.set_threshold(10_000)  # a long run must free its cycles, which may hold tensors
     printer.protect_files([out / "results.json"], "holds the results of training")
+    settings["init"] = settings["init"].strip().lower()
     with progress_bar() as progress:
-        settings["init"] = settings["init"].strip().lower()
         results = experiments.train(models, data, out=out, seeds=seeds, progress=progress, log=tell, **settings)
-    if os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1":
+    is_first_rank = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+    if is_first_rank:  # under torchrun, every rank has the results
         printer.show(results)

@@ -53,7 +53,7 @@ def test_an_input_is_part_of_a_name_only_where_that_would_repeat(refused):
 def test_in_python_a_model_is_paired_with_its_inputs():
     conv = nn.Conv2d(3, 2, 1)
     models = {"a": (conv, "1x3x4x4"), "b": (conv, torch.ones(1, 3, 6, 6)), "c": conv, "d": "nets.py:conv@1x3x5x5"}
-    assert [it.macs.total for it in dl_depth.compare(models, "1x3x2x2").models] == [96, 216, 24, 150]
+    assert [report.macs.total for report in dl_depth.compare(models, "1x3x2x2").models] == [96, 216, 24, 150]
 
 
 def test_an_input_of_its_own_stands_beside_a_function_for_the_others(cli):
@@ -87,10 +87,8 @@ def test_every_pass_gets_the_value(cli):
 
 def test_a_value_may_be_swept_or_be_one_models_own(cli):
     for models in (["nets.py:Loop", "--sweep", "forward.iters=2,7"], ["nets.py:Loop", "nets.py:Loop(forward.iters=7)"]):
-        assert [it["macs"]["total"] for it in cli("compare", *models, "-i", "1x4", "--json").json["models"]] == [
-            32,
-            112,
-        ]
+        reports = cli("compare", *models, "-i", "1x4", "--json").json["models"]
+        assert [report["macs"]["total"] for report in reports] == [32, 112]
 
 
 def test_a_misplaced_value_is_explained(refused):

@@ -14,6 +14,8 @@ from dl_depth.support.records import grouped
 
 
 class Libraries:
+    """Notes the imports of one run, and repeats them in the process from which later runs start."""
+
     def __init__(self) -> None:
         self.variables: set[tuple[bytes, bytes]] = set()  # that the user's code set, and a library may have read
         self._modules: list[str] = []
@@ -21,7 +23,7 @@ class Libraries:
 
     def listen(self) -> None:
         """Notes each import, and each variable that the user's code sets, for the rest of this process."""
-        sys.addaudithook(self._hear)
+        sys.addaudithook(self._note_variable)
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
@@ -31,11 +33,11 @@ class Libraries:
         if package not in self._environments:
             self._environments[package] = dict(os.environ)
 
-    def _hear(self, event: str, arguments: Any) -> None:
+    def _note_variable(self, event: str, arguments: Any) -> None:
         if event == "os.putenv" and is_called_by_user(sys._getframe(1)):
             self.variables.add(arguments)
 
-    def settle(self) -> None:
+    def keep_only_installed(self) -> None:
         """Forgets the imports that failed, and the user's modules, which every run must import afresh."""
         places = {name: getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in self._modules}
         self._modules = [name for name, place in places.items() if place and not is_users_file(place)]

@@ -15,7 +15,7 @@ import watchfiles
 
 from dl_depth.cli.printing import Printer, tell
 from dl_depth.cli.watch.libraries import Libraries
-from dl_depth.cli.watch.run import Command, Run, Watched, changed_since, files_of
+from dl_depth.cli.watch.run import RunProcess, Watched, WatchedCommand, changed_since, files_of
 from dl_depth.support.errors import DlDepthError, listed
 from dl_depth.support.reads import Read
 
@@ -32,13 +32,16 @@ def watch(name: str, printer: Printer, given: dict[str, Any]) -> None:
     if os.name != "posix":
         raise DlDepthError("--watch needs Linux, macOS or WSL. Leave it out.")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    command, libraries = Command(name, printer, given), Libraries()
+    command = WatchedCommand(name, printer, given)
+    libraries = Libraries()
     # A library may start CUDA, which a fork then cannot use.
     keeps_libraries = "cuda" not in str(given.get("device")).lower()
     watched: Watched = {}
-    variables, last_answer = None, ""
+    variables = None  # that the model set in its first run
+    last_answer = ""
     while True:
-        run, is_first = Run(command, libraries), not watched
+        run = RunProcess(command, libraries)
+        is_first = not watched
         try:
             if not is_first:
                 watched = _wait_for_save(watched)
@@ -56,7 +59,7 @@ def watch(name: str, printer: Printer, given: dict[str, Any]) -> None:
         if keeps_libraries:
             libraries.add(finished.libraries)
         if finished.answer and last_answer:
-            tell(f"\n{_changes(last_answer, finished.answer)}")
+            tell(f"\n{_describe_changes(last_answer, finished.answer)}")
         last_answer = finished.answer or last_answer
 
 
@@ -69,7 +72,7 @@ def _start_again() -> None:
 
 def _wait_for_save(watched: Watched) -> Watched:
     """Waits until something is saved, even if that was during the run. Returns the stamps after it."""
-    tell(f"\nWatching {_names(files_of(watched)) or 'for a save'}. Ctrl-C ends it.")
+    tell(f"\nWatching {_list_file_names(files_of(watched)) or 'for a save'}. Ctrl-C ends it.")
     if not changed_since(watched):
         # Folders are watched, since many editors save by renaming.
         paths = [Path(read.name) for read in watched]
@@ -80,10 +83,12 @@ def _wait_for_save(watched: Watched) -> Watched:
             debounce=10 * _QUIET_MS, rust_timeout=500, yield_on_timeout=True, ignore_permission_denied=True,
         )  # fmt: skip
         with closing(events):
-            next(True for _ in events if changed_since(watched))
+            for _ in events:
+                if changed_since(watched):
+                    break
     stamps = _stamps_once_whole(watched)
     saved = [read for read in watched if stamps[read] != watched[read]]
-    tell(f"\n[{time.strftime('%X')}] {_names(saved) or 'A file'} changed.\n")
+    tell(f"\n[{time.strftime('%X')}] {_list_file_names(saved) or 'A file'} changed.\n")
     return stamps
 
 
@@ -92,7 +97,9 @@ def _stamps_once_whole(watched: Watched) -> Watched:
     stamps: Watched = {}
     began = last_change = time.monotonic()
     while True:
-        earlier, stamps, now = stamps, {read: read.stamp() for read in watched}, time.monotonic()
+        earlier = stamps
+        stamps = {read: read.stamp() for read in watched}
+        now = time.monotonic()
         if stamps != earlier:
             last_change = now
         is_empty = any(_is_empty(read) for read in watched if stamps[read] != watched[read])
@@ -110,21 +117,36 @@ def _is_empty(read: Read) -> bool:
         return read.kind == "file"
 
 
-def _names(reads: list[Read]) -> str:
+def _list_file_names(reads: list[Read]) -> str:
     return listed(dict.fromkeys(Path(read.name).name for read in reads), most=3)
 
 
-def _changes(before: str, after: str) -> str:
-    """The lines that differ in more than their spacing. Each view leads with its answer, so the first ones say most."""
-    old, new = ([line for line in text.splitlines() if any(map(str.isalnum, line))] for text in (before, after))
-    old_words, new_words = ([tuple(line.split()) for line in lines] for lines in (old, new))
-    lines = [
-        f"{sign} {line}"
-        for kind, start, end, new_start, new_end in difflib.SequenceMatcher(None, old_words, new_words).get_opcodes()
-        if kind != "equal"
-        for pair in zip_longest(old[start:end], new[new_start:new_end])
-        for sign, line in zip("-+", pair, strict=True)
-        if line
-    ]
-    more = [f"  and {len(lines) - _MOST_LINES} more"] if len(lines) > _MOST_LINES else []
-    return "\n".join(["What changed:", *lines[:_MOST_LINES], *more]) if lines else "The same as the last answer."
+def _describe_changes(before: str, after: str) -> str:
+    """Returns the first lines in which two answers differ. Each view leads with its answer, so those say most."""
+    lines = _differing_lines(_lines_with_words(before), _lines_with_words(after))
+    if not lines:
+        return "The same as the last answer."
+    shown = ["What changed:", *lines[:_MOST_LINES]]
+    if len(lines) > _MOST_LINES:
+        shown.append(f"  and {len(lines) - _MOST_LINES} more")
+    return "\n".join(shown)
+
+
+def _lines_with_words(text: str) -> list[str]:
+    return [line for line in text.splitlines() if any(map(str.isalnum, line))]
+
+
+def _differing_lines(old: list[str], new: list[str]) -> list[str]:
+    """Returns the lines that differ in more than their spacing, marked - and +, each old one before its new one."""
+    old_words = [tuple(line.split()) for line in old]
+    new_words = [tuple(line.split()) for line in new]
+    lines = []
+    for kind, start, end, new_start, new_end in difflib.SequenceMatcher(None, old_words, new_words).get_opcodes():
+        if kind == "equal":
+            continue
+        for old_line, new_line in zip_longest(old[start:end], new[new_start:new_end]):
+            if old_line:
+                lines.append(f"- {old_line}")
+            if new_line:
+                lines.append(f"+ {new_line}")
+    return lines

@@ -4,7 +4,6 @@ On Linux it is a fork of the watcher, which holds torch. Elsewhere it is a new i
 the watcher waits for a save.
 """
 
-import importlib
 import multiprocessing
 import os
 import signal
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 
 import typer
 
+from dl_depth.cli.commands import command_named
 from dl_depth.cli.printing import Printer, keep_stdout_for_results, screen_of, tell, tell_error
 from dl_depth.cli.watch.libraries import Libraries
 from dl_depth.output.document import Detail
@@ -32,7 +32,9 @@ _PATIENCE = 2  # seconds for a run to end
 _NO_FILE = "--watch has nothing to watch, since no file of yours is read. Leave it out, or name your code or spec."
 
 
-class Command(NamedTuple):
+class WatchedCommand(NamedTuple):
+    """A command as it was typed, to be run at each save."""
+
     name: str
     printer: Printer
     given: dict[str, Any]  # its arguments and options
@@ -51,13 +53,14 @@ def files_of(watched: Watched) -> list[Read]:
 
 
 def changed_since(watched: Watched) -> list[Read]:
+    """Returns what is no longer as it was when it was read."""
     return [read for read, stamp in watched.items() if read.stamp() != stamp]
 
 
-class Run:
-    """Its process starts at once, and waits for `answer`."""
+class RunProcess:
+    """The process of one run. It starts at once, and waits for `answer` to be called."""
 
-    def __init__(self, command: Command, libraries: Libraries) -> None:
+    def __init__(self, command: WatchedCommand, libraries: Libraries) -> None:
         forks = processes.can_fork()
         if forks:
             libraries.load()
@@ -125,7 +128,7 @@ def _interrupts_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 
 
-def _serve(command: Command, to_load: Libraries | None, connection: Connection) -> None:
+def _serve(command: WatchedCommand, to_load: Libraries | None, connection: Connection) -> None:
     """Does a run's work in its own process. `to_load` is None in a fork, which has the libraries already."""
     os.setpgid(0, 0)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # a terminal may stop the writes of any group but the watcher's
@@ -147,28 +150,33 @@ def _serve(command: Command, to_load: Libraries | None, connection: Connection) 
         connection.send(finished)
 
 
-def _run(command: Command, connection: Connection) -> Finished:
-    answers, libraries, run_id, sending = [""], Libraries(), os.getpid(), threading.RLock()
+def _run(command: WatchedCommand, connection: Connection) -> Finished:
+    """Runs the command, and sends the watcher each read and write as it happens."""
+    answers = [""]
+    libraries = Libraries()
+    run_id = os.getpid()
+    sending = threading.RLock()
 
     def send(message: tuple[Read, Stamp] | str) -> None:
         if os.getpid() == run_id:  # the model may fork too
             with sending:
                 connection.send(message)
 
-    def note(result: Result, detail: Detail | None) -> None:
+    def note_answer(result: Result, detail: Detail | None) -> None:
         if not files_of(reads.stamps):
             raise DlDepthError(_NO_FILE)
         screen = screen_of(sys.stderr)
         answers.append(render(result, "table", detail, screen._replace(width=screen.width - 2, colour=False)))
 
     reads = Reads(send, for_dldepth_too=True)
-    work = getattr(importlib.import_module(f"dl_depth.cli.{command.name}"), command.name).__wrapped__
-    command.printer.before_showing, command.printer.reads = note, reads
+    work = command_named(command.name).__wrapped__  # without the shared options, which have been acted on
+    command.printer.before_showing = note_answer
+    command.printer.reads = reads
     libraries.listen()
     try:
         with suppress(typer.Exit), reads.recording():
             work(command.printer, **command.given)
     except Exception as error:
         tell_error(error)
-    libraries.settle()
+    libraries.keep_only_installed()
     return Finished(answers[-1], libraries)

@@ -1,4 +1,4 @@
-"""What `compare` and `check` return."""
+"""What `compare` returns."""
 
 from typing import Any
 
@@ -10,18 +10,38 @@ from dl_depth.output.result import Result
 from dl_depth.support.records import Record
 
 
-class Failure(Record, frozen=True):
+class FailedModel(Record, frozen=True):
+    """A model that could not be profiled, and why."""
+
     model: str
     error: str
 
 
+class DropReason(Record, frozen=True):
+    """Why a filter dropped a model. It reads as a `Violation`, but a model that lacks the figure has no numbers."""
+
+    metric: str
+    model: str
+    limit: str
+    value: float | None
+    allowed: float | None
+    baseline: float | None
+    modules: list[str]
+    message: str
+
+
 class SweepPoint(Record, frozen=True):
+    """The model that one row of a sweep is of, and the values that it was given."""
+
     model: str
     values: dict[str, Any]
 
 
 class Comparison(Result, frozen=True, kw_only=True):
-    """Changes are measured from `reference`, the first model given, even if sorting moved it or --keep dropped it."""
+    """Models side by side, and for two of them what changed.
+
+    Changes are measured from `reference`, the first model given, even if sorting moved it or --keep dropped it.
+    """
 
     models: list[Report]
     reference: str
@@ -30,8 +50,8 @@ class Comparison(Result, frozen=True, kw_only=True):
     changes: list[Change]
     limits: list[str]
     violations: list[Violation]
-    dropped: list[Violation]  # the first reason why --keep dropped each model
-    failures: list[Failure]
+    dropped: list[DropReason]  # the first reason why --keep dropped each model
+    failures: list[FailedModel]
     dropped_totals: dict[str, Totals] = {}  # by model
     budgets: dict[str, float] = {}  # by metric, the ceilings of --keep and --fail-on
     sweep: dict[str, SweepPoint] = {}  # by the name of its row
@@ -45,5 +65,5 @@ class Comparison(Result, frozen=True, kw_only=True):
 
     @property
     def pair(self) -> list[Report]:
-        """For a diff, the model before and the model after."""
+        """Returns, for a diff, the model before and the model after."""
         return self.models[::-1] if self.is_reversed else self.models

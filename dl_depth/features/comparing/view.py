@@ -3,12 +3,12 @@
 from typing import Any
 
 from dl_depth.features.checkpoints.view import verdict_blocks
-from dl_depth.features.comparing.charts import sweep_charts
-from dl_depth.features.comparing.result import Comparison
+from dl_depth.features.comparing.charts import draw_additions, draw_removals, sweep_charts
+from dl_depth.features.comparing.result import Comparison, DropReason
 from dl_depth.features.diff.view import change_blocks, metric_rows
 from dl_depth.features.hardware.roofline import Roofline
-from dl_depth.features.profile.metrics import METRICS, measured_alike, totals_of
-from dl_depth.features.profile.report import Report, Violation
+from dl_depth.features.profile.metrics import METRICS, Metric, measured_alike, totals_of
+from dl_depth.features.profile.report import Report
 from dl_depth.features.profile.views import charts
 from dl_depth.features.profile.views.columns import decimals_for, headed_column
 from dl_depth.features.profile.views.estimates import rooflines_of
@@ -22,204 +22,329 @@ from dl_depth.support.errors import listed
 from dl_depth.support.records import grouped
 from dl_depth.support.units import counted, show_percent
 
-_ROOM_FOR_A_NAME = 16
+_ROOM_FOR_A_NAME = 16  # characters
 _PER_DEPTH = "ms per depth"
+# Shown as far as there is room, in this order of preference.
+_OPTIONAL_COLUMNS = ("effective_depth", "nominal_depth", "activation_memory", "receptive_field")
+_WIDE_COLUMNS = ("latency", "forecast", "accuracy")  # each takes the room of two
 _TIME_NOTE = "* No other model is as accurate in less time."
 
 
 def document_of(comparison: Comparison, _: Detail) -> Document:
+    """Lays a comparison out: what is wrong first, then the table, the edits, the notes and the pictures."""
     models = comparison.models
     blocks = violation_blocks(comparison.violations, named=not comparison.is_diff)
-    blocks += (Text(f"Skipped {it.model}: {' '.join(it.error.split())}", "warning") for it in comparison.failures)
-    shows_edits = comparison.is_diff and not comparison.columns  # chosen columns make a table to be pasted
-    blocks += verdict_blocks(comparison.existing_weights, comparison.keys) if shows_edits else []
-    if models:
-        blocks.append(_pair_table(*models) if shows_edits and not comparison.sort else _wide_table(comparison))
-    blocks += change_blocks(comparison.changes) if shows_edits else []
+    for failure in comparison.failures:
+        blocks.append(Text(f"Skipped {failure.model}: {' '.join(failure.error.split())}", "warning"))
+    if comparison.is_diff and not comparison.columns:  # chosen columns make a table to be pasted, without the edits
+        blocks += verdict_blocks(comparison.existing_weights, comparison.keys)
+        blocks.append(_wide_table(comparison) if comparison.sort else _before_and_after_table(*models))
+        blocks += change_blocks(comparison.changes)
+    elif models:
+        blocks.append(_wide_table(comparison))
     blocks += _notes(comparison)
     if comparison.limits and not comparison.violations and not comparison.failures:
         blocks.append(Text(f"Within the limits: {listed(comparison.limits)}.", "good"))
-    blocks += _diagrams(comparison) if comparison.is_diff else []
+    if comparison.is_diff:
+        blocks += _diagrams(comparison)
     blocks += sweep_charts(comparison) or charts.for_reports(models)
-    count = len(models) + len(comparison.dropped) + len(comparison.failures)
-    pair = " against ".join(report.model for report in comparison.pair[::-1])
-    title = pair if comparison.is_diff else counted(count, "model")
-    title = f"{swept}, as {title}" if (swept := _long_swept_name(comparison)) else title
-    inputs = set(map(_inputs, models))
-    title += f" on {inputs.pop()}" if len(inputs) == 1 else ""
-    return Document(title, blocks, lambda: [_record(report, comparison) for report in models])
+    return Document(_title(comparison), blocks, lambda: [_record(report, comparison) for report in models])
+
+
+def _title(comparison: Comparison) -> str:
+    if comparison.is_diff:
+        before, after = comparison.pair
+        title = f"{after.model} against {before.model}"
+    else:
+        title = counted(len(comparison.models) + len(comparison.dropped) + len(comparison.failures), "model")
+    if swept_model := _swept_model_in_title(comparison):
+        title = f"{swept_model}, as {title}"
+    inputs = set(map(_show_inputs, comparison.models))
+    if len(inputs) == 1:
+        title += f" on {inputs.pop()}"
+    return title
+
+
+def _swept_model_in_title(comparison: Comparison) -> str:
+    """Returns the name of the one swept model if the rows have no room for it, so that the title gives it, or ""."""
+    names = {point.model for point in comparison.sweep.values()}
+    if len(names) == 1 and max(map(len, comparison.sweep)) > _ROOM_FOR_A_NAME:
+        return names.pop()
+    return ""
 
 
 def _diagrams(comparison: Comparison) -> list[Block]:
-    def draw(index: int) -> str:
-        from dl_depth.features.comparing.charts import draw_changes
-
-        return draw_changes(comparison.pair[index], comparison.changes, is_before=not index)
-
     before, after = comparison.pair
     return [
-        Picture(f"Before: {before.model}", lambda: draw(0), "Removed layers are red."),
-        Picture(f"After: {after.model}", lambda: draw(1), "Added layers are green, and changed ones amber."),
+        Picture(
+            f"Before: {before.model}",
+            lambda: draw_removals(before, comparison.changes),
+            "Removed layers are red.",
+        ),
+        Picture(
+            f"After: {after.model}",
+            lambda: draw_additions(after, comparison.changes),
+            "Added layers are green, and changed ones amber.",
+        ),
     ]
 
 
-def _long_swept_name(comparison: Comparison) -> str | None:
-    """The title gives it once, since the rows have no room for it."""
-    names = {point.model for point in comparison.sweep.values()}
-    return names.pop() if len(names) == 1 and max(map(len, comparison.sweep)) > _ROOM_FOR_A_NAME else None
-
-
-def _inputs(report: Report) -> str:
+def _show_inputs(report: Report) -> str:
     return ", ".join(map(str, report.inputs))
 
 
-def _field(report: Report) -> Number:
-    return Number(show_field(report.receptive_field), max(report.receptive_field.size or [0]))
-
-
-def _pair_table(first: Report, second: Report) -> Table:
-    by_metric = metric_rows(totals_of(first), totals_of(second))
-    by_metric["receptive_field"][1:3] = [_field(first), _field(second)]
-    rows = list(by_metric.values())
-    rows += [[_PER_DEPTH, *_per_depth([first, second]), ""]] if first.latency and second.latency else []
-    rows += [["Fits", *fits, ""]] if (fits := _fits([first, second])) else []
-    if _inputs(first) != _inputs(second):
-        rows.insert(0, ["Input", _inputs(first), _inputs(second), ""])
-    if first.training or second.training:
-        rows.append(["Top-1 %", *(training.accuracy(own.training, False) for own in (first, second)), ""])
+def _before_and_after_table(before: Report, after: Report) -> Table:
+    """Returns the table of a diff, which has a row for each metric."""
+    pair = [before, after]
+    rows_by_metric = metric_rows(totals_of(before), totals_of(after))
+    rows_by_metric["receptive_field"][1:3] = map(_receptive_field_cell, pair)
+    rows = list(rows_by_metric.values())
+    if _show_inputs(before) != _show_inputs(after):
+        rows.insert(0, ["Input", *map(_show_inputs, pair), ""])
+    if before.latency and after.latency:
+        rows.append([_PER_DEPTH, *_time_per_depth_cells(pair), ""])
+    if fits := _fits_cells(pair):
+        rows.append(["Fits", *fits, ""])
+    if before.training or after.training:
+        rows.append(["Top-1 %", *(training.accuracy_cell(report.training, is_on_front=False) for report in pair), ""])
     return Table(["", "Before", "After", "Change"], rows)
 
 
-def _names(models: list[Report], *, is_sorted: bool) -> list[str]:
-    """Rows that share a name show the arguments in which they differ, or else their order as given."""
-    names = []
-    for report in models:
-        twins = [twin.args for twin in models if twin.model == report.model]
-        differing = (f"{key}={text}" for key, text in report.args.items() if any(it.get(key) != text for it in twins))
-        names.append(" ".join([report.model, *differing]))
-    rows = list(zip(names, map(_inputs, models), strict=True))
-    return [
-        f"{row[0]} #{rows[: at + 1].count(row)}" if rows.count(row) > 1 and not is_sorted else row[0]
-        for at, row in enumerate(rows)
+def _wide_table(comparison: Comparison) -> Table:
+    """Returns the table that has a row for each model."""
+    models = comparison.models
+    totals = list(map(totals_of, models))
+    fits = _fits_cells(models)
+    shows_inputs = _rows_need_their_inputs(comparison)
+    columns: list[tuple[str, list[Cell]]] = [("Model", [*_row_names(comparison)])]
+    if shows_inputs:
+        columns.append(("Input", list(map(_show_inputs, models))))
+    for name in comparison.columns or _usual_columns(models, beside_inputs=shows_inputs):
+        if name == "accuracy":
+            columns.append(("Top-1 %", _accuracy_cells(models)))
+        else:
+            columns.append(headed_column(name, totals))
+        if name == "latency":
+            columns.append((_PER_DEPTH, _time_per_depth_cells(models)))
+        if name in ("params", "macs") and _shows_changes(comparison):
+            reference = getattr(comparison.reference_totals, name)
+            values = [getattr(model_totals, name) for model_totals in totals]
+            columns.append(("Change", [Number(show_percent(reference, value), value) for value in values]))
+    if fits:
+        columns.append(("Fits", fits))
+    return Table.of_columns(columns)
+
+
+def _shows_changes(comparison: Comparison) -> bool:
+    """Returns whether the wide table has room to show how parameters and MACs differ from the first model's."""
+    return not comparison.columns and not _fits_cells(comparison.models)
+
+
+def _row_names(comparison: Comparison) -> list[str]:
+    """Returns the name of each row. Namesakes show the arguments in which they differ, or else their order as given."""
+    models = comparison.models
+    names = [_with_differing_args(report, models) for report in models]
+    if not comparison.sort:
+        labels = list(zip(names, map(_show_inputs, models), strict=True))
+        for place, label in enumerate(labels):
+            if labels.count(label) > 1:
+                names[place] += f" #{labels[: place + 1].count(label)}"
+    if swept_model := _swept_model_in_title(comparison):
+        return [name.removeprefix(swept_model).strip() for name in names]
+    return names
+
+
+def _with_differing_args(report: Report, models: list[Report]) -> str:
+    """Returns a model's name, followed by each argument that another model of that name does not share."""
+    namesakes = [other for other in models if other.model == report.model]
+    words = [report.model]
+    for key, text in report.args.items():
+        if any(other.args.get(key) != text for other in namesakes):
+            words.append(f"{key}={text}")
+    return " ".join(words)
+
+
+def _rows_need_their_inputs(comparison: Comparison) -> bool:
+    """Returns whether rows differ in their inputs, beyond what their names say of a sweep."""
+
+    def swept_values(report: Report) -> str:
+        point = comparison.sweep.get(report.model)
+        return repr(point.values) if point else ""
+
+    groups = grouped(comparison.models, swept_values).values()
+    return any(len(set(map(_show_inputs, reports))) > 1 for reports in groups)
+
+
+def _usual_columns(models: list[Report], *, beside_inputs: bool) -> list[str]:
+    """Returns the columns to show if none were chosen: parameters, MACs, what was asked for, and what else fits.
+
+    A terminal has room for nine columns. The name, parameters, MACs and their two changes leave four.
+    """
+    asked_for = [name for name, metric in METRICS.items() if any(_was_asked_for(metric, report) for report in models)]
+    if any(report.training for report in models):
+        asked_for.append("accuracy")
+    room = 4 - sum(2 if name in _WIDE_COLUMNS else 1 for name in asked_for)
+    if beside_inputs:
+        room -= 2
+    optional = _OPTIONAL_COLUMNS[: max(room, 1)]
+    return ["params", "macs", *(name for name in METRICS if name in optional), *asked_for]
+
+
+def _was_asked_for(metric: Metric, report: Report) -> bool:
+    """Returns whether this metric needs a card or a pass of its own, and the report has that."""
+    if metric.needs_card:
+        return bool(metric.of(report))
+    return metric.needs is not None and bool(getattr(report, metric.needs))
+
+
+def _receptive_field_cell(report: Report) -> Cell:
+    return Number(show_field(report.receptive_field), max(report.receptive_field.size or [0]))
+
+
+def _accuracy_cells(models: list[Report]) -> list[Cell]:
+    """Returns each model's accuracy, with a star on the front against time, or against MACs if there is no time."""
+    front = training.pareto_front(models, _shared_time_metric(models) or "macs")
+    return [training.accuracy_cell(report.training, place in front) for place, report in enumerate(models)]
+
+
+def _shared_time_metric(models: list[Report]) -> str | None:
+    """Returns the time metric that every model has, preferring latency to the forecast."""
+    for name in ("latency", "forecast"):
+        if all(map(METRICS[name].of, models)):
+            return name
+    return None
+
+
+def _time_per_depth_cells(models: list[Report]) -> list[Cell]:
+    """Returns each model's latency for one unit of its effective depth."""
+    values = [
+        report.latency.median_ms / report.depth.effective if report.latency and report.depth.effective else None
+        for report in models
     ]
-
-
-def _need_their_inputs(comparison: Comparison) -> bool:
-    """Whether rows differ in their inputs, beyond what their names say of a sweep."""
-    points = grouped(comparison.models, lambda it: repr(getattr(comparison.sweep.get(it.model), "values", None)))
-    return any(len(set(map(_inputs, own))) > 1 for own in points.values())
-
-
-def _per_depth(models: list[Report]) -> list[Cell]:
-    values = [it.latency.median_ms / it.depth.effective if it.latency and it.depth.effective else None for it in models]
     decimals = decimals_for([value for value in values if value], 1)
     return [Number(f"{value:,.{decimals}f}" if value else "", value) for value in values]
 
 
-def _time_metric(models: list[Report]) -> str | None:
-    """That all of them have, measured if possible."""
-    return next((name for name in ("latency", "forecast") if all(map(METRICS[name].of, models))), None)
-
-
-def _estimate(report: Report) -> tuple[str, Roofline] | None:
-    """That of the training step or the next token, if one was asked for, and what it is of."""
+def _main_roofline(report: Report) -> tuple[str, Roofline] | None:
+    """Returns what the model's main roofline is of, and that roofline: a step's or a token's, if one was asked for."""
     return next(reversed(rooflines_of(report).items()), None)
 
 
-def _fits(models: list[Report]) -> list[Cell]:
-    """Empty if saved reports hold estimates that cannot be compared."""
-    found = [estimate for report in models if (estimate := _estimate(report))]
-    are_alike = len(found) == len(models) and len({(subject, own.hardware.name) for subject, own in found}) == 1
-    return ["yes" if roofline.fits else "no" for _, roofline in found if are_alike]
-
-
-def _usual_columns(models: list[Report], *, beside_inputs: bool) -> list[str]:
-    """A terminal has room for nine, and inputs take that of two."""
-    measured = (metric for metric in METRICS.values() if metric.needs or metric.needs_card)
-    extra = [
-        it.name
-        for it in measured
-        if any(it.of(own) if it.needs_card else getattr(own, str(it.needs)) for own in models)
-    ]
-    extra += ["accuracy"] * any(report.training for report in models)
-    room = 4 - 2 * beside_inputs - len(extra) - len({"latency", "forecast", "accuracy"}.intersection(extra))
-    kept = ["effective_depth", "nominal_depth", "activation_memory", "receptive_field"][: max(room, 1)]
-    return ["params", "macs", *(name for name in METRICS if name in kept), *extra]
-
-
-def _wide_table(comparison: Comparison) -> Table:
-    models, base = comparison.models, comparison.reference_totals
-    totals = list(map(totals_of, models))
-    names, fits = _names(models, is_sorted=bool(comparison.sort)), _fits(models)
-    if swept := _long_swept_name(comparison):
-        names = [name.removeprefix(swept).strip() for name in names]
-    columns: list[tuple[str, list[Cell]]] = [("Model", [*names])]
-    if beside_inputs := _need_their_inputs(comparison):
-        columns.append(("Input", list(map(_inputs, models))))
-    for name in comparison.columns or _usual_columns(models, beside_inputs=beside_inputs):
-        if name == "accuracy":
-            front = training.front(models, _time_metric(models) or "macs")
-            columns.append(("Top-1 %", [training.accuracy(own.training, at in front) for at, own in enumerate(models)]))
-        else:
-            columns.append(headed_column(name, totals))
-        columns += [(_PER_DEPTH, _per_depth(models))] if name == "latency" else []
-        if name in ("params", "macs") and not comparison.columns and not fits:
-            values = [getattr(own, name) for own in totals]
-            columns.append(("Change", [Number(show_percent(getattr(base, name), value), value) for value in values]))
-    return Table.of_columns([*columns, ("Fits", fits)] if fits else columns)
+def _fits_cells(models: list[Report]) -> list[Cell]:
+    """Returns whether each model fits its card, or nothing unless all have an estimate of the same work on one card."""
+    estimates = [estimate for report in models if (estimate := _main_roofline(report))]
+    kinds = {(subject, roofline.hardware.name) for subject, roofline in estimates}
+    if len(estimates) != len(models) or len(kinds) != 1:
+        return []
+    return ["yes" if roofline.fits else "no" for _, roofline in estimates]
 
 
 def _notes(comparison: Comparison) -> list[Block]:
+    """Returns the lines under the table: how to read it, then the warnings, and last what was dropped."""
     models = comparison.models
-    notes: list[Block] = []
-    if models and not comparison.is_diff:
-        remarks = [] if comparison.columns or _fits(models) else [f"Changes are from {comparison.reference}."]
-        if any(report.training for report in models):
-            remarks.append(_TIME_NOTE if _time_metric(models) else training.FRONT_NOTE)
-        notes += [Text(" ".join(remarks), "faint")] if remarks else []
-    if any(report.forecast for report in models):
-        devices = [report.forecast.conditions if report.forecast else "none" for report in models]
-        where = devices[0] if len(set(devices)) == 1 else f"different devices, in order: {listed(devices, most=9)}"
-        fits = f"; Fits is of {estimate[0]}" if _fits(models) and (estimate := _estimate(models[0])) else ""
-        notes.append(Text(f"Forecasts are for eager PyTorch on {where}{fits}.", "faint"))
-    steps = dict.fromkeys(describe(report.train_step.settings) for report in models if report.train_step)
-    notes += [Text(f"Training step: {'; or '.join(steps)}.", "faint")] if steps else []
-    if comparison.is_diff and (saved := [report.model for report in models if report.behaviour is None]):
-        notes.append(Text(f"Only eval mode is compared, since no more was recorded of {listed(saved)}.", "faint"))
-    notes += training.divergences(models)
-    warned = grouped(((it.model, text) for it in models for text in warnings_about(it)), lambda pair: pair[1])
-    notes += (Text(f"{listed(dict(pairs), most=3)}: {text}", "warning") for text, pairs in warned.items())
+    remarks = [_legend(comparison), _forecast_note(models), _step_note(models), _eval_only_note(comparison)]
+    notes: list[Block] = [Text(remark, "faint") for remark in remarks if remark]
+    notes += training.divergence_warnings(models)
+    notes += _model_warnings(models)
     if comparison.dropped:
-        swept = _long_swept_name(comparison) or ""
-        names = listed((_dropped(violation, swept) for violation in comparison.dropped), most=6)
+        swept_model = _swept_model_in_title(comparison)
+        names = listed((_describe_dropped(reason, swept_model) for reason in comparison.dropped), most=6)
         notes.append(Text(f"Kept {len(models):,} and dropped {len(comparison.dropped):,}: {names}."))
     return notes
 
 
-def _dropped(violation: Violation, swept: str) -> str:
-    figure = METRICS[violation.metric].show(violation.value)
-    return f"{violation.model.removeprefix(swept).strip()} ({violation.metric} {figure})"
+def _legend(comparison: Comparison) -> str:
+    """Returns what the wide table's changes are from, and what its stars mean."""
+    models = comparison.models
+    if not models or comparison.is_diff:
+        return ""
+    sentences = []
+    if _shows_changes(comparison):
+        sentences.append(f"Changes are from {comparison.reference}.")
+    if any(report.training for report in models):
+        sentences.append(_TIME_NOTE if _shared_time_metric(models) else training.FRONT_NOTE)
+    return " ".join(sentences)
+
+
+def _forecast_note(models: list[Report]) -> str:
+    if not any(report.forecast for report in models):
+        return ""
+    devices = [report.forecast.conditions if report.forecast else "none" for report in models]
+    where = devices[0] if len(set(devices)) == 1 else f"different devices, in order: {listed(devices, most=9)}"
+    note = f"Forecasts are for eager PyTorch on {where}"
+    if _fits_cells(models) and (estimate := _main_roofline(models[0])):
+        subject, _ = estimate
+        note += f"; Fits is of {subject}"
+    return f"{note}."
+
+
+def _step_note(models: list[Report]) -> str:
+    steps = dict.fromkeys(describe(report.train_step.settings) for report in models if report.train_step)
+    return f"Training step: {'; or '.join(steps)}." if steps else ""
+
+
+def _eval_only_note(comparison: Comparison) -> str:
+    eval_only = [report.model for report in comparison.models if report.behaviour is None]
+    if not comparison.is_diff or not eval_only:
+        return ""
+    return f"Only eval mode is compared, since no more was recorded of {listed(eval_only)}."
+
+
+def _model_warnings(models: list[Report]) -> list[Text]:
+    """Returns each warning once, after the names of the models that have it."""
+    names_by_warning: dict[str, list[str]] = {}
+    for report in models:
+        for warning in warnings_about(report):
+            names_by_warning.setdefault(warning, []).append(report.model)
+    return [
+        Text(f"{listed(dict.fromkeys(names), most=3)}: {warning}", "warning")
+        for warning, names in names_by_warning.items()
+    ]
+
+
+def _describe_dropped(reason: DropReason, swept_model: str) -> str:
+    """Returns a dropped model's name, with the figure that is outside the limit, or why it has none."""
+    name = reason.model.removeprefix(swept_model).strip()
+    metric = METRICS[reason.metric]
+    if reason.value is None:
+        return f"{name} (no {metric.name}: {metric.why_missing})"
+    return f"{name} ({metric.name} {metric.show(reason.value)})"
 
 
 def _record(report: Report, comparison: Comparison) -> dict[str, Any]:
-    own = totals_of(report)._asdict()
-    now, was = (each._asdict() for each in measured_alike(totals_of(report), comparison.reference_totals))
-    point = comparison.sweep.get(report.model)
-    record = {
+    """Returns a model's CSV row."""
+    record = _all_figures(report, comparison)
+    if comparison.columns:
+        chosen = ["latency_ms" if name == "latency" else name for name in comparison.columns]
+        record = {key: record[key] for key in ("model", "inputs", *chosen)}
+    if estimate := _main_roofline(report):
+        _, roofline = estimate
+        record.update(estimated_ms=roofline.ms, fits=roofline.fits)
+    if report.forecast:
+        record["hardware"] = report.forecast.conditions
+    if comparison.is_diff and not comparison.columns:
+        record["existing_weights"] = comparison.existing_weights
+    if point := comparison.sweep.get(report.model):
+        record.update({f"sweep_{key}": value for key, value in point.values.items()})
+    return record
+
+
+def _all_figures(report: Report, comparison: Comparison) -> dict[str, Any]:
+    """Returns every metric of a model, and its exact change from the first model's."""
+    totals = totals_of(report)
+    comparable, reference = measured_alike(totals, comparison.reference_totals)
+    changes = {}
+    for name in METRICS:
+        now, was = getattr(comparable, name), getattr(reference, name)
+        changes[f"{name}_change"] = None if now is None or was is None else now - was
+    return {
         "model": report.model,
-        "inputs": _inputs(report),
-        **{metric: own[metric] for metric in METRICS},
+        "inputs": _show_inputs(report),
+        **{name: getattr(totals, name) for name in METRICS},
         "macs_complete": report.macs.complete,
         "receptive_field": "x".join(map(str, report.receptive_field.size or ())),
         "weight_bytes": report.memory.weight_bytes,
-        **{f"{name}_change": None if None in (now[name], was[name]) else now[name] - was[name] for name in METRICS},
+        **changes,
         "accuracy": report.training.accuracy if report.training else None,
-        "latency_ms": own["latency"],
+        "latency_ms": totals.latency,
     }
-    chosen = ["model", "inputs", *("latency_ms" if name == "latency" else name for name in comparison.columns)]
-    record = {key: record[key] for key in chosen} if comparison.columns else record
-    if estimate := _estimate(report):
-        record |= {"estimated_ms": estimate[1].ms, "fits": estimate[1].fits}
-    record |= {"hardware": report.forecast.conditions} if report.forecast else {}
-    record |= {"existing_weights": comparison.existing_weights} if comparison.is_diff and not comparison.columns else {}
-    return record | {f"sweep_{key}": value for key, value in (point.values.items() if point else ())}

@@ -13,22 +13,62 @@ from typing import Any
 
 from torch import nn
 
-_PLAIN = (bool, int, float, str)
+_PLAIN_TYPES = (bool, int, float, str)
 
 
 def fingerprint(model: nn.Module, factory: Any) -> dict[str, str]:
-    found = {}
+    """Returns each module's class and settings, and digests of the user's code, under names that a message can use."""
+    settings = {}
     for path, module in model.named_modules():
-        found[f"the class of {path or 'the model'}"] = type(module).__name__
+        settings[f"the class of {path or 'the model'}"] = type(module).__name__
         for name, value in vars(module).items():
-            if isinstance(value, _PLAIN) and name != "training" and not name.startswith("_"):
-                found[f"{path}.{name}".lstrip(".")] = repr(value)
-    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
-    held = [item for module in model.modules() for item in vars(module).values() if inspect.isfunction(item)]
-    return dict(sorted((found | _users_code([factory, *kinds, *held])).items()))
+            if isinstance(value, _PLAIN_TYPES) and name != "training" and not name.startswith("_"):
+                settings[f"{path}.{name}".lstrip(".")] = repr(value)
+    classes = {base for module in model.modules() for base in type(module).__mro__}
+    functions = [value for module in model.modules() for value in vars(module).values() if inspect.isfunction(value)]
+    code = _digests_of_users_code([factory, *classes, *functions])
+    return dict(sorted((settings | code).items()))
+
+
+def first_difference(before: dict[str, str], now: dict[str, str]) -> str | None:
+    """Returns the name of the first entry in which two fingerprints differ, if any.
+
+    A setting that only one has is no difference, since it came with another release of a library. A module that only
+    one has is.
+    """
+    for key in before | now:
+        is_in_both = key in before and key in now
+        if (is_in_both or key.startswith("the class")) and before.get(key) != now.get(key):
+            return key
+    return None
+
+
+def _digests_of_users_code(pending: list[Any]) -> dict[str, str]:
+    """Returns digests of these classes and functions, and of the functions and constants that they name, in turn."""
+    digests: dict[str, set[str]] = defaultdict(set)
+    seen = set()
+    while pending:
+        item = inspect.unwrap(pending.pop())
+        is_code = inspect.isclass(item) or inspect.isfunction(item)
+        if not is_code or item in seen or not _is_users(item):
+            continue
+        seen.add(item)
+        with suppress(OSError, TypeError, SyntaxError):
+            tree = ast.parse(textwrap.dedent(inspect.getsource(item)))
+            digests[f"the code of {item.__name__}"].add(_digest(ast.unparse(tree)))  # without comments and layout
+            for name, value in _globals_read_by(tree, inspect.getmodule(item)):
+                if not name.startswith("__") and (text := _stable_repr(value)) is not None:
+                    digests[f"the constant {name}"].add(_digest(text))
+                pending += value.values() if isinstance(value, dict) else [value]
+    return {key: " ".join(sorted(namesakes)) for key, namesakes in digests.items()}
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _is_users(item: Any) -> bool:
+    """Returns whether a module, class or function is the user's, and no library's."""
     with suppress(OSError, TypeError):
         file = Path(inspect.getfile(item))
         package = str(item.__name__ if inspect.ismodule(item) else item.__module__).partition(".")[0]
@@ -36,53 +76,34 @@ def _is_users(item: Any) -> bool:
     return False
 
 
-def _users_code(pending: list[Any]) -> dict[str, str]:
-    """These classes and functions, and the functions and constants that they name, however indirectly."""
-    digests: dict[str, set[str]] = defaultdict(set)
-    seen = set()
-    while pending:
-        item = inspect.unwrap(pending.pop())
-        if not (inspect.isclass(item) or inspect.isfunction(item)) or item in seen or not _is_users(item):
-            continue
-        seen.add(item)
-        with suppress(OSError, TypeError, SyntaxError):
-            tree = ast.parse(textwrap.dedent(inspect.getsource(item)))
-            code = ast.unparse(tree)  # without comments and layout
-            digests[f"the code of {item.__name__}"].add(hashlib.sha256(code.encode()).hexdigest()[:16])
-            for name, value in _named_in(tree, inspect.getmodule(item)):
-                if not name.startswith("__") and (text := _constant(value)) is not None:
-                    digests[f"the constant {name}"].add(hashlib.sha256(text.encode()).hexdigest()[:16])
-                pending += value.values() if isinstance(value, dict) else [value]
-    return {key: " ".join(sorted(own)) for key, own in digests.items()}
-
-
-def _named_in(tree: ast.AST, module: Any) -> Iterator[tuple[str, Any]]:
-    """The globals that this code reads, and the attributes that it reads of those that hold settings."""
-
-    def value_of(node: ast.AST) -> Any:
-        if isinstance(node, ast.Name):
-            return getattr(module, node.id, None)
-        owner = value_of(node.value) if isinstance(node, ast.Attribute) else None
-        is_library = inspect.ismodule(owner) and not _is_users(owner)
-        return None if owner is None or is_library else inspect.getattr_static(owner, node.attr, None)  # type: ignore[attr-defined]
-
+def _globals_read_by(tree: ast.AST, module: Any) -> Iterator[tuple[str, Any]]:
+    """Yields the name and value of each global that this code reads, and of each attribute that it reads of one."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.Name | ast.Attribute) and (value := value_of(node)) is not None:
+        if (value := _global_value(node, module)) is not None:
             yield ast.unparse(node), value
 
 
-def _constant(value: Any) -> str | None:
-    """Text that is the same in every process, or None if there is no such text."""
-    if isinstance(value, (*_PLAIN, type(None))):
+def _global_value(node: ast.AST, module: Any) -> Any:
+    """Returns what a name or a dotted name means in this module. It is None for what lies inside a library."""
+    if isinstance(node, ast.Name):
+        return getattr(module, node.id, None)
+    if not isinstance(node, ast.Attribute):
+        return None
+    owner = _global_value(node.value, module)
+    is_library = inspect.ismodule(owner) and not _is_users(owner)
+    if owner is None or is_library:
+        return None
+    return inspect.getattr_static(owner, node.attr, None)
+
+
+def _stable_repr(value: Any) -> str | None:
+    """Returns a text for the value that is the same in every process, or None if there is no such text."""
+    if value is None or isinstance(value, _PLAIN_TYPES):
         return repr(value)
     if inspect.isroutine(value) or inspect.isclass(value):
         return str(getattr(value, "__name__", ""))
-    if isinstance(value, dict | list | tuple):
-        return repr([_constant(item) for item in (value.items() if isinstance(value, dict) else value)])
+    if isinstance(value, dict):
+        return repr([_stable_repr(item) for item in value.items()])
+    if isinstance(value, list | tuple):
+        return repr([_stable_repr(item) for item in value])
     return None
-
-
-def first_difference(before: dict[str, str], now: dict[str, str]) -> str | None:
-    """A setting that only one has came with another release of a library, but a module that only one has did not."""
-    keys = (key for key in before | now if (key in before and key in now) or key.startswith("the class"))
-    return next((key for key in keys if before.get(key) != now.get(key)), None)

@@ -38,12 +38,18 @@ class _SavedSettings(Result, frozen=True, kw_only=True):
 
 
 class RunFiles:
+    """The files of one model's run from one seed."""
+
     def __init__(self, folder: Path, seed: int) -> None:
         self._record = folder / f"seed{seed}.json"
-        self._checkpoint, self._weights = self._record.with_suffix(".checkpoint"), self._record.with_suffix(".pt")
+        self._checkpoint = self._record.with_suffix(".checkpoint")
+        self._weights = self._record.with_suffix(".pt")
 
-    def finished(self) -> Run | None:
-        return load_stored(_SavedRun, self._record, "a training run").run if self._record.exists() else None
+    def load_finished(self) -> Run | None:
+        """Returns the run, or None if it is not finished."""
+        if not self._record.exists():
+            return None
+        return load_stored(_SavedRun, self._record, "a training run").run
 
     def load_checkpoint(self) -> dict[str, Any] | None:
         try:
@@ -52,16 +58,17 @@ class RunFiles:
             raise DlDepthError(f"{self._checkpoint} is damaged. Delete it to start that run again.") from error
 
     def save_checkpoint(self, state: dict[str, Any]) -> None:
-        _save(self._checkpoint, state)
+        _save_tensors(self._checkpoint, state)
 
     def finish(self, run: Run, weights: dict[str, Any] | None = None) -> None:
+        """Saves the finished run and its weights, and deletes its checkpoint."""
         if weights:
-            _save(self._weights, weights)
+            _save_tensors(self._weights, weights)
         write_text(self._record, _SavedRun(run=run).to_json())
         self._checkpoint.unlink(missing_ok=True)
 
 
-def _save(path: Path, state: dict[str, Any]) -> None:
+def _save_tensors(path: Path, state: dict[str, Any]) -> None:
     buffer = io.BytesIO()  # torch's own writer reports a full disk as an internal error
     torch.save(state, buffer)
     write_bytes(path, buffer.getbuffer())
@@ -71,19 +78,35 @@ class RunFolder:
     """Holds runs of one protocol on one data set, and refuses any other."""
 
     def __init__(
-        self, root: Path, planned: TrainingResults, fingerprints: list[dict[str, str]], claims: ExitStack | None
+        self, root: Path, planned: TrainingResults, fingerprints: list[dict[str, str]], model_locks: ExitStack | None
     ) -> None:
-        """Until `claims` closes, no other command may train these models here."""
-        self._root, self._planned = root, planned
+        """Checks what the folder holds against what is planned, and records the plan there.
+
+        Until `model_locks` closes, no other command may train these models here.
+        """
+        self._root = root
+        self._planned = planned
         self._results = root / "results.json"
-        with self._locked(".results"):
-            for report in planned.models if claims else ():
-                claims.enter_context(self._locked(f".{self._folder(report).name}", report.model))  # type: ignore[union-attr]
-            self._open(fingerprints)
+        with self._lock(".results"):
+            if model_locks is not None:
+                for report in planned.models:
+                    model_locks.enter_context(self._lock(f".{self._folder_of(report).name}", report.model))
+            self._require_same_protocol_and_data()
+            for report, fingerprint in zip(planned.models, fingerprints, strict=True):
+                self._require_same_model(report, fingerprint)
+            self._write_plan(fingerprints)
+
+    def files(self, report: Report, seed: int) -> RunFiles:
+        return RunFiles(self._folder_of(report), seed)
+
+    def write_results(self) -> None:
+        """Writes results.json with every finished run in the folder, whichever command made it."""
+        with self._lock(".results"):
+            write_text(self._results, self._planned._replace(models=self._trained_models()).to_json())
 
     @contextmanager
-    def _locked(self, name: str, model: str | None = None) -> Iterator[None]:
-        """A model's lock is held for hours, so nobody waits for that one."""
+    def _lock(self, name: str, model: str | None = None) -> Iterator[None]:
+        """Holds a lock in the folder. That of a `model` is held for hours, so this raises rather than wait for it."""
         with ExitStack() as stack:
             try:
                 self._root.mkdir(parents=True, exist_ok=True)
@@ -96,63 +119,89 @@ class RunFolder:
                 raise DlDepthError(f"Cannot write in {self._root}: {error.strerror}. Choose another --out.") from error
             yield
 
-    def _open(self, fingerprints: list[dict[str, str]]) -> None:
-        root, planned = self._root, self._planned
+    def _require_same_protocol_and_data(self) -> None:
+        root = self._root
         if self._results.exists():
             earlier = load_stored(TrainingResults, self._results, "training results")
-            before, now = (asdict(results.protocol) | {"data": results.data} for results in (earlier, planned))
-            if differences := [_difference(name, before[name], now[name]) for name in now if before[name] != now[name]]:
+            if differences := _describe_differences(earlier, self._planned):
                 raise DlDepthError(f"{root} holds runs made with {listed(differences)}. Choose another --out.")
         elif any(root.glob("*/seed*.*")):
             raise DlDepthError(f"{root} holds runs, but no results.json to give their settings. Choose another --out.")
-        for report, own in zip(planned.models, fingerprints, strict=True):
-            folder = self._folder(report)
-            if any(folder.glob("seed*.*")):
-                trained = load_stored(Report, folder / "profile.json", "a dldepth report")
-                settings = load_stored(_SavedSettings, folder / "settings.json", "a model's settings").settings
-                has_other_layers = architecture(trained) != architecture(report)
-                if changed := "its layers" if has_other_layers else first_difference(settings, own):
-                    raise DlDepthError(
-                        f"{folder} holds runs of another architecture named {report.model}; "
-                        f"it differs in {changed}. Choose another --out."
-                    )
+
+    def _require_same_model(self, report: Report, fingerprint: dict[str, str]) -> None:
+        """Raises if the folder holds runs of a different model under this one's name."""
+        folder = self._folder_of(report)
+        if not any(folder.glob("seed*.*")):
+            return
+        trained = _load_profile(folder)
+        settings = load_stored(_SavedSettings, folder / "settings.json", "a model's settings").settings
+        changed = first_difference(settings, fingerprint) if has_same_layers(trained, report) else "its layers"
+        if changed:
+            raise DlDepthError(
+                f"{folder} holds runs of another architecture named {report.model}; "
+                f"it differs in {changed}. Choose another --out."
+            )
+
+    def _write_plan(self, fingerprints: list[dict[str, str]]) -> None:
         if not self._results.exists():
-            write_text(self._results, planned._replace(models=[]).to_json())
-        for report, own in zip(planned.models, fingerprints, strict=True):
-            write_text(self._folder(report) / "profile.json", report.to_json())
-            write_text(self._folder(report) / "settings.json", _SavedSettings(settings=own).to_json())
+            write_text(self._results, self._planned._replace(models=[]).to_json())
+        for report, fingerprint in zip(self._planned.models, fingerprints, strict=True):
+            folder = self._folder_of(report)
+            write_text(folder / "profile.json", report.to_json())
+            write_text(folder / "settings.json", _SavedSettings(settings=fingerprint).to_json())
 
-    def _folder(self, report: Report) -> Path:
-        plain = re.sub(r"[^a-z0-9_]+", "-", report.model.lower()).strip("-")[-60:]
-        own_args = {name: value for name, value in report.args.items() if name not in ("num_classes", "input")}
-        if plain == report.model and not own_args:
-            return self._root / plain
-        return self._root / f"{plain}-{hashlib.sha256(repr((report.model, own_args)).encode()).hexdigest()[:6]}"
+    def _folder_of(self, report: Report) -> Path:
+        """Returns a model's folder: its name, with a hash if that had to be simplified or the model has arguments."""
+        plain_name = re.sub(r"[^a-z0-9_]+", "-", report.model.lower()).strip("-")[-60:]
+        chosen_args = {name: value for name, value in report.args.items() if name not in ("num_classes", "input")}
+        if plain_name == report.model and not chosen_args:
+            return self._root / plain_name
+        digest = hashlib.sha256(repr((report.model, chosen_args)).encode()).hexdigest()[:6]
+        return self._root / f"{plain_name}-{digest}"
 
-    def files(self, report: Report, seed: int) -> RunFiles:
-        return RunFiles(self._folder(report), seed)
-
-    def write_results(self) -> None:
-        """With every finished run in the folder, whichever command made it."""
-        with self._locked(".results"):
-            write_text(self._results, self._planned._replace(models=self._trained()).to_json())
-
-    def _trained(self) -> list[Report]:
+    def _trained_models(self) -> list[Report]:
+        """Returns each model that has a finished run here, with its runs. This command's models come first."""
+        planned_folders = [self._folder_of(report) for report in self._planned.models]
+        all_folders = [file.parent for file in sorted(self._root.glob("*/profile.json"))]
         models = []
-        planned = [self._folder(report) for report in self._planned.models]
-        for folder in dict.fromkeys([*planned, *(file.parent for file in sorted(self._root.glob("*/profile.json")))]):
-            seeds = sorted(int(file.stem[4:]) for file in folder.glob("seed*.json") if file.stem[4:].isdigit())
-            if runs := [run for seed in seeds if (run := RunFiles(folder, seed).finished())]:
-                report = load_stored(Report, folder / "profile.json", "a dldepth report")
-                models.append(report._replace(training=Training.of(runs)))
+        for folder in dict.fromkeys(planned_folders + all_folders):
+            if runs := _finished_runs(folder):
+                models.append(_load_profile(folder)._replace(training=Training.of(runs)))
         return models
 
 
-def _difference(name: str, before: Any, now: Any) -> str:
-    return "other images" if name == "data" else f"{name.replace('_', ' ')} {before} (now {now})"
+def _load_profile(folder: Path) -> Report:
+    return load_stored(Report, folder / "profile.json", "a dldepth report")
 
 
-def architecture(report: Report) -> Any:
-    """What defines the model. Figures that are worked out from it, such as depth, may change with a release."""
-    layers = [(layer.name, layer.type, layer.op, layer.settings, layer.output_shape) for layer in report.layers]
-    return report.args, report.inputs, layers
+def _finished_runs(folder: Path) -> list[Run]:
+    """Returns the finished runs in a model's folder, in the order of their seeds."""
+    numbers = [file.stem.removeprefix("seed") for file in folder.glob("seed*.json")]
+    seeds = sorted(int(number) for number in numbers if number.isdigit())
+    return [run for seed in seeds if (run := RunFiles(folder, seed).load_finished())]
+
+
+def _describe_differences(earlier: TrainingResults, planned: TrainingResults) -> list[str]:
+    """Returns a phrase for each way in which the earlier runs' protocol or data differ from the planned."""
+    before = asdict(earlier.protocol)
+    differences = [
+        f"{name.replace('_', ' ')} {before[name]} (now {now})"
+        for name, now in asdict(planned.protocol).items()
+        if before[name] != now
+    ]
+    if earlier.data != planned.data:
+        differences.append("other images")
+    return differences
+
+
+def has_same_layers(first: Report, second: Report) -> bool:
+    """Returns whether two reports have the same arguments, inputs and layers.
+
+    Figures that are worked out from those, such as depth, are left out, since they may change with a release.
+    """
+
+    def definition(report: Report) -> object:
+        layers = [(layer.name, layer.type, layer.op, layer.settings, layer.output_shape) for layer in report.layers]
+        return report.args, report.inputs, layers
+
+    return definition(first) == definition(second)

@@ -102,6 +102,22 @@ def test_screening_keeps_going_past_a_broken_candidate(cli, write):
     assert unscreened.code == 2 and "c9.yaml" in unscreened.out
 
 
+def test_a_model_without_the_figure_is_dropped_and_says_why():
+    comparison = dl_depth.compare({"bare": nn.ReLU(), "linear": nn.Linear(4, 4)}, ["1x4"], keep="nominal_depth:9")
+    assert ([report.model for report in comparison.models], comparison.failures) == (["linear"], [])
+    (reason,) = comparison.to_dict()["dropped"]
+    assert (reason["model"], reason["value"], reason["allowed"]) == ("bare", None, None)
+    assert reason["message"] == "It has no nominal_depth: no path leads through a weight layer."
+    assert "bare (no nominal_depth: no path leads" in " ".join(repr(comparison).split())
+
+
+def test_growth_is_not_filtered_from_a_base_without_the_figure():
+    models = [nn.Linear(4, 4), nn.ReLU()]
+    assert len(dl_depth.compare(models, ["1x4"], keep="nominal_depth:+0").dropped) == 1
+    with pytest.raises(DlDepthError, match="ReLU has no nominal_depth"):
+        dl_depth.compare(models[::-1], ["1x4"], keep="nominal_depth:+0")
+
+
 def test_gradient_depth_is_a_metric(cli):
     outcome = cli("compare", "plain20", "resnet20", "-i", "3x8x8", "--keep", "gradient_depth:19", "--json")
     assert [model["model"] for model in outcome.json["models"]] == ["resnet20"]
@@ -173,7 +189,7 @@ def test_digits_with_a_leading_zero_are_text_everywhere(cli, write):
 
 def test_another_size_of_input_is_no_silent_change():
     def verdict(activation):
-        models = [nn.Sequential(nn.Conv2d(3, 4, 3), it) for it in (nn.ReLU(), activation)]
+        models = [nn.Sequential(nn.Conv2d(3, 4, 3), last) for last in (nn.ReLU(), activation)]
         return dl_depth.compare(list(zip(models, (["1x3x8x8"], ["1x3x12x12"]), strict=True))).existing_weights
 
     assert [verdict(nn.ReLU()), verdict(nn.GELU())] == ["same", "changed"]

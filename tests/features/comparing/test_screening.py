@@ -2,16 +2,21 @@
 
 import itertools
 import json
+import runpy
 import signal
+import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
+from torch.utils.flop_counter import FlopCounterMode
 
 import dl_depth
+from dl_depth.engine.figures.counts import Counts
 from dl_depth.features.comparing.screening import candidates
 from dl_depth.features.comparing.screening.candidates import CandidateFile
 from dl_depth.features.profile.metrics import METRICS
@@ -46,7 +51,7 @@ def rows_in(name):
 def test_filters_are_judged_against_accuracy(cli):
     found = cli(*COMMAND, "--keep", "effective_depth:2..", "--keep", "macs:288", "--sort", "accuracy", "--json").json
     assert [(row["args"], row["macs"]) for row in found["rows"]] == [({"depth": n}, 16 * n) for n in range(18, 1, -1)]
-    assert [tuple(own.values()) for own in found["filters"]] == [
+    assert [tuple(effect.values()) for effect in found["filters"]] == [
         ("effective_depth:2..", 1, 0, 1),
         ("macs:288", 2, 2, 0),
     ]
@@ -230,7 +235,7 @@ def test_python_takes_an_endless_stream(jobs):
 
 
 def test_a_large_candidate_among_small_ones_is_not_allocated():
-    rows = dl_depth.screen("space.py:build", [{"width": it} for it in (4, 4, 10**6, 4)], ["1x4"], {"depth": 2})
+    rows = dl_depth.screen("space.py:build", [{"width": width} for width in (4, 4, 10**6, 4)], ["1x4"], {"depth": 2})
     assert [row["params"] for row in rows] == [32, 32, 4 * 10**6 + 10**12, 32]
 
 
@@ -240,12 +245,58 @@ def test_gradients_are_measured_only_for_what_the_other_filters_keep():
     assert [(row["gradient_depth"], row["dropped_by"]) for row in rows] == [(None, keep[:1]), (2, []), (3, keep[1:])]
 
 
-@pytest.mark.parametrize("arch", ["333nnn", "3nnsn3", "p1s1ss", "n13p3n"])
-def test_rows_agree_with_a_whole_profile(arch):
-    names = [name for name in METRICS if hasattr(dl_depth.engine.figures.counts.Counts, name)] + ["params", "macs"]
-    *_, row = dl_depth.screen(f"{SPACES}:cells", [{"arch": arch}] * 2, ["1x3x8x8"], columns=names)
+def counted_by_torch(arch):
+    """Returns the parameters and MACs of a network of cells, by torch's own counts."""
+    net = runpy.run_path(SPACES)["cells"](arch).eval()
+    with FlopCounterMode(display=False) as counter:
+        net(torch.zeros(1, 3, 8, 8))
+    return sum(parameter.numel() for parameter in net.parameters()), counter.get_total_flops() // 2
+
+
+def depths_by_arithmetic(paths):
+    """Returns the depths of 15 cells in a row, given how many convolutions lie on each path through one cell.
+
+    The stem and the classifier add one each. Each of two reductions adds two, or none by its shortcut.
+    """
+    if not paths:
+        return dict.fromkeys(["nominal_depth", "effective_depth", "shortest_depth"])
+    return {
+        "nominal_depth": 2 + 2 * 2 + 15 * max(paths),
+        "effective_depth": 2 + 2 * 1 + 15 * statistics.mean(paths),
+        "shortest_depth": 2 + 15 * min(paths),
+    }
+
+
+@pytest.mark.parametrize(
+    ("arch", "without_dead_layers", "paths"),
+    [
+        ("333nnn", None, []),  # nothing reaches the cell's output
+        ("3nnsn3", "nnnsnn", [0]),  # one convolution feeds nothing, and the other is fed zeros
+        ("p1s1ss", "p1s1ss", [1, 1, 0]),  # its two routes without weights are one path
+        ("n13p3n", "nnnpnn", [0]),
+        ("333s33", "333s33", [0, 2, 2, 3]),
+    ],
+)
+def test_rows_agree_with_a_whole_profile(arch, without_dead_layers, paths):
+    params, macs = counted_by_torch(arch)
+    live_params, live_macs = counted_by_torch(without_dead_layers) if without_dead_layers else (0, 0)
+    expected = dict.fromkeys(["params", "trainable_params", "active_params"], params) | depths_by_arithmetic(paths)
+    expected |= {"macs": macs, "flops": 2 * macs, "live_params": live_params, "live_macs": live_macs}
+
+    # These metrics take the quick path, and a second candidate is built without being watched.
+    names = [name for name in METRICS if hasattr(Counts, name)]
+    rows = list(dl_depth.screen(f"{SPACES}:cells", [{"arch": arch}] * 2, ["1x3x8x8"], columns=names))
     report = dl_depth.profile(f"{SPACES}:cells", ["1x3x8x8"], {"arch": arch})
-    assert {name: row[name] for name in names} == {name: METRICS[name].of(report) for name in names}
+    whole = {name: METRICS[name].of(report) for name in names}
+    assert {name: whole[name] for name in expected} == pytest.approx(expected, abs=1e-9)
+    assert [{name: row[name] for name in names} for row in rows] == [whole, whole]
+
+
+def test_the_quick_path_finds_the_peak_of_activations():
+    (row,) = dl_depth.screen("space.py:build", [{"depth": 2, "width": 100}], ["1x4"], columns="activation_memory")
+    assert row["activation_memory"] == 4 * (
+        4 + 100 + 100
+    )  # the caller's input, and the second layer's input and output
 
 
 def test_a_network_in_two_pieces_passes_no_filter_on_depth():

@@ -138,7 +138,7 @@ def test_a_change_that_no_read_shows_is_found_by_profiling_again(cli, refused, w
 
 
 def test_files_and_variables_that_the_model_keeps_for_itself_stop_nothing(cli, write):
-    own = """
+    bookkeeping = """
     os.environ.setdefault("MODE", "quick")
     os.makedirs("logs", exist_ok=True)
     os.mkdir(f"logs/run{len(os.listdir('logs'))}")
@@ -147,7 +147,7 @@ def test_files_and_variables_that_the_model_keeps_for_itself_stop_nothing(cli, w
     with open("count.txt", "w") as file:
         file.write(str(count + 1))
     """
-    write("space.py", SPACE.format(more=1) + own)
+    write("space.py", SPACE.format(more=1) + bookkeeping)
     assert [cli(*SAVING).code for _ in range(2)] == [0, 0] and saved_params() == EXPECTED
 
 

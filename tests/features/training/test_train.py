@@ -15,7 +15,7 @@ import torch
 
 import dl_depth
 from dl_depth.features.profile.protocol import Protocol
-from dl_depth.features.training.images import Images, Sample, augmented, find_data
+from dl_depth.features.training.images import Images, Sample, augment, find_data
 
 SPEC = (
     "input: 3x8x8\nstem: {block: conv, channels: 4}\n"
@@ -132,7 +132,7 @@ def test_cifar10_comes_through_torchvision(monkeypatch):
 def test_augmentation_shifts_and_flips():
     torch.manual_seed(0)
     rows = {
-        tuple(image[0, 1].tolist()) for image in augmented(torch.tensor([1, 2, 3]).expand(200, 1, 3, 3), 1, flip=True)
+        tuple(image[0, 1].tolist()) for image in augment(torch.tensor([1, 2, 3]).expand(200, 1, 3, 3), 1, flip=True)
     }
     assert rows == {(0, 1, 2), (1, 2, 3), (2, 3, 0), (2, 1, 0), (3, 2, 1), (0, 3, 2)}
 
@@ -171,8 +171,8 @@ def test_torchrun_shares_the_runs(program):
 def test_the_group_that_ranks_talk_over_ends_before_the_process(write):
     script = """
         import weakref
-        from dl_depth.training.ranks import joined
-        with joined() as ranks:
+        from dl_depth.features.training.ranks import join_ranks
+        with join_ranks() as ranks:
             import torch.distributed.nn  # as the first optimizer does; it keeps the default group alive
             assert ranks.gather([ranks.rank]) == [0, 1]
             group = weakref.ref(ranks.group)
@@ -267,10 +267,10 @@ def test_two_commands_never_train_one_model_in_one_folder(images):
 def test_images_are_read_as_a_viewer_shows_them():
     from PIL import Image
 
-    from dl_depth.features.training.images import _open
+    from dl_depth.features.training.images import _decode
 
     drawing, turned = Image.new("RGBA", (2, 1)), Image.Exif()
     drawing.putpixel((0, 0), (0, 0, 0, 255))
     turned[0x0112] = 6  # to be shown turned a quarter clockwise
     drawing.save("a.png", exif=turned)
-    assert np.asarray(_open(Path("a.png"))).tolist() == [[[0, 0, 0]], [[255, 255, 255]]]
+    assert np.asarray(_decode(Path("a.png"))).tolist() == [[[0, 0, 0]], [[255, 255, 255]]]

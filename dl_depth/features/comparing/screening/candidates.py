@@ -16,7 +16,9 @@ from dl_depth.support.arguments import Spelling, are_codes, parse_value, spellin
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.reads import Read
 
-MOST_CANDIDATES, MOST_COLUMNS, LONGEST_LINE = 1_000_000, 200, 100_000
+MOST_CANDIDATES = 1_000_000
+MOST_COLUMNS = 200
+LONGEST_LINE = 100_000  # characters
 ACCURACY = "accuracy"
 _GAPS = ("", "-", "na", "n/a", "#n/a", "nan", "none", "null")
 _TOTAL = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
@@ -25,18 +27,22 @@ _NUMBER = re.compile(r"[-+]?[.,]?[0-9][-+0-9.,eE]*")
 
 
 class CandidateFile:
-    """Checks every line at once, so that no mistake turns up hours into a run.
+    """The candidates in a CSV file. Every line is checked at once, so that no mistake turns up hours into a run.
 
-    It keeps a private copy of them, so that the file may be saved again meanwhile.
+    It keeps a private copy of the lines, so that the file may be saved again meanwhile.
     """
 
     def __init__(self, path: Path) -> None:
-        self.path, self._delimiter, self.count = path, ",", 0
+        self.path = path
+        self.count = 0
+        self._delimiter = ","
         self._copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as this object)
         weakref.finalize(self, self._copy.close)
         source = Read("file", str(path))
-        stamp, lines = source.stamp(), self._lines()
-        self.columns = self._columns(next(lines, (0, []))[1])
+        stamp = source.stamp()
+        lines = self._lines()
+        _, headings = next(lines, (0, []))
+        self.columns = self._columns(headings)
         examples: dict[str, dict[Spelling, str]] = defaultdict(dict)  # by column, a value of each spelling
         for record in self._checked(lines):
             self.count += 1
@@ -63,7 +69,7 @@ class CandidateFile:
             yield json.loads(line)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        """An empty cell leaves its argument out."""
+        """Yields each candidate's values by column. An empty cell leaves its argument out."""
         for record in self.records():
             yield {key: text if key in self._codes else self._value(text) for key, text in record.items()}
 
@@ -77,6 +83,7 @@ class CandidateFile:
         return columns
 
     def _column(self, heading: str) -> str:
+        """Returns the name of the argument or symbol that a heading means, or `ACCURACY`."""
         name = re.sub(r"[-\s]+", "_", heading)
         if re.fullmatch(r"accuracy_?(\(%\)|%)?", name.lower()):
             return ACCURACY
@@ -88,7 +95,7 @@ class CandidateFile:
         return name
 
     def _value(self, text: str) -> Any:
-        """Where commas do not part the cells, one in a number is its decimal point."""
+        """Returns the value in a cell. Where commas do not part the cells, one in a number is its decimal point."""
         has_comma = self._delimiter != "," and re.fullmatch(r"-?\d+,\d+([eE][-+]?\d+)?", text)
         return parse_value(text.replace(",", ".") if has_comma else text)
 
@@ -96,7 +103,8 @@ class CandidateFile:
         """Yields each line's cells by column, and raises at the first that could be misread."""
         thousands = "." if self._delimiter == ";" else ","
         grouped = re.compile(rf"[1-9]\d{{0,2}}([{thousands}\s']\d{{3}})+([.,]\d+)?")
-        accuracies, summaries = _Accuracies(self.path), _SummaryLines(self.path)
+        accuracies = _Accuracies(self.path)
+        summaries = _SummaryLines(self.path)
         for count, (line, cells) in enumerate(lines):
             if count == MOST_CANDIDATES:
                 raise DlDepthError(f"{self.path} has more than the limit of {MOST_CANDIDATES:,} candidates. Split it.")
@@ -118,17 +126,18 @@ class CandidateFile:
         summaries.check_end()
 
     def _lines(self) -> Iterator[tuple[int, list[str]]]:
-        """Those that are not blank, with their numbers."""
+        """Yields the number and the cells of each line that is not blank."""
         if not self.path.is_file():
             raise DlDepthError(f"There is no file {self.path}. Check the path; it cannot be a pipe.")
         try:
             with self.path.open(encoding="utf-8-sig", newline="") as file:
-                headings = next((line for line in iter(lambda: self._line(file), "") if line.strip()), "")
+                headings = next((line for line in iter(lambda: self._read_line(file), "") if line.strip()), "")
                 self._delimiter = max(",;\t", key=headings.count)  # no name has one of these in it
                 file.seek(0)
-                lines = iter(lambda: self._line(file), "")
+                lines = iter(lambda: self._read_line(file), "")
                 reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)
-                for cells in ([cell.strip() for cell in cells] for cells in reader):
+                for padded_cells in reader:
+                    cells = [cell.strip() for cell in padded_cells]
                     if any(cells) and cells != ["sep=", ""]:  # Excel's hint names the delimiter, so it is found
                         yield reader.line_num, cells
         except UnicodeDecodeError as error:
@@ -136,7 +145,7 @@ class CandidateFile:
         except csv.Error as error:
             raise DlDepthError(f"{self.path}:{reader.line_num}: not valid CSV ({error}). Check its quotes.") from error
 
-    def _line(self, file: Any) -> str:
+    def _read_line(self, file: Any) -> str:
         if len(line := file.readline(LONGEST_LINE + 1)) > LONGEST_LINE:
             raise DlDepthError(f"{self.path} has a line longer than the limit of {LONGEST_LINE:,} characters.")
         return str(line)

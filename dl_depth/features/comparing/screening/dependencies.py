@@ -37,26 +37,27 @@ def tracked_row(job: Job, index: int, candidate: Mapping[str, Any]) -> TrackedRo
         if (file := split_reference(str(job.plan.model))[0]).endswith(".py"):
             reads.note("file", Path(file).expanduser())
         with reads.recording():
-            row = job.row(index, candidate)
-        found, rewritten = {}, []
+            row = job.profile(index, candidate)
+        fingerprints = {}
+        rewritten = []
         for read, stamp in reads.stamps.items():
             if reads.written.holds(read):
                 rewritten.append(_label(read))
             elif read.kind != "variable" or not read.name.startswith(_LAUNCHER_VARIABLES):
                 fingerprint = _fingerprint(read, stamp)
-                found[_label(read)] = fingerprint if read.stamp() == stamp else _UNSETTLED
-        if _UNSETTLED not in found.values():
+                fingerprints[_label(read)] = fingerprint if read.stamp() == stamp else _UNSETTLED
+        if _UNSETTLED not in fingerprints.values():
             break
-    return TrackedRow(row, found, tuple(rewritten))
+    return TrackedRow(row, fingerprints, tuple(rewritten))
 
 
 def with_given_variables(tracked: TrackedRow) -> TrackedRow:
     """Returns the row with each variable as this process has it. In a worker, the model's code may have set some."""
     variables = [label for label in tracked.reads if label.startswith("variable ")]
-    return tracked._replace(reads=tracked.reads | _as_they_are(variables))
+    return tracked._replace(reads=tracked.reads | _fingerprints_now(variables))
 
 
-def _as_they_are(labels: Iterable[str]) -> Fingerprints:
+def _fingerprints_now(labels: Iterable[str]) -> Fingerprints:
     reads = {label: _read_from(label) for label in labels}
     return {label: _fingerprint(read, read.stamp()) for label, read in reads.items()}
 
@@ -73,7 +74,7 @@ class Dependencies:
         protect(list(map(str, code)))
 
     def first_changed(self, reads: Fingerprints) -> str | None:
-        """Returns the first of these that is otherwise here: in an earlier row, or else as it is now.
+        """Returns the first of these reads that differs from an earlier row's, or if none had it, from how it is now.
 
         Folders are left to `lists_a_changed_folder`, since most new files mean nothing to a model.
         """
@@ -85,12 +86,12 @@ class Dependencies:
     def _changed(self, reads: Fingerprints) -> list[str]:
         if new := [label for label in reads if label not in self._known]:
             self._protect([read.name for read in map(_read_from, new) if read.kind == "file"])
-            self._known |= _as_they_are(new)
+            self._known |= _fingerprints_now(new)
         return [label for label in reads if reads[label] != self._known[label] and label not in self._rewritten]
 
     def code_as_it_is(self) -> Fingerprints:
         """Returns the fingerprints of the digest's files now, for a candidate that died before it could say."""
-        return _as_they_are(self._in_digest)
+        return _fingerprints_now(self._in_digest)
 
     def to_store(self, tracked: TrackedRow) -> Fingerprints:
         """Returns what a row has read beyond the digest, less the files that the model keeps for itself."""
@@ -110,6 +111,7 @@ def _label(read: Read) -> str:
 
 
 def _read_from(label: str) -> Read:
+    """Returns the read that `_label` gave this name."""
     kind: Any
     kind, _, name = label.partition(" ")
     return Read(kind, name if kind == "variable" else str(Path(name).absolute()))

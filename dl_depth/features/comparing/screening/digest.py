@@ -4,7 +4,7 @@ import ast
 import hashlib
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,15 +22,28 @@ _PARTS = ("the model's code", "the inputs, options, metrics or filters", "the ca
 def users_code(job: Job, index: int, candidate: Mapping[str, Any]) -> dict[Path, bytes]:
     """Returns the modules that the model imports, without comments or layout, and a spec or config that it names."""
     plan = replace(job.plan_of(candidate), device=None)
-    modules, path, named = set(sys.modules), set(sys.path), Path(str(plan.model).removeprefix("hf:")).expanduser()
+    modules_before = set(sys.modules)
+    path_before = set(sys.path)
+    named = Path(str(plan.model).removeprefix("hf:")).expanduser()
     with opened(plan):
-        new = (name for name in set(sys.modules) - modules if name.partition(".")[0] not in sys.stdlib_module_names)
-        files = [getattr(sys.modules[name], "__dict__", {}).get("__file__") or "" for name in new]
-        folders = [Path.cwd(), *map(Path, set(sys.path) - path)]
+        imported = _users_files_among(set(sys.modules) - modules_before)
+        folders = [Path.cwd(), *map(Path, set(sys.path) - path_before)]
+    as_named = {file.resolve(): file.read_bytes() for file in (named, *named.glob("*config.json")) if file.is_file()}
+    return as_named | _code_with_its_imports(imported, folders)
+
+
+def _users_files_among(modules: set[str]) -> list[Path]:
+    """Returns the Python files of those of these modules that are the user's."""
+    names = [name for name in modules if name.partition(".")[0] not in sys.stdlib_module_names]
+    files = [getattr(sys.modules[name], "__dict__", {}).get("__file__") or "" for name in names]
+    paths = [Path(file) for file in files if file.endswith(".py") and is_own(file)]
     standard_library = sys.base_prefix + "/lib"
-    pending = [Path(file) for file in files if file.endswith(".py") and is_own(file)]
-    pending = [file for file in pending if not str(file).startswith(standard_library)]
-    code = {file.resolve(): file.read_bytes() for file in (named, *named.glob("*config.json")) if file.is_file()}
+    return [path for path in paths if not str(path).startswith(standard_library)]
+
+
+def _code_with_its_imports(pending: list[Path], folders: list[Path]) -> dict[Path, bytes]:
+    """Returns the code of these files, and of all that they may import from `folders`, without comments or layout."""
+    code = {}
     seen = set()
     while pending:
         if (file := pending.pop().resolve()) not in seen and file.is_file():
@@ -44,9 +57,16 @@ def users_code(job: Job, index: int, candidate: Mapping[str, Any]) -> dict[Path,
 
 def _may_import(tree: ast.AST, file: Path, folders: list[Path]) -> Iterator[Path]:
     """Yields the files that a module's imports may mean. Those inside functions count: some candidates run them."""
-    for node in (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)):
-        level, package = (node.level, node.module or "") if isinstance(node, ast.ImportFrom) else (0, "")
-        for folder in file.parents[level - 1 : level] if level else folders:
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        package = ""
+        roots: Sequence[Path] = folders
+        if isinstance(node, ast.ImportFrom):
+            package = node.module or ""
+            if node.level:  # a relative import
+                roots = file.parents[node.level - 1 : node.level]
+        for folder in roots:
             for name in node.names:
                 place = folder
                 for part in filter(None, f"{package}.{name.name}".split(".")):
@@ -58,11 +78,14 @@ def digest_of(job: Job, code: dict[Path, bytes], candidates: CandidateFile) -> s
     """Returns a hash for each of `_PARTS`, with dashes between them. Accuracies may be filled in later."""
     options = {name: value for name, value in job.options.items() if value is not None}
     settings = dl_depth.__version__, os.path.normpath(job.model), job.inputs, job.args, options, job.plan.card
-    asked = sorted(job.metrics), sorted(map(str, job.filters))
-    parts = [hashlib.sha256(repr(part).encode()) for part in (sorted(code.values()), (settings, asked), ())]
+    asked = sorted(job.metrics), sorted(map(str, job.filters.limits))
+    code_hash = hashlib.sha256(repr(sorted(code.values())).encode())
+    settings_hash = hashlib.sha256(repr((settings, asked)).encode())
+    candidates_hash = hashlib.sha256(b"()")  # as in the rows that are stored already
     for record in candidates.records():
-        parts[-1].update(repr(sorted(item for item in record.items() if item[0] != ACCURACY)).encode())
-    return "-".join(part.hexdigest()[:8] for part in parts)
+        cells = sorted((column, text) for column, text in record.items() if column != ACCURACY)
+        candidates_hash.update(repr(cells).encode())
+    return "-".join(part.hexdigest()[:8] for part in (code_hash, settings_hash, candidates_hash))
 
 
 def differing_part(first: str, second: str) -> str:

@@ -1,7 +1,7 @@
 """From one candidate to its row."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,17 +9,16 @@ from typing import Any
 from dl_depth.engine.figures.counts import Counts
 from dl_depth.features.comparing.screening.candidates import ACCURACY
 from dl_depth.features.comparing.screening.result import Row
-from dl_depth.features.comparing.sweeps import at_point
-from dl_depth.features.comparing.violations import violations
-from dl_depth.features.profile.limits import Limit, known, parse_limits
+from dl_depth.features.comparing.selection import COSTLY_PASSES, Filters, run_passes_while_kept
+from dl_depth.features.comparing.sweeps import plan_at_point
+from dl_depth.features.profile.limits import known, parse_limits
 from dl_depth.features.profile.metrics import METRICS, Architecture, Totals
 from dl_depth.features.profile.plan import Plan
-from dl_depth.features.profile.profiling import forward_report, opened, with_passes
+from dl_depth.features.profile.profiling import forward_report, opened
 from dl_depth.support.errors import DlDepthError
 
-_USUAL = ("params", "macs", "live_macs", "effective_depth")
+_USUAL_METRICS = ("params", "macs", "live_macs", "effective_depth")
 _MOST_JOBS = 1024
-_COSTLY = {"gradients", "latency"}  # only for a candidate that the other metrics keep
 
 
 def _args_of(candidate: Mapping[str, Any]) -> dict[str, Any]:
@@ -28,7 +27,10 @@ def _args_of(candidate: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass
 class Job:
-    """Holds what was asked as it was given, so that it can be sent to another process."""
+    """What is to be worked out for each candidate of one model.
+
+    It holds what was asked as it was given, so that it can be sent to another process.
+    """
 
     model: Any
     inputs: Any
@@ -38,27 +40,34 @@ class Job:
     columns: Sequence[str]
     sort: str | None
     options: dict[str, Any]
-    _are_small: bool = False  # going by the latest
+    _last_was_small: bool = False  # the latest candidate needed no watching while it was built
 
     def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the cached properties, which cannot be pickled."""
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
     @cached_property
-    def filters(self) -> list[Limit]:
+    def filters(self) -> Filters:
         limits = parse_limits(self.keep)
-        for limit in (limit for limit in limits if limit.is_growth):
-            raise DlDepthError(f"--keep {limit} limits growth, and candidates have no base. Give a floor or a ceiling.")
-        return limits
+        if on_growth := [limit for limit in limits if limit.is_growth]:
+            raise DlDepthError(
+                f"--keep {on_growth[0]} limits growth, and candidates have no base. Give a floor or a ceiling."
+            )
+        return Filters(limits)
 
     @cached_property
     def metrics(self) -> list[str]:
-        chosen = [known(name, "show") for name in self.columns or _USUAL]
-        chosen += [limit.metric.name for limit in self.filters] + [self.sort or ""]
-        chosen += Plan.of("compare", self.model, self.inputs, self.args, self.device, self.options).unshown(chosen)
-        return [name for name in dict.fromkeys(chosen) if name in METRICS]
+        """The names of a row's metrics: the columns, and those that a filter, --sort or another option asks for."""
+        names = [known(name, "show") for name in self.columns or _USUAL_METRICS]
+        names += [limit.metric.name for limit in self.filters.limits]
+        if self.sort:
+            names.append(self.sort)
+        names += Plan.of("compare", self.model, self.inputs, self.args, self.device, self.options).unshown(names)
+        return [name for name in dict.fromkeys(names) if name in METRICS]
 
     @cached_property
     def plan(self) -> Plan:
+        """The plan that all candidates share, without the values of any."""
         if self.options.get("fail_on"):
             raise DlDepthError("Candidates are filtered, and fail nothing. Use --keep in place of --fail-on.")
         metrics = [METRICS[name] for name in self.metrics]
@@ -68,69 +77,72 @@ class Job:
         return plan
 
     def plan_of(self, candidate: Mapping[str, Any]) -> Plan:
-        plan = at_point(self.plan, _args_of(candidate))
+        plan = plan_at_point(self.plan, _args_of(candidate))
         plan.label = self.plan.label  # the row says which it is
         return plan
 
     def check_jobs(self, jobs: int) -> None:
+        """Raises unless the candidates can be shared among this many processes."""
         if type(jobs) is not int or not 1 <= jobs <= _MOST_JOBS:
             raise DlDepthError(f"--jobs is a whole number from 1 to {_MOST_JOBS:,}, not {jobs!r}.")
         if self.plan.latency and jobs > 1:
             raise DlDepthError("Jobs that run side by side would slow one another. Leave out --jobs to time them.")
 
-    def check(self, candidate: Mapping[str, Any]) -> None:
+    def check_candidate(self, candidate: Mapping[str, Any]) -> None:
         if not isinstance(candidate, Mapping):
             raise DlDepthError(f"A candidate is a mapping such as {{'width': 32}}, not {candidate!r:.60}.")
-        for key in candidate.keys() & set(self.plan.args or ()):
-            raise DlDepthError(f"The candidates and the command both set {key}. Keep one.")
+        if set_twice := [key for key in self.plan.args or () if key in candidate]:
+            raise DlDepthError(f"The candidates and the command both set {set_twice[0]}. Keep one.")
 
-    def blank(self, index: int, candidate: Mapping[str, Any], error: str | None = None) -> Row:
+    def blank_row(self, index: int, candidate: Mapping[str, Any], error: str | None = None) -> Row:
+        """Returns a candidate's row without any figure."""
         given = {"index": index, "args": _args_of(candidate), ACCURACY: candidate.get(ACCURACY)}
         return given | dict.fromkeys(self.metrics) | {"uncounted": [], "dropped_by": [], "error": error}
 
-    def row(self, index: int, candidate: Mapping[str, Any]) -> Row:
+    def profile(self, index: int, candidate: Mapping[str, Any]) -> Row:
+        """Profiles a candidate, and returns its row. An error goes into the row, and is not raised."""
         # Watching a build takes twice as long as drawing small weights, and candidates tend to be alike.
-        plainly, self._are_small = self._are_small, False
+        builds_plainly = self._last_was_small
+        self._last_was_small = False
         try:
-            return self.blank(index, candidate) | self._measured(self.plan_of(candidate), plainly=plainly)
+            return self.blank_row(index, candidate) | self._measure(self.plan_of(candidate), builds_plainly)
         except DlDepthError as error:
-            if plainly and not self._are_small:  # it failed by its first pass, perhaps for not being watched
-                return self.row(index, candidate)
-            return self.blank(index, candidate, str(error))
+            if builds_plainly and not self._last_was_small:  # its first pass failed, perhaps for not being watched
+                return self.profile(index, candidate)
+            return self.blank_row(index, candidate, str(error))
         except Exception as error:
-            return self.blank(index, candidate, f"dldepth itself failed ({type(error).__name__}: {error}).")
+            return self.blank_row(index, candidate, f"dldepth itself failed ({type(error).__name__}: {error}).")
 
-    def difference(self, stored: Row, fresh: Row) -> str | None:
-        """Words the first way in which two rows of one candidate differ. Times and gradients vary, and are left out."""
+    def describe_difference(self, stored: Row, fresh: Row) -> str | None:
+        """Returns the first way in which two rows of one candidate differ. Skips times and gradients, which vary."""
         if fresh["error"]:
             return f"fails now ({fresh['error'].rstrip('.')})"
         for name in self.metrics:
             was, now = stored[name], fresh[name]
-            if METRICS[name].needs in _COSTLY or was == now:
+            if METRICS[name].needs in COSTLY_PASSES or was == now:
                 continue
             if not (isinstance(was, float) and isinstance(now, float) and math.isclose(was, now)):
                 return f"now has {name} {now}, where its row has {was}"
         return None
 
-    def _measured(self, plan: Plan, *, plainly: bool) -> Row:
+    def _measure(self, plan: Plan, builds_plainly: bool) -> Row:
+        """Returns the part of a row that profiling fills in. A whole report is made only if a metric needs one."""
         from dl_depth.engine.capture.forward import forward_trace
 
         with opened(plan) as model:
-            trace = forward_trace(model.with_settings(builds_plainly=plainly), on_device=True)
-            self._are_small = not (model.history.skipped_weight_bytes or model.history.names_a_gpu)
+            trace = forward_trace(model.with_settings(builds_plainly=builds_plainly), on_device=True)
+            self._last_was_small = not (model.history.skipped_weight_bytes or model.history.names_a_gpu)
             if all(hasattr(Counts, name) for name in self.metrics):
                 counts = Counts(trace)
-                return self._judged({name: getattr(counts, name) for name in self.metrics}, trace.uncounted)
-            report = with_passes(forward_report(model, plan), model, plan, plan.passes - _COSTLY)
-            early = {name: METRICS[name].of(report) for name in self.metrics if METRICS[name].needs not in _COSTLY}
-            if (row := self._judged(early, trace.uncounted))["dropped_by"]:
-                return row
-            report = with_passes(report, model, plan, plan.passes & _COSTLY)
-        return self._judged({name: METRICS[name].of(report) for name in self.metrics}, trace.uncounted)
+                return self._apply_filters({name: getattr(counts, name) for name in self.metrics}, trace.uncounted)
+            report = forward_report(model, plan)._replace(model=self.plan.name)  # as errors in other rows name it
+            report, postponed = run_passes_while_kept(report, model, plan, self.filters)
+        figures = {name: METRICS[name].of(report) for name in self.metrics}
+        return self._apply_filters(figures, trace.uncounted, postponed)
 
-    def _judged(self, figures: dict[str, Any], uncounted: list[str]) -> Row:
-        """A figure that is missing, such as the depth of a network in two pieces, passes no filter."""
-        whole = Architecture(self.plan.name, [], Totals(**figures, uncounted=uncounted), [], [])
-        judged = (limit for limit in self.filters if limit.metric.name in figures)
-        broken = [str(it) for it in judged if figures[it.metric.name] is None or violations([it], whole)]
-        return figures | {"uncounted": uncounted, "dropped_by": list(dict.fromkeys(broken))}
+    def _apply_filters(self, figures: dict[str, Any], uncounted: list[str], postponed: Collection[str] = ()) -> Row:
+        """Returns the figures, with the filters that drop them under `dropped_by`."""
+        candidate = Architecture(self.plan.name, [], Totals(**figures, uncounted=uncounted), [], [])
+        reasons = self.filters.reasons_to_drop(candidate, postponed=postponed)
+        dropped_by = dict.fromkeys(f"{reason.metric}:{reason.limit}" for reason in reasons)
+        return figures | {"uncounted": uncounted, "dropped_by": list(dropped_by)}

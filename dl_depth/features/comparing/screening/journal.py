@@ -18,7 +18,7 @@ from dl_depth.support.errors import DlDepthError
 from dl_depth.support.files import write_bytes
 from dl_depth.support.reads import Read
 
-_OPENING = b'{"index": 0, "args": '
+_OPENING = b'{"index": 0, "args": '  # of every row, but for its number
 
 
 class CannotResume(DlDepthError):
@@ -27,16 +27,22 @@ class CannotResume(DlDepthError):
 
 
 def line_of(row: Row) -> str:
+    """Returns a row as one line of JSON."""
     return json.dumps(row | {"args": {name: as_json(value) for name, value in row["args"].items()}}) + "\n"
 
 
 class Journal:
-    """Opens its file anew for each row, since an editor or `sed -i` may put another in its place at any time."""
+    """Reads the rows of an earlier run, and appends new ones.
+
+    It opens its file anew for each row, since an editor or `sed -i` may put another in its place at any time.
+    """
 
     def __init__(self, path: Path, digest: str, blank: Row, count: int) -> None:
         """Each row has the keys of `blank`, and is of one of `count` candidates."""
         self.path = path
-        self._digest, self._keys, self._count = digest, blank.keys(), count
+        self._digest = digest
+        self._keys = blank.keys()
+        self._count = count
         self._file = Read("file", str(path))
         self._stamp = self._file.stamp()  # after our latest read or write
         self._was_edited = self._starts_again = False
@@ -44,10 +50,11 @@ class Journal:
     def earlier(self) -> Iterator[tuple[Row, Fingerprints | None]]:
         """Yields each row, and what it had read if it says. A last line that a kill cut short is dropped."""
         with self.path.open("a+b") as file:
-            self._stamp, self._was_edited = self._file.stamp(), False
+            self._stamp = self._file.stamp()
+            self._was_edited = False
             file.seek(0)
             for number, line in enumerate(file, 1):
-                if not line.endswith(b"\n") and _OPENING.startswith(re.sub(rb"\d+", b"0", line)[: len(_OPENING)]):
+                if _is_row_cut_short(line):
                     file.truncate(file.tell() - len(line))
                 elif line.strip():
                     yield self._parse(line, number)
@@ -56,7 +63,8 @@ class Journal:
         cause = f"its line {number} is no row that dldepth wrote"
         with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
             row: Row = dict(json.loads(line))
-            digest, reads = row.pop("digest"), dict(row.pop("reads")) if "reads" in row else None
+            digest = row.pop("digest")
+            reads = dict(row.pop("reads")) if "reads" in row else None
             if digest != self._digest:
                 cause = f"there is a change in {differing_part(digest, self._digest)} since it was begun"
             elif row.keys() >= self._keys and row["index"] in range(self._count):
@@ -92,6 +100,11 @@ class Journal:
     def was_edited(self) -> bool:
         """Returns whether something else has written the file since its rows were last read."""
         return self._was_edited or self._file.stamp() != self._stamp
+
+
+def _is_row_cut_short(line: bytes) -> bool:
+    """Returns whether a line has no end, and begins as a row does."""
+    return not line.endswith(b"\n") and _OPENING.startswith(re.sub(rb"\d+", b"0", line)[: len(_OPENING)])
 
 
 @contextmanager

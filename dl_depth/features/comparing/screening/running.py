@@ -23,7 +23,7 @@ from dl_depth.features.comparing.screening.job import Job
 from dl_depth.features.comparing.screening.journal import CannotResume, Journal, line_of, locked
 from dl_depth.features.comparing.screening.result import Row, Screening
 from dl_depth.features.comparing.screening.tally import Tally
-from dl_depth.features.comparing.screening.workers import Failure, Task, Workers
+from dl_depth.features.comparing.screening.workers import NoResult, Task, Workers
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.progress import Progress
 
@@ -50,21 +50,21 @@ def screen_file(
     `protect` is given the files that the model reads, and raises if a result is to go to one.
     The user's code runs in the workers alone, since a process in which it has started threads cannot be forked.
     """
-    from dl_depth.features.training.ranks import joined
+    from dl_depth.features.training.ranks import join_ranks
 
-    job.check(dict.fromkeys(candidates.columns))
-    with joined() as ranks, ExitStack() as stack:
+    job.check_candidate(dict.fromkeys(candidates.columns))
+    with join_ranks() as ranks, ExitStack() as stack:
         on_this_rank = replace(job, device=str(ranks.device(job.device))) if job.device else job
         workers = stack.enter_context(closing(Workers(on_this_rank, jobs)))
         code = _code_of_the_model(workers, candidates)
         digest = digest_of(job, code, candidates)
         _require_same_digest(ranks.gather([digest]))
-        screen = _Screen(job, candidates, top, workers, ranks, Dependencies(code, protect), progress)
+        screen = _ScreeningRun(job, candidates, top, workers, ranks, Dependencies(code, protect), progress)
         if callable(output):
             screen.print_line = output
         elif output and ranks.rank == 0:
             stack.enter_context(locked(output))
-            screen.journal = Journal(output, digest, job.blank(0, {}), candidates.count)
+            screen.journal = Journal(output, digest, job.blank_row(0, {}), candidates.count)
         tally = screen.run(force=force)
     return None if ranks.rank else tally.result()
 
@@ -74,7 +74,7 @@ def _code_of_the_model(workers: Workers, candidates: CandidateFile) -> dict[Path
     failures = []
     for task in itertools.islice(enumerate(candidates), _TRIED):
         ((_, result),) = workers.results(users_code, [task])
-        if not isinstance(result, Failure):
+        if not isinstance(result, NoResult):
             return result
         failures.append(result)
     raise DlDepthError(failures[0].message)
@@ -90,7 +90,7 @@ def _require_same_digest(digests: list[str]) -> None:
 
 
 @dataclass
-class _Screen:
+class _ScreeningRun:
     """One run over the candidates. Every rank profiles its share, and the first takes all the rows."""
 
     job: Job
@@ -124,9 +124,13 @@ class _Screen:
         return Tally(self.job, self.top), bytearray(self.candidates.count)
 
     def _finished_rows(self, journal: Journal, *, recheck: bool) -> tuple[Tally, bytearray]:
-        tally, is_done = Tally(self.job, self.top), bytearray(self.candidates.count)
+        """Reads the file of rows as `_resume` returns it. Raises if the model has changed since they were made."""
+        tally = Tally(self.job, self.top)
+        is_done = bytearray(self.candidates.count)
         accuracies = array("d", (float(record.get(ACCURACY, "nan")) for record in self.candidates.records()))
-        sample, suspects, has_untracked_rows = _Sample(), _Sample(), False
+        sample = _Reservoir()
+        suspects = _Reservoir()  # that listed a folder which has changed
+        has_untracked_rows = False
         for row, reads in journal.earlier():
             has_untracked_rows |= reads is None
             reads = reads or {}
@@ -137,7 +141,8 @@ class _Screen:
                 accuracy = accuracies[row["index"]]
                 tally.add(row | {ACCURACY: None if math.isnan(accuracy) else accuracy})
                 if recheck and not row["error"]:
-                    (suspects if self.dependencies.lists_a_changed_folder(reads) else sample).offer(row)
+                    reservoir = suspects if self.dependencies.lists_a_changed_folder(reads) else sample
+                    reservoir.offer(row)
         difference, reads_more = self._check_again(sample.rows + suspects.rows)
         if reads_more and has_untracked_rows and not difference:  # those rows may have read what has changed since
             untracked = [row for row, reads in journal.earlier() if reads is None and not row["error"]]
@@ -153,34 +158,38 @@ class _Screen:
         """
         stored = {row["index"]: row for row in rows}
         tasks = itertools.islice(enumerate(self.candidates), max(stored, default=-1) + 1)
-        first_difference, reads_more = None, False
-        for tracked in self._rows(task for task in tasks if task[0] in stored):
+        first_difference = None
+        reads_more = False
+        for tracked in self._profile(task for task in tasks if task[0] in stored):
             reads_more |= bool(self.dependencies.to_store(tracked))
-            if not first_difference and (difference := self.job.difference(stored[tracked.row["index"]], tracked.row)):
-                first_difference = f"candidate {tracked.row['index']} {difference}"
+            index = tracked.row["index"]
+            if not first_difference and (difference := self.job.describe_difference(stored[index], tracked.row)):
+                first_difference = f"candidate {index} {difference}"
         return first_difference, reads_more
 
-    def _rows(self, tasks: Iterable[Task]) -> Iterator[TrackedRow]:
+    def _profile(self, tasks: Iterable[Task]) -> Iterator[TrackedRow]:
         for task, result in self.workers.results(tracked_row, tasks):
-            if isinstance(result, Failure):
-                yield TrackedRow(self.job.blank(*task, result.message), self.dependencies.code_as_it_is())
+            if isinstance(result, NoResult):
+                yield TrackedRow(self.job.blank_row(*task, result.message), self.dependencies.code_as_it_is())
             else:
                 yield with_given_variables(result)
 
     def _profile_the_rest(self, tally: Tally, is_done: bytearray) -> None:
-        rows = self._rows(self.ranks.share_of(task for task in enumerate(self.candidates) if not is_done[task[0]]))
-        sample = _Sample()
+        """Profiles this rank's share of what is not done, and at the end checks a few of those rows again."""
+        rows = self._profile(self.ranks.share_of(task for task in enumerate(self.candidates) if not is_done[task[0]]))
+        sample = _Reservoir()
         while finished := self.ranks.gather(list(itertools.islice(rows, 1))):
             if self.ranks.rank == 0:
                 for tracked in finished:
-                    self._take(tracked, tally)
+                    self._accept(tracked, tally)
                     if not tracked.row["error"]:
                         sample.offer(tracked.row)
         if difference := self._check_again(sample.rows)[0]:
             remedy = "Add --force to start again." if self.journal else "Run the command again."
             raise DlDepthError(f"The model changed during the run, or is built at random: {difference}. {remedy}")
 
-    def _take(self, tracked: TrackedRow, tally: Tally) -> None:
+    def _accept(self, tracked: TrackedRow, tally: Tally) -> None:
+        """Counts and writes a new row, unless it is of another version of the model than the earlier ones."""
         reads = self.dependencies.to_store(tracked)
         if changed := self.dependencies.first_changed(tracked.reads):
             raise DlDepthError(self._change_message(changed))
@@ -201,7 +210,7 @@ class _Screen:
         return f"Stopped, since the model reads the {changed}, which {cause}. {remedy}"
 
 
-class _Sample:
+class _Reservoir:
     """The first row of a stream, and a few others that are drawn from all of it (reservoir sampling)."""
 
     def __init__(self) -> None:

@@ -23,7 +23,7 @@ Task = tuple[int, Mapping[str, Any]]  # a candidate's index, and its values
 _AHEAD = 4  # candidates that a process is given, so that it works on while its rows wait
 
 
-class Failure(NamedTuple):
+class NoResult(NamedTuple):
     """Why a process gave no result for a candidate."""
 
     message: str
@@ -33,36 +33,46 @@ class Workers:
     """Up to `count` processes, each started when there is work for it, and ended by `close`."""
 
     def __init__(self, job: Job, count: int) -> None:
-        self._job, self._count = job, count
+        self._job = job
+        self._count = count
         self._workers: list[_Worker] = []
 
     def close(self) -> None:
         while self._workers:
             self._workers.pop().end()
 
-    def results(self, work: Callable[..., T], tasks: Iterable[Task]) -> Iterator[tuple[Task, T | Failure]]:
+    def results(self, work: Callable[..., T], tasks: Iterable[Task]) -> Iterator[tuple[Task, T | NoResult]]:
         """Yields each task with `work(job, index, candidate)`, in the order in which they finish."""
-        pending, again = iter(tasks), deque[Task]()
+        pending = iter(tasks)
+        orphans: deque[Task] = deque()  # that were waiting in a process when it died
         while True:
-            while sum(len(worker.tasks) for worker in self._workers) < _AHEAD * self._count:
-                if (task := again.popleft() if again else next(pending, None)) is None:
-                    break
-                self._least_busy().give(work, task)
-            if not (busy := {worker.connection: worker for worker in self._workers if worker.tasks}):
+            self._hand_out(work, orphans, pending)
+            busy = {worker.connection: worker for worker in self._workers if worker.tasks}
+            if not busy:
                 return
-            for worker in map(busy.__getitem__, wait(busy)):
+            for connection in wait(busy):
+                worker = busy[connection]
                 task = worker.tasks.popleft()
                 try:
-                    result, worker.is_fresh = worker.connection.recv(), False
+                    result = worker.connection.recv()
+                    worker.is_fresh = False
                 except (EOFError, OSError):
                     self._workers.remove(worker)
-                    again.extend(worker.tasks)
+                    orphans.extend(worker.tasks)
                     worker.process.join(1)
-                    result = Failure(f"The process that ran it {worker.end()}.")
+                    result = NoResult(f"The process that ran it {worker.end()}.")
                     if not worker.is_fresh:  # an earlier candidate may be to blame
                         self._start().give(work, task)
                         continue
                 yield task, result
+
+    def _hand_out(self, work: Callable[..., Any], orphans: deque[Task], pending: Iterator[Task]) -> None:
+        """Gives the processes tasks, the orphans first, until they have enough ahead of them or none is left."""
+        while sum(len(worker.tasks) for worker in self._workers) < _AHEAD * self._count:
+            task = orphans.popleft() if orphans else next(pending, None)
+            if task is None:
+                return
+            self._least_busy().give(work, task)
 
     def _least_busy(self) -> "_Worker":
         if len(self._workers) < self._count and all(worker.tasks for worker in self._workers):
@@ -78,13 +88,15 @@ def rows_from_workers(job: Job, tasks: Iterable[Task], count: int) -> Generator[
     """Yields each task's row, in the order in which they finish."""
     workers = Workers(job, count)
     try:
-        for task, result in workers.results(Job.row, tasks):
-            yield job.blank(*task, result.message) if isinstance(result, Failure) else result
+        for task, result in workers.results(Job.profile, tasks):
+            yield job.blank_row(*task, result.message) if isinstance(result, NoResult) else result
     finally:
         workers.close()
 
 
 class _Worker:
+    """One process, and the tasks that it has been given and has not answered."""
+
     def __init__(self, job: Job) -> None:
         # A fork starts with torch imported, but can use neither CUDA nor more than one thread.
         forks = can_fork() and job.device is None and not job.plan.latency
@@ -95,7 +107,7 @@ class _Worker:
             self.process.start()
         theirs.close()
         self.tasks: deque[Task] = deque()
-        self.is_fresh = True
+        self.is_fresh = True  # it has answered nothing yet
 
     def give(self, work: Callable[..., Any], task: Task) -> None:
         self.tasks.append(task)
@@ -112,6 +124,7 @@ class _Worker:
 
 @contextmanager
 def _sending() -> Iterator[None]:
+    """Turns a failure to pickle into an error that says what to do."""
     try:
         yield
     except (PicklingError, AttributeError, TypeError) as error:
@@ -139,5 +152,5 @@ def _serve(job: Job, connection: Connection) -> None:
             try:
                 result = with_stack_room(work, job, *task)
             except DlDepthError as error:
-                result = Failure(str(error))
+                result = NoResult(str(error))
             connection.send(result)
