@@ -1,4 +1,4 @@
-"""The metrics that need no row of the layer table, by their names. Each is worked out when it is first asked for."""
+"""The metrics that need no row of the layer table."""
 
 from functools import cached_property
 
@@ -14,6 +14,8 @@ _MAY_MAKE_DATA = frozenset((Kind.OTHER, Kind.GATHER, Kind.UNKNOWN))
 
 
 class Counts:
+    """The metrics of a trace, each as an attribute with the metric's name. None is worked out until it is asked for."""
+
     def __init__(self, trace: Trace) -> None:
         self.routing = find_routing(trace)
         self.trace = self.routing.trace
@@ -22,43 +24,97 @@ class Counts:
     def table(self) -> LayerTable:
         return LayerTable(Topology(self.trace))
 
+    @property
+    def params(self) -> int:
+        return sum(parameter.elements for parameter in self.trace.parameters)
+
+    @property
+    def trainable_params(self) -> int:
+        return sum(parameter.elements for parameter in self.trace.parameters if parameter.trainable)
+
+    @property
+    def active_params(self) -> int:
+        """The parameters that one token uses, which in a mixture of experts are fewer than all."""
+        return self.routing.active_parameters
+
+    @cached_property
+    def macs(self) -> int:
+        return self.trace.macs
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.macs
+
+    @property
+    def live_macs(self) -> int | None:
+        """The MACs outside dead code."""
+        return self._live[0]
+
+    @property
+    def live_params(self) -> int | None:
+        """The parameters that are read outside dead code."""
+        return self._live[1]
+
+    @property
+    def nominal_depth(self) -> int | None:
+        return self.table.paths.nominal
+
+    @property
+    def effective_depth(self) -> float | None:
+        return self.table.paths.effective
+
+    @property
+    def shortest_depth(self) -> int | None:
+        return self.table.paths.shortest
+
+    @property
+    def activation_memory(self) -> int:
+        return memory.peak_bytes(self.trace)
+
     @cached_property
     def _live(self) -> tuple[int, int] | tuple[None, None]:
-        """Unknown for a pass that stopped early, or that returns no tensor."""
-        return _find_live(self.trace) if self.trace.outputs else (None, None)
-
-    params = property(lambda self: sum(parameter.elements for parameter in self.trace.parameters))
-    trainable_params = property(lambda self: sum(it.elements for it in self.trace.parameters if it.trainable))
-    active_params = property(lambda self: self.routing.active_parameters)
-    macs = cached_property(lambda self: self.trace.macs)
-    flops = property(lambda self: 2 * self.macs)
-    live_macs = property(lambda self: self._live[0])
-    live_params = property(lambda self: self._live[1])
-    nominal_depth = property(lambda self: self.table.paths.nominal)
-    effective_depth = property(lambda self: self.table.paths.effective)
-    shortest_depth = property(lambda self: self.table.paths.shortest)
-    activation_memory = property(lambda self: memory.peak_bytes(self.trace))
+        """The live MACs and parameters. They are unknown for a pass that stopped early, or that returns no tensor."""
+        if not self.trace.outputs:
+            return None, None
+        return _count_live(self.trace)
 
 
-def _find_live(trace: Trace) -> tuple[int, int]:
-    """The MACs and parameters that reach an output or steer the pass, and are fed by more than constant zeros."""
-    starved, needed, macs = set(trace.zeros), {*trace.outputs, *trace.read}, 0
-    for node in trace.nodes if starved else ():
-        if _is_starved(trace, node, starved):
-            starved.update(node.outputs)
+def _count_live(trace: Trace) -> tuple[int, int]:
+    """Returns the MACs and parameters that reach an output or steer the pass, and are fed by more than constant zeros.
+
+    These are a compiler's constant propagation and dead-code elimination: one sweep forward, and one backward.
+    """
+    starved = _starved_values(trace)
+    needed = {*trace.outputs, *trace.read}
+    macs = 0
     for node in reversed(trace.nodes):
         if not needed.isdisjoint(node.outputs) and starved.isdisjoint(node.outputs):
             needed.update(node.operands)
             macs += node.macs
     read = {trace.values[value].parameter for value in needed}
-    return macs, sum(own.elements for index, own in enumerate(trace.parameters) if index in read)
+    return macs, sum(parameter.elements for index, parameter in enumerate(trace.parameters) if index in read)
+
+
+def _starved_values(trace: Trace) -> set[int]:
+    """Returns the constant zeros, and the values that are computed from no other data."""
+    starved = set(trace.zeros)
+    if starved:
+        for node in trace.nodes:
+            if _is_starved(trace, node, starved):
+                starved.update(node.outputs)
+    return starved
 
 
 def _is_starved(trace: Trace, node: Node, starved: set[int]) -> bool:
+    """Returns whether all the data that this node is fed is among the starved values."""
     if starved.isdisjoint(node.inputs) or node.kind in _MAY_MAKE_DATA:
         return False
     others = [trace.values[value] for value in node.operands if value not in starved]
     if node.kind in _WITH_WEIGHTS:
-        is_data = node.inputs[0] in starved or node.kind in (Kind.MULTIPLY, Kind.PRODUCT)
-        return is_data and not any(value.varies for value in others)
-    return not others and not (node.kind is Kind.SUM and any(number for _, number in node.options))
+        # A product may have its data on either side. The other kinds have it first.
+        is_data_starved = node.inputs[0] in starved or node.kind in (Kind.MULTIPLY, Kind.PRODUCT)
+        return is_data_starved and not any(value.varies for value in others)
+    if others:
+        return False
+    adds_a_number = node.kind is Kind.SUM and any(number for _, number in node.options)
+    return not adds_a_number

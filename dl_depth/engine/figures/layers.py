@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -25,9 +25,9 @@ Ties = dict[str, tuple[str, int]]  # by layer: an earlier one whose parameters i
 class Layer(msgspec.Struct):
     """One call of a leaf module, one functional operator, or one module's parameters that no layer reads."""
 
-    name: str  # unique
+    name: str  # unique: `module`, or `module:operator` for a function, with `#2` and so on for later calls
     module: str
-    type: str
+    type: str  # the module's class, or the function's name
     kind: str
     op: str = ""  # torch's name for its first operator
     params: int = 0  # those that it is the first to read
@@ -36,7 +36,7 @@ class Layer(msgspec.Struct):
     output_shape: list[int] | None = None
     inputs: list[str] = []  # the layers, or model inputs, whose paths it receives
     length: int | None = None  # what it adds to a path: 1, 0 for a projection shortcut, null without weights
-    fused_with: str | None = None
+    fused_with: str | None = None  # the earlier layer with which it counts as one on a path
     settings: dict[str, Any] = {}
     depth: int | None = None  # weight layers on the longest path up to and including it
     receptive_field: ReceptiveField | None = None
@@ -52,6 +52,7 @@ class Layer(msgspec.Struct):
 
     @property
     def is_function(self) -> bool:
+        """Whether it is an operator in a module's forward, and not a whole module."""
         return self.name.startswith(f"{self.module}:")
 
     @property
@@ -66,223 +67,306 @@ class Layer(msgspec.Struct):
 
 
 def input_name(number: int) -> str:
+    """Returns the name that stands for one of the model's inputs among a layer's `inputs`."""
     return f"<input {number}>"
 
 
 def layers_behind(layers: Sequence[Layer], ends: Iterable[str]) -> set[str]:
-    """These names, and those of the layers and inputs whose paths lead to them."""
+    """Returns these names, and those of the layers and inputs whose paths lead to them."""
     found = set(ends)
     for layer in reversed(layers):
-        found.update(layer.inputs if layer.name in found else ())
+        if layer.name in found:
+            found.update(layer.inputs)
     return found
 
 
+class _ParameterUse(NamedTuple):
+    by_row: dict[int, list[int]]  # the parameters that each row is the first to read
+    used: set[int]  # all that the pass reads, in a row or not
+
+
 class LayerTable:
+    """Groups the nodes of a trace into layers.
+
+    The constructor only names the rows and wires them together, which is all that depth needs. Their other fields, a
+    far larger job, are filled in when `layers` is first read.
+    """
+
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
-        self._trace = trace = topology.trace
         self.ancestry = trace_ancestry(topology)
         self.projections = find_projections(topology, self.ancestry)
-        self._listed = functools.cache(list[int])  # rows share their shapes
-        self._rows: list[Layer] = []
-        self._groups: list[list[int]] = []  # the nodes of each row
-        self._taken: dict[str, int] = {}
-        self._names_behind: list[tuple[str, ...]] = [()] * len(trace.values)  # whose paths reach each value
-        for number, value in enumerate(trace.inputs):
-            self._names_behind[value] = (input_name(number),)
-        self._merged: dict[int, Sequence[int]] = {}  # values that join others without a row, as writes into a buffer do
-        self.row_of: dict[int, int] = {}
+        self.row_of: dict[int, int] = {}  # by node, for those that are part of a row
         self.ties: Ties = {}  # filled with `layers`
+
+        self._trace = trace = topology.trace
+        self._rows: list[Layer] = []
+        self._nodes_of_row: list[list[int]] = []
+        self._name_counts: dict[str, int] = {}
+        self._shape_list = functools.cache(list[int])  # rows share their shapes
         self._calls_with_layers = {trace.nodes[index].call for index in topology.vertex_of}
+        self._feeders: list[tuple[str, ...]] = [()] * len(trace.values)  # the last rows or inputs before each value
+        self._merged: dict[int, Sequence[int]] = {}  # values that join others without a row, as writes into a buffer do
+        for number, value in enumerate(trace.inputs):
+            self._feeders[value] = (input_name(number),)
         for index, node in enumerate(trace.nodes):
             self._place(index, node)
+
         self.names = [layer.name for layer in self._rows]
-        self.outputs = list(self._behind(topology.ends))
+        self.outputs = list(self._feeders_of(topology.ends))  # the names of the layers at which paths end
         self.paths = PathCount(self._rows, self.outputs)
 
     @functools.cached_property
-    def fields(self) -> ReceptiveFields:
-        return ReceptiveFields(self._trace)
-
-    @functools.cached_property
-    def _traits(self) -> TraitFinder:
-        return TraitFinder(self._trace, self.row_of)
-
-    @functools.cached_property
     def layers(self) -> list[Layer]:
-        """Depth needs only their wiring, which is a small part of this work."""
+        """The rows with all their fields, and then rows for the parameters that none of them reads."""
         live = live_bytes(self._trace.allocations, len(self._trace.nodes))
-        for row, (layer, group) in enumerate(zip(self._rows, self._groups, strict=True)):
-            layer.live_bytes, layer.depth = max(live[group[0] : group[-1] + 1]), self.paths.longest_to(layer.name)
+        for row, (layer, nodes) in enumerate(zip(self._rows, self._nodes_of_row, strict=True)):
+            layer.live_bytes = max(live[nodes[0] : nodes[-1] + 1])
+            layer.depth = self.paths.longest_to(layer.name)
             self._describe(row, layer)
-        return self._rows + self._idle_parameters()
+        return self._rows + self._rows_for_idle_parameters()
+
+    @functools.cached_property
+    def fields(self) -> ReceptiveFields:
+        """The receptive field of every value."""
+        return ReceptiveFields(self._trace)
 
     @property
     def used(self) -> set[int]:
-        """The parameters that the pass reads."""
-        return self._first_readers[1]
+        """The indices of the parameters that the pass reads."""
+        return self._parameter_use.used
+
+    def returned(self, finder: TraitFinder | None = None) -> list[Output]:
+        """Returns the model's outputs in the order of their keys, which for a dict is not that of its filling."""
+        if finder is None:
+            finder = self._trait_finder
+        positions = {name: position for position, name in enumerate(self.outputs)}
+        found = []
+        for key, value in zip(self._trace.output_keys, self._trace.outputs, strict=False):
+            layers = [positions[name] for name in self._feeders_of([value]) if name in positions]
+            found.append(finder.of_output(key, value, layers))
+        return sorted(found, key=lambda output: (len(output.key), output.key))
 
     def add_values(self) -> list[Output]:
-        """Adds to each layer's traits the constants and the weights that it reads. Gives the outputs likewise."""
+        """Adds to each layer's traits the constants and the weights that it reads. Returns the outputs with theirs."""
         finder = TraitFinder(self._trace, self.row_of, by_value=True)
-        for row, (layer, group) in enumerate(zip(self.layers, self._groups, strict=False)):
+        for row, (layer, nodes) in enumerate(zip(self.layers, self._nodes_of_row, strict=False)):
             plain = layer.traits or NO_TRAITS
-            found = finder.by_value(row, [self._trace.nodes[index] for index in group])
-            are_own = not layer.is_function and all(name.rpartition(".")[0] == layer.module for name in found.weights)
-            digest, weights = None if found.digest == plain.digest else found.digest, [] if are_own else found.weights
-            traits = plain._replace(by_value=digest, constants=found.constants, weights=weights)
+            found = finder.by_value(row, [self._trace.nodes[index] for index in nodes])
+            reads_only_its_module = not layer.is_function and all(
+                name.rpartition(".")[0] == layer.module for name in found.weights
+            )
+            traits = plain._replace(
+                by_value=_digest_if_different(found, plain),
+                constants=found.constants,
+                weights=[] if reads_only_its_module else found.weights,
+            )
             layer.traits = None if traits == NO_TRAITS else traits
         return [
-            plain._replace(by_value=None if found.digest == plain.digest else found.digest, constants=found.constants)
+            plain._replace(by_value=_digest_if_different(found, plain), constants=found.constants)
             for plain, found in zip(self.returned(), self.returned(finder), strict=True)
         ]
 
-    def returned(self, finder: TraitFinder | None = None) -> list[Output]:
-        """In the order of their keys, which for a dict is not the order in which it was filled."""
-        describe = (finder or self._traits).of_output
-        places = {name: place for place, name in enumerate(self.outputs)}
-        found = [
-            describe(key, value, [places[name] for name in self._behind([value]) if name in places])
-            for key, value in zip(self._trace.output_keys, self._trace.outputs, strict=False)
-        ]
-        return sorted(found, key=lambda output: (len(output.key), output.key))
-
-    def _behind(self, values: Sequence[int]) -> tuple[str, ...]:
-        if len(values) == 1 and values[0] not in self._merged:
-            return self._names_behind[values[0]]
-        names: dict[str, None] = {}
-        pending, seen = list(reversed(values)), set()
-        while pending:
-            value = pending.pop()
-            if value not in seen:
-                seen.add(value)
-                names.update(dict.fromkeys(self._names_behind[value]))
-                pending += reversed(self._merged.get(value, ()))
-        return tuple(names)
+    # Making rows, and wiring them together
 
     def _place(self, index: int, node: Node) -> None:
-        carriers, frontier = self.topology.carriers(node), self.topology.frontier
+        """Puts the node in a row if it belongs in one, and notes what feeds its results."""
+        carriers = self.topology.carriers(node)
+        frontier = self.topology.frontier
         only_moves = node.kind in REARRANGING and not node.macs
         if only_moves and (len(carriers) > 1 or (carriers and carriers[0] in self._merged)):
             self._merged.update((value, carriers) for value in node.outputs if frontier[value])
             return
-        behind = self._behind(carriers)
-        if not only_moves and self._gets_a_row(index, node, behind):
-            self.row_of[index], behind = len(self._rows) - 1, (self._rows[-1].name,)
+        feeders = self._feeders_of(carriers)
+        if not only_moves and self._add_to_rows(index, node, feeders):
+            self.row_of[index] = len(self._rows) - 1
+            feeders = (self._rows[-1].name,)
         for value in node.outputs:
             if frontier[value]:
-                self._names_behind[value] = behind
+                self._feeders[value] = feeders
 
-    def _gets_a_row(self, index: int, node: Node, behind: tuple[str, ...]) -> bool:
-        """Adds the node to the last row or to a new one, unless it only helps to compute a constant."""
-        if self._continues_last_row(index, node, behind):
-            self._groups[-1].append(index)
+    def _feeders_of(self, values: Sequence[int]) -> tuple[str, ...]:
+        """Returns the names of the last rows, or the inputs, whose paths reach these values."""
+        if len(values) == 1 and values[0] not in self._merged:
+            return self._feeders[values[0]]
+        names: dict[str, None] = {}
+        pending = list(reversed(values))  # depth first, from the left
+        seen = set()
+        while pending:
+            value = pending.pop()
+            if value not in seen:
+                seen.add(value)
+                names.update(dict.fromkeys(self._feeders[value]))
+                pending += reversed(self._merged.get(value, ()))
+        return tuple(names)
+
+    def _add_to_rows(self, index: int, node: Node, feeders: tuple[str, ...]) -> bool:
+        """Adds the node to the last row or to a new one. Returns False if it only helps to compute a constant."""
+        if self._continues_last_row(index, node, feeders):
+            self._nodes_of_row[-1].append(index)
             return True
-        is_listed = node.macs or node.kind in _ALWAYS_LISTED or node.op == "embedding"
-        if not is_listed and not (node.outputs and self._trace.values[node.outputs[0]].varies):
+        is_always_listed = node.macs or node.kind in _ALWAYS_LISTED or node.op == "embedding"
+        if not is_always_listed and not (node.outputs and self._trace.values[node.outputs[0]].varies):
             return False
-        self._groups.append([index])
-        self._rows.append(self._wired(index, node, list(behind)))
+        self._nodes_of_row.append([index])
+        self._rows.append(self._new_row(index, node, list(feeders)))
         return True
 
-    def _continues_last_row(self, index: int, node: Node, behind: tuple[str, ...]) -> bool:
-        """A leaf module written as several cheap operators, such as an RMS norm, is still one layer."""
-        trace, frontier = self._trace, self.topology.frontier
-        if not self._groups or node.macs or index in self.topology.vertex_of or not trace.calls[node.call].is_leaf:
-            return False
-        last = trace.nodes[self._groups[-1][-1]]
-        if last.call != node.call or node.kind is Kind.UNKNOWN or not trace.calls[node.call].module:
-            return False
-        is_fed_by_it = self._rows[-1].name in behind
-        return is_fed_by_it and bool(node.outputs) and frontier[node.outputs[0]] == frontier[last.outputs[0]]
+    def _continues_last_row(self, index: int, node: Node, feeders: tuple[str, ...]) -> bool:
+        """Returns whether this node is one more step of the leaf module in the last row.
 
-    def _wired(self, index: int, node: Node, inputs: list[str]) -> Layer:
-        topology, module = self.topology, self._trace.module_of(node)
-        is_whole = self._is_whole_module(node, module)
-        name, kind = (module, self._trace.module_types[module]) if is_whole else (f"{module}:{node.op}", node.op)
-        count = self._taken[name] = self._taken.get(name, 0) + 1
-        layer = Layer(name if count == 1 else f"{name}#{count}", module, kind, "", inputs=inputs)
+        A leaf module written as several cheap operators, such as an RMS norm, is still one layer.
+        """
+        if not self._rows or node.macs or index in self.topology.vertex_of:
+            return False
+        call = self._trace.calls[node.call]
+        if not call.is_leaf:
+            return False
+        last = self._trace.nodes[self._nodes_of_row[-1][-1]]
+        if last.call != node.call or node.kind is Kind.UNKNOWN or not call.module:
+            return False
+        if self._rows[-1].name not in feeders or not node.outputs:
+            return False
+        frontier = self.topology.frontier
+        return frontier[node.outputs[0]] == frontier[last.outputs[0]]
+
+    def _new_row(self, index: int, node: Node, inputs: list[str]) -> Layer:
+        """Returns a row that starts with this node, with its name and its place on the paths."""
+        topology = self.topology
+        module = self._trace.module_of(node)
+        if self._is_whole_module(node, module):
+            name = module
+            type_name = self._trace.module_types[module]
+        else:
+            name = f"{module}:{node.op}"
+            type_name = node.op
+        count = self._name_counts[name] = self._name_counts.get(name, 0) + 1
+        if count > 1:
+            name = f"{name}#{count}"
+        layer = Layer(name, module, type_name, kind="", inputs=inputs)
+
         vertex = topology.vertex_of.get(index)
-        if vertex is not None and (leader := topology.leader(vertex)) in topology.feed and inputs:
-            layer.length = int(leader not in self.projections)
-            layer.fused_with = self._rows[self.row_of[topology.node_of[leader]]].name if leader != vertex else None
+        if vertex is None or not inputs:
+            return layer
+        leader = topology.leader(vertex)
+        if leader in topology.feed:
+            layer.length = 0 if leader in self.projections else 1
+            if leader != vertex:
+                layer.fused_with = self._rows[self.row_of[topology.node_of[leader]]].name
         return layer
 
     def _is_whole_module(self, node: Node, module: str) -> bool:
+        """Returns whether a row that starts with this node is named after the module, and not after a function."""
         if not module:
             return False
         call = self._trace.calls[node.call]
-        if module != call.module or not call.is_leaf:
-            return module != call.module
+        if module != call.module:
+            return True  # it owns the weight, but was never called itself
+        if not call.is_leaf:
+            return False
         is_preamble = node.call in self._calls_with_layers and not layer_kind(self._trace.values, node)  # say, padding
         return not is_preamble
 
+    # Filling in the other fields
+
     @functools.cached_property
-    def _first_readers(self) -> tuple[dict[int, list[int]], set[int]]:
-        """Each parameter goes to the first row that reads it, or anything computed from it alone."""
+    def _trait_finder(self) -> TraitFinder:
+        return TraitFinder(self._trace, self.row_of)
+
+    def _describe(self, row: int, layer: Layer) -> None:
+        """Fills in a row's operator, parameters, shapes and traits."""
         trace = self._trace
-        pending: dict[int, tuple[int, ...]]
-        pending = {n: (value.parameter,) for n, value in enumerate(trace.values) if value.parameter is not None}
-        owner: dict[int, int] = {}
+        values = trace.values
+        indices = self._nodes_of_row[row]
+        first = trace.nodes[indices[0]]
+        nodes = [first] if len(indices) == 1 else [trace.nodes[index] for index in indices]
+        layer.kind = _kind_of(trace, nodes)
+        layer.op = first.op
+        layer.macs = first.macs
+        layer.source = first.source
+        if first.settings:
+            layer.settings = _geometry(first)
+
+        layer.trainable_params = 0
+        frozen_tensors = 0
+        if parameters := self._parameter_use.by_row.get(row):
+            frozen_tensors = self._add_parameters(layer, parameters)
+
+        if carriers := self.topology.carriers(first):
+            layer.input_shape = self._shape_list(values[carriers[0]].shape)
+        if results := nodes[-1].outputs:
+            output = values[results[0]]
+            layer.output_shape = self._shape_list(output.shape)
+            layer.receptive_field = self.fields.of(results[0])
+            allocation = output.allocation
+            if allocation is not None and allocation not in [values[value].allocation for value in first.inputs]:
+                layer.output_bytes = trace.allocations[allocation].nbytes
+        layer.traits = self._trait_finder.of_row(row, nodes, frozen_tensors)
+
+    @functools.cached_property
+    def _parameter_use(self) -> _ParameterUse:
+        """Gives each parameter to the first row that reads it, or reads anything computed from it alone."""
+        trace = self._trace
+        # For each value that no row has made, the parameters that it is made of.
+        made_of: dict[int, tuple[int, ...]] = {
+            number: (value.parameter,) for number, value in enumerate(trace.values) if value.parameter is not None
+        }
+        first_reader: dict[int, int] = {}  # by parameter
         used: set[int] = set()
         for index, node in enumerate(trace.nodes):
-            if pending.keys().isdisjoint(node.operands):
+            if made_of.keys().isdisjoint(node.operands):
                 continue
-            read = tuple(dict.fromkeys(p for value in node.operands for p in pending.get(value, ())))
+            read = tuple(dict.fromkeys(parameter for value in node.operands for parameter in made_of.get(value, ())))
             if node.kind not in REARRANGING:
                 used.update(read)
             if index in self.row_of:
-                layer = self._rows[row := self.row_of[index]]
-                if taken := {p: trace.parameters[p].elements for p in read if owner.setdefault(p, row) != row}:
-                    first = self._rows[owner[max(taken, key=taken.__getitem__)]]
-                    if first.module != layer.module or layer.is_function:  # and not just called again
-                        self.ties[layer.name] = first.name, sum(taken.values())
+                row = self.row_of[index]
+                shared = [parameter for parameter in read if first_reader.setdefault(parameter, row) != row]
+                if shared:
+                    self._note_tie(self._rows[row], shared, first_reader)
             elif read:
-                pending.update(dict.fromkeys(node.outputs, read))
-        used.update(parameter for value in trace.outputs for parameter in pending.get(value, ()))
-        return grouped(owner, owner.__getitem__), used
+                made_of.update(dict.fromkeys(node.outputs, read))
+        used.update(parameter for value in trace.outputs for parameter in made_of.get(value, ()))
+        return _ParameterUse(grouped(first_reader, first_reader.__getitem__), used)
 
-    def _add_weights(self, layer: Layer, indices: Iterable[int]) -> int:
+    def _note_tie(self, layer: Layer, shared: list[int], first_reader: dict[int, int]) -> None:
+        """Notes that a layer reads parameters of an earlier one, unless it is the same module called again."""
+        sizes = {parameter: self._trace.parameters[parameter].elements for parameter in shared}
+        earlier = self._rows[first_reader[max(sizes, key=sizes.__getitem__)]]
+        if earlier.module != layer.module or layer.is_function:
+            self.ties[layer.name] = earlier.name, sum(sizes.values())
+
+    def _add_parameters(self, layer: Layer, indices: Iterable[int]) -> int:
         """Gives the layer these parameters, and returns how many of them are frozen."""
         parameters = [self._trace.parameters[index] for index in indices]
-        layer.params = sum(it.elements for it in parameters)
-        layer.trainable_params = sum(it.elements for it in parameters if it.trainable)
-        layer.weight_bytes = round(sum(it.elements * it.element_bytes for it in parameters))
-        return sum(not it.trainable for it in parameters)
+        layer.params = sum(parameter.elements for parameter in parameters)
+        layer.trainable_params = sum(parameter.elements for parameter in parameters if parameter.trainable)
+        layer.weight_bytes = round(sum(parameter.elements * parameter.element_bytes for parameter in parameters))
+        return sum(not parameter.trainable for parameter in parameters)
 
-    def _describe(self, row: int, layer: Layer) -> None:
-        trace, topology, group = self._trace, self.topology, self._groups[row]
-        values, node = trace.values, trace.nodes[group[0]]
-        nodes = [node] if len(group) == 1 else [trace.nodes[index] for index in group]
-        layer.kind, layer.op, layer.macs, layer.source = _kind_of(trace, nodes), node.op, node.macs, node.source
-        layer.trainable_params = frozen = 0
-        if node.settings:
-            layer.settings = _geometry(node)
-        if parameters := self._first_readers[0].get(row):
-            frozen = self._add_weights(layer, parameters)
-        if read := topology.carriers(node):
-            layer.input_shape = self._listed(values[read[0]].shape)
-        if results := nodes[-1].outputs:
-            output = values[results[0]]
-            layer.output_shape, layer.receptive_field = self._listed(output.shape), self.fields.of(results[0])
-            if output.allocation is not None and output.allocation not in [values[it].allocation for it in node.inputs]:
-                layer.output_bytes = trace.allocations[output.allocation].nbytes
-        layer.traits = self._traits.of_row(row, nodes, frozen)
-
-    def _idle_parameters(self) -> list[Layer]:
-        """Rows for the parameters that no row reads, so that the table adds up."""
+    def _rows_for_idle_parameters(self) -> list[Layer]:
+        """Returns rows for the parameters that no row reads, so that the table adds up."""
         trace = self._trace
-        placed = {parameter for read in self._first_readers[0].values() for parameter in read}
-        left = (index for index, parameter in enumerate(trace.parameters) if index not in placed and parameter.elements)
-        idle = grouped(left, lambda at: (trace.parameters[at].owner, "parameters" if at in self.used else "unused"))
+        placed = {parameter for read in self._parameter_use.by_row.values() for parameter in read}
+        idle = (index for index, parameter in enumerate(trace.parameters) if index not in placed and parameter.elements)
+
+        def module_and_kind(index: int) -> tuple[str, str]:
+            return trace.parameters[index].owner, "parameters" if index in self.used else "unused"
+
         rows = []
-        for (module, kind), indices in idle.items():
-            rows.append(Layer(f"{module}:{kind}", module, trace.module_types.get(module, ""), kind))
-            self._add_weights(rows[-1], indices)
+        for (module, kind), indices in grouped(idle, module_and_kind).items():
+            layer = Layer(f"{module}:{kind}", module, trace.module_types.get(module, ""), kind)
+            self._add_parameters(layer, indices)
+            rows.append(layer)
         return rows
 
 
+def _digest_if_different(by_value: Traits | Output, plain: Traits | Output) -> str | None:
+    return None if by_value.digest == plain.digest else by_value.digest
+
+
 def _kind_of(trace: Trace, nodes: list[Node]) -> str:
+    """Returns the kind of the layer that these nodes make up. It recognises norms and activations in several steps."""
     first = nodes[0]
     if kind := layer_kind(trace.values, first):
         return kind
@@ -290,13 +374,16 @@ def _kind_of(trace: Trace, nodes: list[Node]) -> str:
         kinds = {node.kind for node in nodes}
         keeps_shape = trace.values[first.inputs[0]].shape == trace.values[nodes[-1].outputs[0]].shape
         if keeps_shape and kinds & {Kind.REDUCE, Kind.NORM}:
-            return "norm"  # spelled out
+            return "norm"
         if keeps_shape and Kind.ACTIVATION in kinds:
             return "activation"
-    return "filter" if first.kind is Kind.CONVOLUTION else first.kind.value
+    if first.kind is Kind.CONVOLUTION:
+        return "filter"  # its kernel is fixed, or it would be a weight layer
+    return first.kind.value
 
 
 def _geometry(node: Node) -> dict[str, Any]:
+    """Returns the sizes of a convolution, a product or a pool, as JSON holds them. Other nodes have none."""
     settings = node.settings
     if not isinstance(settings, _GEOMETRIES) or node.kind is Kind.OTHER:
         return {}

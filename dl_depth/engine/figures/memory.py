@@ -9,21 +9,25 @@ Lifetime = tuple[int, int, int | None]  # the fields of an Allocation
 
 
 def weight_bytes(trace: Trace) -> int:
+    """Returns the size of the parameters as they are stored, with quantized ones at their bits."""
     return round(sum(parameter.elements * parameter.element_bytes for parameter in trace.parameters))
 
 
 def built_weight_bytes(trace: Trace) -> int:
-    """What the weights take in a real run of ours."""
-    return weight_bytes(trace) + round(sum(item.elements * item.unpacking_bytes for item in trace.parameters))
+    """Returns what the parameters take in a real run of ours, where a quantized checkpoint's are built unpacked."""
+    unpacking = sum(parameter.elements * parameter.unpacking_bytes for parameter in trace.parameters)
+    return weight_bytes(trace) + round(unpacking)
 
 
 def live_bytes(allocations: Iterable[Lifetime], nodes: int) -> list[int]:
-    """For each node, the size of the tensors that exist while it runs.
+    """Returns, for each node, the size of the tensors that exist while it runs.
+
+    This is the running sum of a difference array, so it is linear however long the tensors live.
 
     >>> live_bytes([(8, -1, None), (4, 1, 1)], nodes=3)
     [8, 12, 8]
     """
-    change = [0] * (nodes + 2)
+    change = [0] * (nodes + 2)  # the first entry is for the time before the pass, and the last for the time after it
     for nbytes, born, died in allocations:
         change[born + 1] += nbytes
         change[nodes + 1 if died is None else died + 2] -= nbytes
@@ -31,17 +35,24 @@ def live_bytes(allocations: Iterable[Lifetime], nodes: int) -> list[int]:
 
 
 def peak_bytes(trace: Trace, allocations: Iterable[Lifetime] | None = None) -> int:
+    """Returns the most that the tensors of a pass take at once. `allocations` replaces their recorded lifetimes."""
+    if allocations is None:
+        allocations = trace.allocations
     at_the_start = sum(allocation.nbytes for allocation in trace.allocations if allocation.born < 0)
-    return max([at_the_start, *live_bytes(trace.allocations if allocations is None else allocations, len(trace.nodes))])
+    return max([at_the_start, *live_bytes(allocations, len(trace.nodes))])
 
 
 def least_peak_bytes(trace: Trace) -> int:
-    """The peak if each tensor were freed at its last read, as an inference runtime does and Python does not."""
-    homes = [value.allocation for value in trace.values]
-    last = {homes[value]: index for index, node in enumerate(trace.nodes) for value in node.operands + node.outputs}
-    last.update((homes[value], len(trace.nodes) - 1) for value in trace.outputs)
-    lifetimes = [(nbytes, born, last.get(home, born)) for home, (nbytes, born, _) in enumerate(trace.allocations)]
+    """Returns the peak if each tensor were freed at its last read, as an inference runtime does and Python does not."""
+    allocation_of = [value.allocation for value in trace.values]
+    last_use = {
+        allocation_of[value]: index for index, node in enumerate(trace.nodes) for value in node.operands + node.outputs
+    }
+    for value in trace.outputs:
+        last_use[allocation_of[value]] = len(trace.nodes) - 1
+    lifetimes = [(nbytes, born, last_use.get(index, born)) for index, (nbytes, born, _) in enumerate(trace.allocations)]
     if all(nbytes >= 0 for nbytes, _, _ in lifetimes):
         return peak_bytes(trace, lifetimes)
     # A tensor that takes the place of an older one is cheaper to keep than to count until its last read.
-    return min(peak_bytes(trace), peak_bytes(trace, [lifetime for lifetime in lifetimes if lifetime[0] >= 0]))
+    without_refunds = [(nbytes, born, died) for nbytes, born, died in lifetimes if nbytes >= 0]
+    return min(peak_bytes(trace), peak_bytes(trace, without_refunds))

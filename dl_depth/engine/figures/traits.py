@@ -1,28 +1,33 @@
-"""What a layer computes and trains beyond its operator and sizes, in a form that no spelling changes."""
+"""What a layer computes and trains beyond its operator and sizes, in a form that no spelling changes.
+
+A diff uses these to tell an edit that changes what a model computes from one that only rewrites it. Digests are stored
+in baselines, so the facts that go into them must keep their `repr`.
+"""
 
 import functools
 import math
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from dl_depth.engine.figures.arrangements import Arrangement
-from dl_depth.engine.figures.spelling import COMMUTATIVE, respelled
+from dl_depth.engine.figures.spelling import COMMUTATIVE, respelled, show_option
 from dl_depth.engine.graph.module_paths import is_within
 from dl_depth.engine.graph.settings import Flip, Join, Mix, Permute, Reduce, Repeat, Roll, Select, Slice, Split
 from dl_depth.engine.graph.shapes import Shape
 from dl_depth.engine.graph.trace import REARRANGING, Call, Kind, Node, Trace, Value
 from dl_depth.support.records import Record
 
-_MOST_STEPS = 4
+_MOST_STEPS = 4  # that are put in words
 _BROADCASTING = (Kind.SUM, Kind.MULTIPLY)
 _ALONG_AXES = (Mix, Join, Flip, Roll, Repeat)
 _WITH_OWN_WEIGHTS = (Kind.CONVOLUTION, Kind.NORM, Kind.RECURRENT, Kind.GATHER)
 
 
 class Traits(Record, frozen=True):
+    """What sets a layer apart from others of the same operator and sizes."""
+
     options: dict[str, str] = {}  # such as an epsilon, a slope or frozen weights
     digest: str = ""  # of which elements it reads, along which axes, and how the constants that it reads are made
     reads: str = ""  # the same in words, which may vary with the spelling
@@ -46,140 +51,210 @@ class Output(Record, frozen=True):
     shape: list[int]
     dtype: str
     layers: list[int] = []  # those that give it, by position in the model's `outputs`
-    digest: str = ""
+    digest: str = ""  # this and the rest are as in `Traits`
     reads: str = ""
-    by_value: str | None = None  # these two are as in `Traits`
+    by_value: str | None = None
     constants: list[list[float]] = []
 
 
 @dataclass(eq=False, slots=True)
-class _Reading:
-    """How a value comes from the nearest layer, input or weight. Values that are read alike share one."""
+class _Derivation:
+    """How a value comes from the nearest layer, input or weight. Values that come about alike share one object."""
 
     shape: Shape
     arrangement: Arrangement
     source: tuple[object, ...] = ()  # what else was done on the way
-    steps: tuple[str, ...] = ()
+    steps: tuple[str, ...] = ()  # the last few, in words
     is_detached: bool = False
     sketches: tuple[list[float], ...] = ()  # of the constants behind it
-    weights: tuple[str, ...] = ()
+    weights: tuple[str, ...] = ()  # the names of the parameters behind it
 
     def key(self, shape: Shape | None = None) -> tuple[object, ...]:
-        """Empty for a whole tensor in its own order. With `shape`, once it is broadcast to that."""
-        spread = self.arrangement.over(shape) if shape and shape != self.shape else None
-        return self.source + (spread or self.arrangement).key
+        """Returns a key that is equal for equal derivations, and empty for a whole tensor in its own order.
+
+        With `shape`, it is that of the value once it is broadcast to that.
+        """
+        arrangement = self.arrangement
+        if shape and shape != self.shape:
+            arrangement = arrangement.broadcast_to(shape) or arrangement
+        return self.source + arrangement.key
 
 
-def _whole(shape: Shape, position: int) -> _Reading:
-    """For an input, a weight, or the result of a layer at this position among its results."""
-    return _Reading(shape, Arrangement.of(shape), (position,) if position else ())
+def _whole(shape: Shape, position: int) -> _Derivation:
+    """Returns the derivation of an input, a weight, or the result of a layer at this position among its results."""
+    return _Derivation(shape, Arrangement.of(shape), (position,) if position else ())
 
 
-def _steady_readings(trace: Trace) -> dict[int, _Reading]:
-    """One for each constant that owes nothing to a draw or to running statistics."""
+def _steady_constants(trace: Trace) -> dict[int, _Derivation]:
+    """Returns a derivation by value for each constant that owes nothing to a draw or to running statistics."""
     unsteady = set(trace.unsteady)
-    for node in trace.nodes if unsteady else ():
-        unsteady.update(() if unsteady.isdisjoint(node.operands) else node.outputs)
+    if unsteady:
+        for node in trace.nodes:
+            if not unsteady.isdisjoint(node.operands):
+                unsteady.update(node.outputs)
     found = {}
-    for number, (own, sketch, name) in trace.constants.items():
+    for number, constant in trace.constants.items():
         shape = trace.values[number].shape
-        if number not in unsteady and (spread := Arrangement.of(own).over(shape)):
-            found[number] = _Reading(shape, spread, ("constant",), (name or "a constant",), sketches=(sketch,))
+        if number not in unsteady and (arrangement := Arrangement.of(constant.shape).broadcast_to(shape)):
+            steps = (constant.name or "a constant",)
+            found[number] = _Derivation(shape, arrangement, ("constant",), steps, sketches=(constant.sketch,))
     return found
 
 
-def _behind(readings: Sequence[_Reading]) -> tuple[tuple[list[float], ...], tuple[str, ...]]:
-    """The distinct constants and weights behind these."""
-    sketches = {id(sketch): sketch for reading in readings for sketch in reading.sketches}
-    return tuple(sketches.values()), tuple(dict.fromkeys(name for reading in readings for name in reading.weights))
+def _constants_and_weights(derivations: Sequence[_Derivation]) -> tuple[tuple[list[float], ...], tuple[str, ...]]:
+    """Returns the sketches of the distinct constants behind these, and the names of the distinct weights."""
+    sketches = {id(sketch): sketch for derivation in derivations for sketch in derivation.sketches}
+    weights = dict.fromkeys(name for derivation in derivations for name in derivation.weights)
+    return tuple(sketches.values()), tuple(weights)
 
 
 def _digest(facts: object) -> str:
     return f"{zlib.crc32(repr(facts).encode()):08x}"
 
 
-def shown(value: Any) -> str:
-    """Five figures, so that arithmetic on another machine gives the same."""
-    if isinstance(value, tuple):
-        return ", ".join(map(shown, value))
-    return f"{value:.5g}" if type(value) in (int, float) and abs(value) < 1e300 else str(value).lower()
-
-
-def _axes(axes: Sequence[int]) -> str:
-    return f"{'axis' if len(axes) == 1 else 'axes'} {', '.join(map(str, axes))}"
-
-
 class TraitFinder:
-    """Does the work once for all nodes that are alike, since a loop may repeat them a million times."""
+    """Finds the traits of layers and outputs.
+
+    `row_of` has the row of each node that is part of a layer. With `by_value`, a constant is known by the numbers that
+    it holds, and not by how it was made. The work is done once for all nodes that are alike, since a loop may repeat
+    them a million times.
+    """
 
     def __init__(self, trace: Trace, row_of: Mapping[int, int], *, by_value: bool = False) -> None:
-        self._trace, self._row_of, self._by_value = trace, row_of, by_value
+        self._trace = trace
+        self._row_of = row_of
+        self._by_value = by_value
         self._draws: Counter[int] = Counter()  # by module call
-        self._views: dict[object, _Reading] = {}
-        self._traits: dict[object, Traits | None] = {}
-        self._callers = [_caller(trace, call) for call in trace.calls]
-        whole = functools.cache(_whole)
-        self._readings = readings = [whole(value.shape, 0) for value in trace.values]
-        constants = _steady_readings(trace) if by_value else {}
-        for number, own in enumerate(trace.values if by_value else ()):
-            if own.parameter is not None:
-                readings[number] = replace(readings[number], weights=(trace.parameters[own.parameter].name,))
-            readings[number] = constants.get(number, readings[number])
-        for index, node in enumerate(trace.nodes):
-            if index not in row_of:
-                self._follow(node)
-            elif len(node.outputs) > 1:
-                for position, value in enumerate(node.outputs):
-                    readings[value] = whole(trace.values[value].shape, position)
-            for value in constants.keys() & node.outputs if constants else ():
-                readings[value] = constants[value]
+        self._known_views: dict[object, _Derivation] = {}
+        self._known_traits: dict[object, Traits | None] = {}
+        self._callers = [_foreign_caller(trace, call) for call in trace.calls]
         self._live = trace.reaching()
-        self._dropouts: dict[int, list[list[str]]] = defaultdict(list)
-        for value, module, rate in trace.dropouts:
-            producer = trace.values[self._source_of(value)].producer
-            self._dropouts[0 if producer is None else row_of.get(producer, 0)].append([module, rate])
+        self._dropouts = self._dropouts_by_row()
+        self._derivations: list[_Derivation] = []  # by value
+        self._derive_values()
 
-    def _follow(self, node: Node) -> None:
-        """Carries readings through a node that is no layer: a view, or part of computing a constant."""
+    def of_row(self, row: int, nodes: Sequence[Node], frozen_tensors: int) -> Traits | None:
+        """Returns the traits of the layer that these nodes make up, or None if it has none."""
+        caller = self._callers[nodes[0].call]
+        is_dead = True
+        node_keys = []
+        for node in nodes:
+            is_dead = is_dead and self._live.isdisjoint(node.outputs)
+            node_keys.append(self._cache_key(node))
+        key = frozen_tensors, is_dead, caller, *node_keys
+        traits = self._known_traits.get(key, NO_TRAITS)  # None is an answer, so it cannot stand for a miss
+        if traits is NO_TRAITS:
+            traits = self._known_traits[key] = self._find_traits(nodes, frozen_tensors, caller, is_dead)
+        if row in self._dropouts:
+            return (traits or NO_TRAITS)._replace(dropouts=self._dropouts[row])
+        return traits
+
+    def by_value(self, row: int, nodes: Sequence[Node]) -> Traits:
+        """Returns a layer's traits, with a digest that also covers the wiring that its edges leave open."""
+        traits = self.of_row(row, nodes, 0) or NO_TRAITS
+        wiring = self._wiring([respelled(self._trace, node) for node in nodes])
+        if not wiring:
+            return traits
+        return traits._replace(digest=_digest((traits.digest, wiring)))
+
+    def of_output(self, key: str, value: int, layers: list[int]) -> Output:
+        """Returns the description of a value that the model returns under this key."""
+        result = self._trace.values[value]
+        derivation = self._derivations[value]
+        output = Output(key, list(result.shape), result.dtype, layers, constants=list(derivation.sketches))
+        facts = derivation.key()
+        steps = derivation.steps
+        if derivation.is_detached:
+            facts += ("detached",)
+            steps += ("detached",)
+        if not facts:
+            return output
+        return output._replace(digest=_digest(facts), reads=", ".join(steps))
+
+    # How each value comes about
+
+    def _derive_values(self) -> None:
+        """Works out the derivation of every value, in one sweep over the nodes."""
+        trace = self._trace
+        whole = functools.cache(_whole)
+        self._derivations = derivations = [whole(value.shape, 0) for value in trace.values]
+        constants = {}
+        if self._by_value:
+            for number, value in enumerate(trace.values):
+                if value.parameter is not None:
+                    name = trace.parameters[value.parameter].name
+                    derivations[number] = replace(derivations[number], weights=(name,))
+            constants = _steady_constants(trace)
+            for number, derivation in constants.items():
+                derivations[number] = derivation
+
+        for index, node in enumerate(trace.nodes):
+            if index not in self._row_of:
+                self._derive_results(node)
+            elif len(node.outputs) > 1:
+                for position, number in enumerate(node.outputs):
+                    derivations[number] = whole(trace.values[number].shape, position)
+            if constants:  # how these were made does not matter
+                for number in constants.keys() & node.outputs:
+                    derivations[number] = constants[number]
+
+    def _derive_results(self, node: Node) -> None:
+        """Carries derivations through a node that is no layer: a view, or part of computing a constant."""
         is_view = node.kind in REARRANGING and len(node.inputs) == 1 and not node.options
-        position = 0
+        position = 0  # where the next result starts, along the axis that is split
         for number, value in enumerate(node.outputs):
-            if is_view and (reading := self._viewed(node, self._trace.values[value], position)):
-                self._readings[value] = reading
-                position += reading.shape[node.settings.axis] if isinstance(node.settings, Split) else 1
+            if is_view and (derivation := self._after_view(node, self._trace.values[value], position)):
+                self._derivations[value] = derivation
+                position += derivation.shape[node.settings.axis] if isinstance(node.settings, Split) else 1
             else:
-                self._readings[value] = self._computed(node, number)
+                self._derivations[value] = self._after_computing(node, number)
 
-    def _viewed(self, node: Node, result: Value, position: int) -> _Reading | None:
-        before, settings, shape = self._readings[node.inputs[0]], node.settings, result.shape
+    def _after_view(self, node: Node, result: Value, position: int) -> _Derivation | None:
+        """Returns the derivation of one result of a view or a cast, or None if strides cannot describe it."""
+        before = self._derivations[node.inputs[0]]
         cast = result.dtype if result.dtype != self._trace.values[node.inputs[0]].dtype else None
         detaches = node.op == "detach" and result.learned
-        key = before, type(settings), settings, shape, position, cast, detaches
-        reading = self._views.get(key)
-        if reading is None and (arrangement := before.arrangement.after(settings, shape, position)):
-            source, steps = before.source, before.steps + _step(node, shape, position)
-            if cast is not None:
-                source, steps = (*source, cast), (*steps, f"as {cast}")
-            is_detached, behind = before.is_detached or detaches, (before.sketches, before.weights)
-            reading = _Reading(shape, arrangement, source, steps[-_MOST_STEPS:], is_detached, *behind)
-            self._views[key] = reading
-        return reading
+        key = before, type(node.settings), node.settings, result.shape, position, cast, detaches
+        derivation = self._known_views.get(key)
+        if derivation is not None:
+            return derivation
 
-    def _computed(self, node: Node, number: int) -> _Reading:
-        shape, own = self._trace.values[node.outputs[number]].shape, respelled(self._trace, node)
-        read = [self._readings[operand] for operand in own.operands]
-        options = [(name, shown(item)) for name, item in own.options]
-        op = self._spelled_out(own) if self._by_value else own.op
-        made = (op, options, own.settings, number, [reading.key() for reading in read])
-        is_detached = any(reading.is_detached for reading in read)
-        step = " ".join([own.op, *(f"{name} {item[:24]}" for name, item in options)]).removeprefix("lift_fresh ")
-        steps = (*(earlier for reading in read for earlier in reading.steps), step)
-        return _Reading(
-            shape, Arrangement.of(shape), (_digest(made),), steps[-_MOST_STEPS:], is_detached, *_behind(read)
+        arrangement = before.arrangement.after_view(node.settings, result.shape, position)
+        if arrangement is None:
+            return None
+        source = before.source
+        steps = before.steps + _view_in_words(node, result.shape, position)
+        if cast is not None:
+            source += (cast,)
+            steps += (f"as {cast}",)
+        is_detached = before.is_detached or detaches
+        derivation = self._known_views[key] = _Derivation(
+            result.shape, arrangement, source, steps[-_MOST_STEPS:], is_detached, before.sketches, before.weights
+        )
+        return derivation
+
+    def _after_computing(self, written: Node, number: int) -> _Derivation:
+        """Returns the derivation of the node's result with this number: a digest of the node and of its operands'."""
+        shape = self._trace.values[written.outputs[number]].shape
+        node = respelled(self._trace, written)
+        operands = [self._derivations[operand] for operand in node.operands]
+        options = [(name, show_option(value)) for name, value in node.options]
+        op = self._exact_operator(node) if self._by_value else node.op
+        digest = _digest((op, options, node.settings, number, [operand.key() for operand in operands]))
+
+        step = " ".join([node.op, *(f"{name} {text[:24]}" for name, text in options)]).removeprefix("lift_fresh ")
+        steps = (*(earlier for operand in operands for earlier in operand.steps), step)
+        is_detached = any(operand.is_detached for operand in operands)
+        sketches, weights = _constants_and_weights(operands)
+        return _Derivation(
+            shape, Arrangement.of(shape), (digest,), steps[-_MOST_STEPS:], is_detached, sketches, weights
         )
 
-    def _spelled_out(self, node: Node) -> str:
-        """A write says where it lands, and a draw which of its module's it is, since noise may be shared."""
+    def _exact_operator(self, node: Node) -> str:
+        """Returns the node's operator, with where a write lands, or which of its module's draws a random one is.
+
+        The number of a draw matters since noise may be shared.
+        """
         if node.op == "write":
             return node.called_as
         if node.outputs[0] in self._trace.unsteady and not node.op.startswith(("empty", "new_empty", "lift_fresh")):
@@ -187,58 +262,27 @@ class TraitFinder:
             return f"{node.op} {self._draws[node.call]}"
         return node.op
 
-    def of_row(self, row: int, nodes: Sequence[Node], frozen: int) -> Traits | None:
-        caller, is_dead, likeness = self._callers[nodes[0].call], True, []
-        for node in nodes:
-            is_dead = is_dead and self._live.isdisjoint(node.outputs)
-            likeness.append(self._likeness(node))
-        key = frozen, is_dead, caller, *likeness
-        traits = self._traits.get(key, NO_TRAITS)
-        if traits is NO_TRAITS:
-            traits = self._traits[key] = self._traits_of(nodes, frozen, caller, is_dead)
-        return (traits or NO_TRAITS)._replace(dropouts=self._dropouts[row]) if row in self._dropouts else traits
-
-    def by_value(self, row: int, nodes: Sequence[Node]) -> Traits:
-        traits = self.of_row(row, nodes, 0) or NO_TRAITS
-        wiring = self._wiring([respelled(self._trace, node) for node in nodes])
-        return traits._replace(digest=_digest((traits.digest, wiring))) if wiring else traits
-
     def _source_of(self, value: int) -> int:
-        """The value that this one is a view of: a layer's result, an input, a weight or a constant."""
-        values, nodes = self._trace.values, self._trace.nodes
+        """Returns the value that this one is a view of: a layer's result, an input, a weight or a constant."""
+        values = self._trace.values
+        nodes = self._trace.nodes
         while (index := values[value].producer) is not None and index not in self._row_of and nodes[index].inputs:
             value = nodes[index].inputs[0]
         return value
 
-    def _wiring(self, nodes: Sequence[Node]) -> list[object]:
-        """What a layer's edges leave open, since they list each source once, and only of data. Usually nothing."""
-        trace, facts = self._trace, list[object]()
-        inner = {value: place for place, node in enumerate(nodes) for value in node.outputs}
-        for node in nodes:
-            operands = [value for value in node.operands if trace.values[value].varies]
-            sources = [self._source_of(value) for value in operands]
-            if len(nodes) > 1:
-                places = [inner.get(source, -1) for source in sources]
-                facts.append(sorted(places) if node.op in COMMUTATIVE else places)
-            if node.op in COMMUTATIVE:
-                keys = [self._readings[value].key() for _, value in sorted(zip(sources, operands, strict=True))]
-                facts += [keys] if len(set(sources)) > 1 and keys.count(keys[0]) < len(keys) else []
-                continue
-            producers = [trace.values[source].producer for source in sources]
-            rows = [-1 - source if at is None else at for source, at in zip(sources, producers, strict=True)]
-            if 1 < len(set(rows)) < len(rows):  # as in `cat([a, b, a])`
-                facts.append(list(map(rows.index, rows)))
-            if len(operands) < len(node.operands) and node.kind not in _WITH_OWN_WEIGHTS and node.op != "linear":
-                facts.append([value in operands for value in node.operands])  # as in `weight - x`
-        for value in (it for node in nodes for it in node.operands if it not in node.carriers and it not in inner):
-            if trace.values[value].varies:  # a mask or an index, which has no edge
-                own = trace.values[self._source_of(value)]
-                maker = None if own.producer is None else trace.nodes[own.producer]
-                facts.append((own.lineage.origins, own.lineage.products_before, maker and (maker.op, maker.options)))
-        return facts + [node.settings for node in nodes if node.kind is Kind.OTHER and hasattr(node.settings, "stride")]
+    # The traits of a layer
 
-    def _likeness(self, node: Node) -> tuple[object, ...]:
-        """All of a node that its traits can depend on."""
+    def _dropouts_by_row(self) -> dict[int, list[list[str]]]:
+        """Returns the module and rate of the dropouts after each row. Those that follow no row go to the first."""
+        dropouts = defaultdict(list)
+        for value, module, rate in self._trace.dropouts:
+            producer = self._trace.values[self._source_of(value)].producer
+            row = 0 if producer is None else self._row_of.get(producer, 0)
+            dropouts[row].append([module, rate])
+        return dropouts
+
+    def _cache_key(self, node: Node) -> tuple[object, ...]:
+        """Returns all of a node that its traits can depend on."""
         inputs = node.inputs
         return (
             node.op,
@@ -250,70 +294,139 @@ class TraitFinder:
             len(inputs) == 2 and inputs[0] == inputs[1],
             len(node.extras),
             self._trace.values[node.outputs[0]].shape if node.outputs else None,
-            *map(self._readings.__getitem__, node.operands),
+            *map(self._derivations.__getitem__, node.operands),
         )
 
-    def _traits_of(self, written: Sequence[Node], frozen: int, caller: str | None, is_dead: bool) -> Traits | None:
+    def _find_traits(
+        self, written: Sequence[Node], frozen_tensors: int, caller: str | None, is_dead: bool
+    ) -> Traits | None:
+        """Returns the traits of a layer whose nodes, as the model spelled them, are `written`."""
         nodes = [respelled(self._trace, node) for node in written]
         options: dict[str, str] = {}
         facts: list[object] = [node.op for node in nodes[1:]]
         steps: list[str] = []
         for node in nodes:
-            for name, item in node.options:
-                options[name] = f"{options[name]}; {shown(item)}" if name in options else shown(item)
+            for name, option in node.options:
+                text = show_option(option)
+                options[name] = f"{options[name]}; {text}" if name in options else text
             for value in node.operands:
-                steps += self._readings[value].steps
-                if self._readings[value].is_detached:
+                steps += self._derivations[value].steps
+                if self._derivations[value].is_detached:
                     options["detached"] = "true"
-            facts += self._facts(node, steps)
-        if frozen:
-            options["frozen tensors"] = str(frozen)
+            facts += self._facts_of(node, steps)
+        if frozen_tensors:
+            options["frozen tensors"] = str(frozen_tensors)
         same_as = nodes[0].op if nodes[0].op != written[0].op else ""
-        read = [self._readings[value] for node in nodes for value in node.operands] if self._by_value else []
-        sketches, weights = _behind(read) if read else ((), ())
+        sketches: Sequence[list[float]] = ()
+        weights: Sequence[str] = ()
+        if self._by_value:
+            operands = [self._derivations[value] for node in nodes for value in node.operands]
+            sketches, weights = _constants_and_weights(operands)
+
         if not (options or facts or same_as or is_dead or weights) and caller is None:
             return None
-        digest, reads = (_digest(facts), ", ".join(list(dict.fromkeys(steps))[-_MOST_STEPS:])) if facts else ("", "")
-        return Traits(options, digest, reads, same_as, [], caller, is_dead, None, list(sketches), list(weights))
-
-    def _facts(self, node: Node, steps: list[str]) -> list[object]:
-        """Empty for a node that reads whole tensors, element by element or as its sizes say. Adds to `steps`."""
-        values, settings = self._trace.values, node.settings
-        if isinstance(settings, Reduce) and len(node.inputs) == 1:
-            reading = self._readings[node.inputs[0]]
-            steps.append(f"over {_axes(settings.axes)}")
-            return [reading.source, reading.arrangement.reduced(settings.axes)]
-        is_by_element = self._by_value and settings is None and node.kind in (Kind.OTHER, Kind.ACTIVATION)
-        shape = (
-            values[node.outputs[0]].shape if (is_by_element or node.kind in _BROADCASTING) and node.outputs else None
+        return Traits(
+            options=options,
+            digest=_digest(facts) if facts else "",
+            reads=", ".join(list(dict.fromkeys(steps))[-_MOST_STEPS:]) if facts else "",
+            same_as=same_as,
+            caller=caller,
+            is_dead=is_dead,
+            constants=list(sketches),
+            weights=list(weights),
         )
-        keys = [self._readings[value].key(shape) for value in node.operands]
-        facts: list[object] = [sorted(keys, key=repr) if node.op in COMMUTATIVE else keys] if any(keys) else []
+
+    def _facts_of(self, node: Node, steps: list[str]) -> list[object]:
+        """Returns which elements a node reads and along which axes, and adds the same in words to `steps`.
+
+        It is empty for a node that reads whole tensors, element by element or as its sizes say.
+        """
+        values = self._trace.values
+        settings = node.settings
+        if isinstance(settings, Reduce) and len(node.inputs) == 1:
+            derivation = self._derivations[node.inputs[0]]
+            steps.append(f"over {_axes_in_words(settings.axes)}")
+            return [derivation.source, derivation.arrangement.reduction_key(settings.axes)]
+
+        facts: list[object] = []
+        is_by_element = self._by_value and settings is None and node.kind in (Kind.OTHER, Kind.ACTIVATION)
+        common_shape = None
+        if node.outputs and (is_by_element or node.kind in _BROADCASTING):
+            common_shape = values[node.outputs[0]].shape
+        keys = [self._derivations[value].key(common_shape) for value in node.operands]
+        if any(keys):
+            facts.append(sorted(keys, key=repr) if node.op in COMMUTATIVE else keys)
         if isinstance(settings, _ALONG_AXES) and node.inputs and node.outputs:
             axes = (settings.axis,) if isinstance(settings, Join | Repeat) else settings.axes
             shape = values[node.outputs[0] if isinstance(settings, Join) else node.inputs[0]].shape
-            steps.append(f"along {_axes(axes)}")
+            steps.append(f"along {_axes_in_words(axes)}")
+            # An axis is known by its size and its stride, which reshaping the others does not change.
             facts.append([(shape[axis : axis + 1], math.prod(shape[axis + 1 :])) for axis in axes])
         if node.kind is Kind.ATTENTION and node.extras:
             steps.append("a mask")
             facts.append("mask")
         return facts
 
-    def of_output(self, key: str, value: int, layers: list[int]) -> Output:
-        own, reading = self._trace.values[value], self._readings[value]
-        detached = ("detached",) * reading.is_detached
-        facts = reading.key() + detached
-        digest, reads = (_digest(facts), ", ".join(reading.steps + detached)) if facts else ("", "")
-        return Output(key, list(own.shape), own.dtype, layers, digest, reads, None, list(reading.sketches))
+    def _wiring(self, nodes: Sequence[Node]) -> list[object]:
+        """Returns what a layer's edges leave open, which is usually nothing.
+
+        Its edges list each source once, and only the sources of data.
+        """
+        values = self._trace.values
+        made_by = {value: position for position, node in enumerate(nodes) for value in node.outputs}
+        facts: list[object] = []
+        for node in nodes:
+            operands = [value for value in node.operands if values[value].varies]
+            sources = [self._source_of(value) for value in operands]
+            if len(nodes) > 1:  # how the layer's own steps feed each other
+                positions = [made_by.get(source, -1) for source in sources]
+                facts.append(sorted(positions) if node.op in COMMUTATIVE else positions)
+            facts += self._operand_wiring(node, operands, sources)
+        for node in nodes:
+            for value in node.operands:
+                if value not in node.carriers and value not in made_by and values[value].varies:
+                    facts.append(self._origin_of(value))  # a mask or an index, which has no edge
+        facts += [node.settings for node in nodes if node.kind is Kind.OTHER and hasattr(node.settings, "stride")]
+        return facts
+
+    def _operand_wiring(self, node: Node, operands: list[int], sources: list[int]) -> Iterator[object]:
+        """Yields which source goes to which operand, where that is not plain. `operands` are those that vary."""
+        if node.op in COMMUTATIVE:
+            keys = [self._derivations[value].key() for _, value in sorted(zip(sources, operands, strict=True))]
+            if len(set(sources)) > 1 and keys.count(keys[0]) < len(keys):
+                yield keys  # as in `a.T + b`, which is not `a + b.T`
+            return
+        makers = []
+        for source in sources:
+            producer = self._trace.values[source].producer
+            makers.append(-1 - source if producer is None else producer)  # an input gets a number that no node has
+        if 1 < len(set(makers)) < len(makers):
+            yield list(map(makers.index, makers))  # as in `cat([a, b, a])`
+        if len(operands) < len(node.operands) and node.kind not in _WITH_OWN_WEIGHTS and node.op != "linear":
+            yield [value in operands for value in node.operands]  # as in `weight - x`
+
+    def _origin_of(self, value: int) -> tuple[object, ...]:
+        """Returns where a value comes from: its inputs, how deep it lies, and the operator that made it."""
+        source = self._trace.values[self._source_of(value)]
+        made_by = None
+        if source.producer is not None:
+            maker = self._trace.nodes[source.producer]
+            made_by = maker.op, maker.options
+        return source.lineage.origins, source.lineage.products_before, made_by
 
 
-def _caller(trace: Trace, call: Call) -> str | None:
+def _foreign_caller(trace: Trace, call: Call) -> str | None:
+    """Returns the module that made this call, unless the called module lies within it."""
     caller = trace.calls[call.parent].module
     return None if is_within(call.module, caller) else caller
 
 
-def _step(node: Node, shape: tuple[int, ...], position: int) -> tuple[str, ...]:
-    """A view in words, as Python would index it."""
+def _axes_in_words(axes: Sequence[int]) -> str:
+    return f"{'axis' if len(axes) == 1 else 'axes'} {', '.join(map(str, axes))}"
+
+
+def _view_in_words(node: Node, shape: Shape, position: int) -> tuple[str, ...]:
+    """Returns a view as one step in words, as Python would index it. A reshape is no step."""
     settings = node.settings
     if isinstance(settings, Permute):
         return (f"permuted {', '.join(map(str, settings.order))}",)
@@ -322,8 +435,9 @@ def _step(node: Node, shape: tuple[int, ...], position: int) -> tuple[str, ...]:
     elif isinstance(settings, Split):
         index = f"{position}:{position + shape[settings.axis]}"
     elif isinstance(settings, Slice):
-        stop = settings.start + shape[settings.axis] * settings.step
-        index = f"{settings.start}:{stop}" + (f":{settings.step}" if settings.step > 1 else "")
+        index = f"{settings.start}:{settings.start + shape[settings.axis] * settings.step}"
+        if settings.step > 1:
+            index += f":{settings.step}"
     else:
         return ()
     return (f"[{':, ' * settings.axis}{index}]",)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 
 def members(bits: int) -> Iterator[int]:
+    """Yields the position of each bit that is set, lowest first."""
     while bits:
         lowest = bits & -bits
         yield lowest.bit_length() - 1
@@ -11,10 +12,13 @@ def members(bits: int) -> Iterator[int]:
 
 
 def union(sets: Iterable[int]) -> int:
+    """Returns the union of these sets. Where it can, it returns one of them, so that no large integer is copied."""
     result = 0
     for bits in sets:
-        if bits:
-            result = result | bits if result and bits is not result else bits  # shares the object where it can
+        if not result:
+            result = bits
+        elif bits and bits is not result:
+            result |= bits
     return result
 
 

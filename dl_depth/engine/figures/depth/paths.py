@@ -1,8 +1,11 @@
-"""The depth figures, from the layer table alone, without listing a single path."""
+"""The depth figures, from the layer table alone, without listing a single path.
+
+This is path counting in a directed acyclic graph, by dynamic programming in topological order. The paths that end at a
+layer are those that end at the layers which feed it, each one layer longer. So a few totals for each layer are enough.
+"""
 
 from collections.abc import Sequence
 from decimal import Decimal
-from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dl_depth.engine.figures.depth.bitsets import members
@@ -14,9 +17,11 @@ if TYPE_CHECKING:
 _NEGLIGIBLE_SHARE = 1e-18
 _WIDEST_WHOLE_HISTOGRAM = 1024
 
+_Histogram = tuple[int, Any]  # the first length, and an array with the share of each length from there on
+
 
 class Depth(Record, frozen=True):
-    """All null for a model with no path. `histogram` maps each length to its share of the paths."""
+    """The depth figures that docs/depth.md defines. All are null for a model with no path."""
 
     nominal: int | None = None
     effective: float | None = None
@@ -25,48 +30,42 @@ class Depth(Record, frozen=True):
     midpoint: float | None = None
     core: float | None = None
     paths: str | None = None
-    histogram: dict[str, float] | None = None
+    histogram: dict[str, float] | None = None  # each length, with its share of the paths
 
 
 class _PathSet(NamedTuple):
     """Totals over a set of paths: the union of the sets in `parts`, extended by a layer if `length` is given."""
 
     paths: int
-    lengths: int = 0
-    strict_lengths: int = 0
+    lengths: int = 0  # their sum
+    strict_lengths: int = 0  # the same, with projection shortcuts at length 1
     shortest: int = 0
     longest: int = 0
-    parts: tuple[int, ...] = ()
+    parts: tuple[int, ...] = ()  # indices of earlier sets
     length: int | None = None
 
 
 class _Frontier(NamedTuple):
+    """The last weight layers of the paths that reach a row of the table."""
+
     vertices: int  # bit 0 for the inputs, and one for each weight layer
-    path_set: int  # the paths that end at those
+    path_set: int  # the index of the set of paths that end at those
 
 
-_OF_INPUTS = _Frontier(1, 0)
-
-
-def _added(one: tuple[int, Any], other: tuple[int, Any]) -> tuple[int, Any]:
-    """The sum of two histograms, each given by its first length and an array of shares."""
-    import numpy as np
-
-    first = min(one[0], other[0])
-    total = np.zeros(max(start + len(shares) for start, shares in (one, other)) - first)
-    for start, shares in (one, other):
-        total[start - first : start - first + len(shares)] += shares
-    return first, total
+_OF_INPUTS = _Frontier(vertices=1, path_set=0)
 
 
 class PathCount:
-    """Counts paths by dynamic programming, over layers in the order they ran. Any other name is an input."""
+    """Counts the paths from the inputs to `outputs`, and their lengths.
+
+    The layers must be in the order they ran. A name that is no layer's is taken for an input.
+    """
 
     def __init__(self, layers: Sequence["Layer"], outputs: Sequence[str]) -> None:
-        self._sets = [_PathSet(paths=1)]
-        self._of_vertex = [0]
-        self._names = [""]
-        self._frontiers: dict[str, _Frontier | None] = {}
+        self._sets = [_PathSet(paths=1)]  # the empty path, at the inputs
+        self._set_of_vertex = [0]
+        self._name_of_vertex = [""]
+        self._frontiers: dict[str, _Frontier | None] = {}  # None for a layer that no path reaches
         for layer in layers:
             if layer.fused_with is not None and layer.length is not None:
                 self._frontiers[layer.name] = self._frontiers.get(layer.fused_with)
@@ -76,102 +75,161 @@ class PathCount:
                 frontier = self._cross(layer.name, layer.length, frontier)
             self._frontiers[layer.name] = frontier
         self._end = self._join(outputs)
-        total = self._sets[self._end.path_set] if self._end else None
-        self.nominal = total.longest if total else None
-        self.shortest = total.shortest if total else None
-        self.effective = total.lengths / total.paths if total else None
+
+        self.nominal: int | None = None
+        self.shortest: int | None = None
+        self.effective: float | None = None
+        if self._end:
+            total = self._sets[self._end.path_set]
+            self.nominal = total.longest
+            self.shortest = total.shortest
+            self.effective = total.lengths / total.paths
+
+    def longest_to(self, name: str) -> int | None:
+        """Returns the length of the longest path up to and including this layer, or None if none reaches it."""
+        frontier = self._frontiers.get(name)
+        return self._sets[frontier.path_set].longest if frontier else None
+
+    def shares(self) -> dict[str, float]:
+        """Returns the share of all paths that crosses each weight layer.
+
+        Times the layers' lengths, they sum to `effective`.
+        """
+        total, *counts = self._paths_through()
+        return {name: count / total for name, count in zip(self._name_of_vertex[1:], counts, strict=True) if count}
+
+    def unavoidable(self) -> list[str]:
+        """Returns the weight layers that every path crosses."""
+        total, *counts = self._paths_through()
+        return [name for name, count in zip(self._name_of_vertex[1:], counts, strict=True) if count and count == total]
+
+    def depth(self) -> Depth:
+        """Returns all the figures, including those that take another sweep."""
+        if not self._end:
+            return Depth()
+        total = self._sets[self._end.path_set]
+        unavoidable_length = 0
+        for index, count in zip(self._set_of_vertex, self._paths_through(), strict=True):
+            if count == total.paths:
+                unavoidable_length += self._sets[index].length or 0
+        return Depth(
+            nominal=self.nominal,
+            effective=self.effective,
+            effective_strict=total.strict_lengths / total.paths,
+            shortest=self.shortest,
+            midpoint=(total.shortest + total.longest) / 2,
+            core=(total.lengths - unavoidable_length * total.paths) / total.paths,
+            paths=f"{Decimal(total.paths):f}",  # str() refuses more than 4,300 digits
+            histogram=self._histogram(self._end.path_set),
+        )
 
     def _join(self, names: Sequence[str]) -> _Frontier | None:
-        """Adds to the largest set only what it lacks, so a long residual stream costs one step a block."""
+        """Returns the union of the frontiers of these layers, or None if no path reaches any.
+
+        It adds to the largest only what that lacks, so a long residual stream costs one step a block.
+        """
         frontiers = [frontier for name in names if (frontier := self._frontiers.get(name, _OF_INPUTS))]
-        if not frontiers or frontiers.count(frontiers[0]) == len(frontiers):
-            return frontiers[0] if frontiers else None
+        if not frontiers:
+            return None
+        if frontiers.count(frontiers[0]) == len(frontiers):
+            return frontiers[0]
         frontiers.sort(key=lambda frontier: -frontier.vertices.bit_count())
-        vertices, parts = frontiers[0].vertices, [frontiers[0].path_set]
+        vertices = frontiers[0].vertices
+        parts = [frontiers[0].path_set]
         for frontier in frontiers[1:]:
-            if vertices & frontier.vertices:
-                parts += (self._of_vertex[vertex] for vertex in members(frontier.vertices & ~vertices))
+            if vertices & frontier.vertices:  # the paths that they share must count once
+                parts += (self._set_of_vertex[vertex] for vertex in members(frontier.vertices & ~vertices))
             else:
                 parts.append(frontier.path_set)
             vertices |= frontier.vertices
         if len(parts) == 1:
             return frontiers[0]
         sets = [self._sets[part] for part in parts]
-        sums = {name: sum(getattr(each, name) for each in sets) for name in ("paths", "lengths", "strict_lengths")}
-        shortest, longest = min(each.shortest for each in sets), max(each.longest for each in sets)
-        self._sets.append(_PathSet(**sums, shortest=shortest, longest=longest, parts=tuple(parts)))
+        self._sets.append(
+            _PathSet(
+                paths=sum(path_set.paths for path_set in sets),
+                lengths=sum(path_set.lengths for path_set in sets),
+                strict_lengths=sum(path_set.strict_lengths for path_set in sets),
+                shortest=min(path_set.shortest for path_set in sets),
+                longest=max(path_set.longest for path_set in sets),
+                parts=tuple(parts),
+            )
+        )
         return _Frontier(vertices, len(self._sets) - 1)
 
     def _cross(self, name: str, length: int, frontier: _Frontier) -> _Frontier:
-        old = self._sets[frontier.path_set]
-        new = old._replace(lengths=old.lengths + length * old.paths, strict_lengths=old.strict_lengths + old.paths)
-        new = new._replace(shortest=old.shortest + length, longest=old.longest + length)
-        self._sets.append(new._replace(parts=(frontier.path_set,), length=length))
-        self._of_vertex.append(len(self._sets) - 1)
-        self._names.append(name)
-        return _Frontier(1 << len(self._names) - 1, len(self._sets) - 1)
-
-    def longest_to(self, name: str) -> int | None:
-        frontier = self._frontiers.get(name)
-        return self._sets[frontier.path_set].longest if frontier else None
+        """Extends the frontier's paths by a weight layer, and returns the frontier that is that layer alone."""
+        before = self._sets[frontier.path_set]
+        extended = _PathSet(
+            paths=before.paths,
+            lengths=before.lengths + length * before.paths,
+            strict_lengths=before.strict_lengths + before.paths,
+            shortest=before.shortest + length,
+            longest=before.longest + length,
+            parts=(frontier.path_set,),
+            length=length,
+        )
+        vertex = len(self._name_of_vertex)
+        index = len(self._sets)
+        self._sets.append(extended)
+        self._set_of_vertex.append(index)
+        self._name_of_vertex.append(name)
+        return _Frontier(1 << vertex, index)
 
     def _paths_through(self) -> list[int]:
-        """For each vertex, how many paths cross it."""
+        """Returns how many paths cross each vertex. Vertex 0 is the inputs, so its count is that of all paths.
+
+        As in the forward-backward algorithm, that is the paths up to the vertex times the ways on from it.
+        """
         if not self._end:
-            return [0] * len(self._names)
-        onward = [0] * len(self._sets)
-        onward[self._end.path_set] = 1
-        for index in reversed(range(len(onward))):
+            return [0] * len(self._name_of_vertex)
+        ways_on = [0] * len(self._sets)
+        ways_on[self._end.path_set] = 1
+        for index in reversed(range(len(ways_on))):
             for part in self._sets[index].parts:
-                onward[part] += onward[index]
-        return [self._sets[index].paths * onward[index] for index in self._of_vertex]
-
-    def shares(self) -> dict[str, float]:
-        """The share of all paths that crosses each weight layer. Times the layers' lengths, they sum to `effective`."""
-        through = self._paths_through()
-        return {name: count / through[0] for name, count in zip(self._names[1:], through[1:], strict=True) if count}
-
-    def unavoidable(self) -> list[str]:
-        """The layers that every path crosses."""
-        through = self._paths_through()
-        return [name for name, count in zip(self._names[1:], through[1:], strict=True) if count and count == through[0]]
-
-    def depth(self) -> Depth:
-        if not self._end:
-            return Depth()
-        total = self._sets[self._end.path_set]
-        lengths = (self._sets[index].length or 0 for index in self._of_vertex)
-        shared = sum(compress(lengths, (count == total.paths for count in self._paths_through())))
-        return Depth(
-            nominal=total.longest,
-            effective=total.lengths / total.paths,
-            effective_strict=total.strict_lengths / total.paths,
-            shortest=total.shortest,
-            midpoint=(total.shortest + total.longest) / 2,
-            core=(total.lengths - shared * total.paths) / total.paths,
-            paths=f"{Decimal(total.paths):f}",  # str() refuses more than 4,300 digits
-            histogram=self._histogram(self._end.path_set),
-        )
+                ways_on[part] += ways_on[index]
+        return [self._sets[index].paths * ways_on[index] for index in self._set_of_vertex]
 
     def _histogram(self, end: int) -> dict[str, float]:
+        """Returns the share of each length among the paths of the set with this index."""
         import numpy as np
 
-        # Each set's histogram is added to those that it is part of as soon as it is known, so few are held at once.
-        wholes: list[list[int]] = [[] for _ in self._sets]
-        for index, own in enumerate(self._sets[: end + 1]):
-            for member in own.parts:
-                wholes[member].append(index)
-        spreads = {0: (0, np.ones(1))}  # the first length, and the shares from there on
-        for index, own in enumerate(self._sets[: end + 1]):
-            first, shares = spreads.pop(index)
-            first += own.length or 0
-            if len(own.parts) > 1 and len(shares) > _WIDEST_WHOLE_HISTOGRAM:
-                # Without the far tails, the width grows only as the square root of the depth.
-                is_kept = shares > _NEGLIGIBLE_SHARE
-                low, high = int(is_kept.argmax()), len(shares) - int(is_kept[::-1].argmax())
-                first, shares = first + low, shares[low:high]
-            for whole in wholes[index]:
-                weight = own.paths / self._sets[whole].paths
-                part = (first, shares if weight == 1 else shares * weight)
-                spreads[whole] = _added(spreads[whole], part) if whole in spreads else part
+        sets = self._sets[: end + 1]
+        supersets: list[list[int]] = [[] for _ in sets]
+        for index, path_set in enumerate(sets):
+            for part in path_set.parts:
+                supersets[part].append(index)
+
+        # Each set's histogram is added to those of its supersets as soon as it is known, so few are held at once.
+        pending: dict[int, _Histogram] = {0: (0, np.ones(1))}
+        for index, path_set in enumerate(sets):
+            first, shares = pending.pop(index)
+            first += path_set.length or 0
+            if len(path_set.parts) > 1 and len(shares) > _WIDEST_WHOLE_HISTOGRAM:
+                first, shares = _without_tails(first, shares)
+            for superset in supersets[index]:
+                weight = path_set.paths / sets[superset].paths
+                histogram = (first, shares if weight == 1 else shares * weight)
+                if superset in pending:
+                    histogram = _sum_of_histograms(pending[superset], histogram)
+                pending[superset] = histogram
+        # The last set is the one asked for.
         return {str(length): float(f"{share:.12g}") for length, share in enumerate(shares.tolist(), first) if share}
+
+
+def _without_tails(first: int, shares: Any) -> _Histogram:
+    """Returns a histogram without its negligible ends. Its width then grows only as the square root of the depth."""
+    is_kept = shares > _NEGLIGIBLE_SHARE
+    low = int(is_kept.argmax())
+    high = len(shares) - int(is_kept[::-1].argmax())
+    return first + low, shares[low:high]
+
+
+def _sum_of_histograms(one: _Histogram, other: _Histogram) -> _Histogram:
+    import numpy as np
+
+    first = min(one[0], other[0])
+    total = np.zeros(max(start + len(shares) for start, shares in (one, other)) - first)
+    for start, shares in (one, other):
+        total[start - first : start - first + len(shares)] += shares
+    return first, total

@@ -7,72 +7,76 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from dl_depth.engine.figures.receptive_field import axes, windows
-from dl_depth.engine.figures.receptive_field.axes import Field
+from dl_depth.engine.figures.receptive_field.axes import Field, Move
 from dl_depth.engine.graph import settings as ops
 from dl_depth.engine.graph.shapes import Shape
-from dl_depth.engine.graph.trace import REARRANGING, Kind, Mask, Node, Value
+from dl_depth.engine.graph.trace import REARRANGING, Kind, Mask, Node
 
 # A norm subtracts its statistics or divides by them, where squeeze-and-excite makes a gate of them. These are the
 # operand that each such operator negates or inverts, and the other functions that a norm's statistics go through.
 _INVERTED_OPERAND = {"sub": 1, "div": 1, "rsub": 0, "neg": 0, "reciprocal": 0, "rsqrt": 0, "pow": 0}
 _NORM_ACTIVATIONS = {*_INVERTED_OPERAND, "sqrt", "abs", "clamp", "clamp_min", "maximum"}
 
+# The settings of operators that slide a window over the last dimensions.
 Slider = ops.Convolution | ops.Sliding | ops.Adaptive | ops.Resize | ops.Unshuffle
 
 
-class Operand(NamedTuple):
+class OperandField(NamedTuple):
+    """What the rules know of one operand."""
+
     field: Field | None  # None unless an input reaches it
     shape: Shape
 
 
-def fields_after(node: Node, operands: Sequence[Operand], results: Sequence[Shape], mask: Mask | None) -> list[Field]:
-    """The field of each result, for a node with at least one operand that an input reaches."""
-    (first, shape), settings = operands[0], node.settings
-    if first and isinstance(settings, ops.Split):
+def fields_after(
+    node: Node, operands: Sequence[OperandField], results: Sequence[Shape], mask: Mask | None
+) -> list[Field]:
+    """Returns the field of each result, for a node with at least one operand that an input reaches."""
+    field, shape = operands[0]
+    settings = node.settings
+    if field and isinstance(settings, ops.Split):
         sizes = [result[settings.axis] for result in results]
-        starts = zip(sizes, itertools.accumulate(sizes, initial=0), strict=False)
-        return [axes.sliced(first, settings.axis, shape[settings.axis], size, start) for size, start in starts]
-    if first and isinstance(settings, ops.Select):
-        dim, others = settings.axis, _dims_except(shape, {settings.axis})
+        pieces = zip(sizes, itertools.accumulate(sizes, initial=0), strict=False)
+        return [axes.sliced(field, settings.axis, shape[settings.axis], size, start) for size, start in pieces]
+    if field and isinstance(settings, ops.Select):
+        dim = settings.axis
+        other_dims = _dims_except(shape, {dim})
         indices = range(settings.start, settings.start + len(results))
-        return [axes.renumbered(axes.selected(first, dim, shape[dim], index), others) for index in indices]
+        return [axes.renumbered(axes.selected(field, dim, shape[dim], index), other_dims) for index in indices]
     return [_field_after(node, operands, result, mask) for result in results]
 
 
-def _field_after(node: Node, operands: Sequence[Operand], result: Shape, mask: Mask | None) -> Field:
-    kind, settings = node.kind, node.settings
+def _field_after(node: Node, operands: Sequence[OperandField], result: Shape, mask: Mask | None) -> Field:
+    """Returns the field of one result, by the rule for the node's kind."""
+    kind = node.kind
+    settings = node.settings
     reached = [(field, shape) for field, shape in operands if field and math.prod(shape)]
     if not reached:
         return Field()
     if kind is Kind.UNKNOWN or (kind is Kind.PRODUCT and settings is None):
-        return _opaque(reached, result)
-    if kind is Kind.ATTENTION or (kind is Kind.PRODUCT and [len(shape) > 1 for _, shape in reached] == [True, True]):
-        return _attended(kind, operands, result, mask)
+        return _after_unknown(reached, result)
+    if kind is Kind.ATTENTION:
+        return _after_attention(kind, operands, result, mask)
     if kind is Kind.PRODUCT:
-        return axes.merged(list(_products(operands, result)))
+        if len(reached) == 2 and all(len(shape) > 1 for _, shape in reached):  # two matrices of data
+            return _after_attention(kind, operands, result, mask)
+        return axes.merged(list(_fields_of_factors(operands, result)))
     if isinstance(settings, ops.Join):
-        return _joined(settings, operands, result)
+        return _after_join(settings, operands, result)
     if settings is None or isinstance(settings, ops.Equals | ops.GroupNorm):
-        if kind in REARRANGING and math.prod(reached[0][1]) == math.prod(result) and reached[0][1] != result:
-            return axes.reshaped(*reached[0], result)
-        return axes.merged(list(_elementwise(node, operands, result)))
-
-    (first, shape), *others = operands
-    fields = [_moved(first, shape, result, node)] if first else []
-    for field, size in others:
-        if field and isinstance(settings, ops.Mix) and size == result[-len(size) :]:
-            fields.append(_moved(axes.broadcast(field, size, result), result, result, node))
-        elif field:  # a computed kernel, offsets or a sampling grid
-            fields.append(axes.keeping(axes.settled(field), ())._replace(aside=()))
-    is_global = kind is Kind.RECURRENT or (isinstance(settings, ops.Mix) and settings.is_fourier)
-    return axes.merged([*fields, Field(is_global=True)] if is_global else fields)
+        field, shape = reached[0]
+        if kind in REARRANGING and math.prod(shape) == math.prod(result) and shape != result:
+            return axes.reshaped(field, shape, result)
+        return axes.merged(list(_fields_of_elementwise_operands(node, operands, result)))
+    return _after_settings(node, operands, result)
 
 
 def _dims_except(shape: Shape, dims: set[int]) -> list[int]:
     return [dim for dim in range(len(shape)) if dim not in dims]
 
 
-def _elementwise(node: Node, operands: Sequence[Operand], result: Shape) -> Iterator[Field]:
+def _fields_of_elementwise_operands(node: Node, operands: Sequence[OperandField], result: Shape) -> Iterator[Field]:
+    """Yields each operand's field, broadcast to the result, and notes whether a statistic is used as a norm's is."""
     for position, (field, shape) in enumerate(operands):
         if field is None:
             continue
@@ -83,47 +87,58 @@ def _elementwise(node: Node, operands: Sequence[Operand], result: Shape) -> Iter
         yield axes.broadcast(field, shape, result)
 
 
-def _opaque(reached: Sequence[tuple[Field, Shape]], result: Shape) -> Field:
-    """Of an unknown operator we assume only that the dimensions stay in their order, if they stay as many."""
-    fields = (_mixed(field, shape, result, range(len(shape))) for field, shape in reached)
+def _after_unknown(reached: Sequence[tuple[Field, Shape]], result: Shape) -> Field:
+    """Returns the field after an unknown operator, which has global context.
+
+    We assume only that the dimensions stay in their order, if they stay as many.
+    """
+    fields = (_mixed_along(field, shape, result, range(len(shape))) for field, shape in reached)
     return axes.merged([*fields, Field(is_global=True)])
 
 
-def _attended(kind: Kind, operands: Sequence[Operand], result: Shape, mask: Mask | None) -> Field:
-    """A query sees all the keys in its window, or that a mask leaves it. If that is all, it only has global context."""
-    (left, shape), *others = ((axes.settled(field or Field()), shape) for field, shape in operands)
-    queries = axes.broadcast(axes.without(left, {len(shape) - 1}), (*shape[:-1], 1), result)
-    rows = axes.origins(axis for axis in queries.axes if axis.lies_in({len(result) - 2}))
-    keys = []
-    for field, size in others:
-        tokens, channels = len(size) - 2, len(size) - 1
-        if kind is Kind.PRODUCT and any(axis.origin in rows and axis.lies_in({channels}) for axis in field.axes):
-            field = axes.renumbered(field, [*range(tokens), channels, tokens])  # keys come transposed
-            field, size = axes.without(field, {channels}), (*size[:-2], size[-1], size[-2])
-        elif kind is Kind.ATTENTION:  # in a product, these may be the positions of attention over channels
+def _after_attention(kind: Kind, operands: Sequence[OperandField], result: Shape, mask: Mask | None) -> Field:
+    """Returns the field after attention, or after a product of two activations, whose first is taken for the queries.
+
+    A query sees all the keys in its window, or that a mask leaves it. If that is all, it only has global context.
+    """
+    (query_field, query_shape), *others = [(axes.settled(field or Field()), shape) for field, shape in operands]
+    queries = axes.broadcast(axes.without(query_field, {len(query_shape) - 1}), (*query_shape[:-1], 1), result)
+    along_rows = axes.origins(axis for axis in queries.axes if axis.lies_in({len(result) - 2}))
+    attended = []  # the keys, and then any values
+    for field, shape in others:
+        tokens = len(shape) - 2
+        channels = len(shape) - 1
+        if kind is Kind.ATTENTION:  # in a product, these may be the positions of attention over channels
             field = axes.without(field, {channels})
-        if mask and mask.size == size[tokens] == result[-2]:
+        elif any(axis.origin in along_rows and axis.lies_in({channels}) for axis in field.axes):
+            field = axes.renumbered(field, [*range(tokens), channels, tokens])  # keys come transposed
+            field = axes.without(field, {channels})
+            shape = (*shape[:-2], shape[-1], shape[-2])
+        if mask and mask.size == shape[tokens] == result[-2]:
             field = axes.under_mask(field, tokens, mask)
         else:
             field = axes.without(field, {tokens})
-        keys.append(axes.broadcast(field, size, result))
-    shared = axes.origins(axis for axis in keys[0].axes if axis.is_spatial or axis.origin not in keys[0].mixed)
-    return axes.merged([queries, *keys, Field(is_global=shared.isdisjoint(axes.origins(queries.axes)))])
+        attended.append(axes.broadcast(field, shape, result))
+    keys = attended[0]
+    windowed = axes.origins(axis for axis in keys.axes if axis.is_spatial or axis.origin not in keys.mixed)
+    return axes.merged([queries, *attended, Field(is_global=windowed.isdisjoint(axes.origins(queries.axes)))])
 
 
 def summed_dim(position: int, shape: Shape) -> int:
-    """The dimension of a factor that a matrix product sums over."""
-    return len(shape) - 2 if position and len(shape) > 1 else len(shape) - 1
+    """Returns the dimension that a matrix product sums over, in its factor at this position."""
+    if position and len(shape) > 1:
+        return len(shape) - 2
+    return len(shape) - 1
 
 
-def _products(operands: Sequence[Operand], result: Shape) -> Iterator[Field]:
-    """Each factor of a product with a weight or a fixed matrix."""
+def _fields_of_factors(operands: Sequence[OperandField], result: Shape) -> Iterator[Field]:
+    """Yields what each factor brings to a product with a weight or a fixed matrix."""
     for position, (field, shape) in enumerate(operands):
         if field is None:
             continue
         dim = summed_dim(position if len(operands) == 2 else 0, shape)
         field = axes.patched(axes.settled(field), {dim})
-        if len(result) < len(shape):
+        if len(result) < len(shape):  # the other factor is a vector
             yield axes.renumbered(field, _dims_except(shape, {dim}))
         elif shape:
             after = result[dim - len(shape)]
@@ -133,19 +148,39 @@ def _products(operands: Sequence[Operand], result: Shape) -> Iterator[Field]:
             yield field
 
 
-def _joined(join: ops.Join, operands: Sequence[Operand], result: Shape) -> Field:
+def _after_join(join: ops.Join, operands: Sequence[OperandField], result: Shape) -> Field:
+    """Returns the field after `stack` or `cat`."""
     dim = join.axis
     if join.is_new_axis:
         distinct = {id(field): field for field, _ in operands if field}
         return axes.with_new_dim(axes.merged(list(distinct.values())), dim, result)
     pieces = [(field or Field(), shape) for field, shape in operands if math.prod(shape)]
     if any((*shape[:dim], result[dim], *shape[dim + 1 :]) != result for _, shape in pieces):
-        return _opaque(pieces, result)  # a block-diagonal matrix, or operands that do not fit
+        return _after_unknown(pieces, result)  # a block-diagonal matrix, or operands that do not fit
     return axes.concatenated([(field, shape[dim]) for field, shape in pieces], dim)
 
 
-def _moved(field: Field, shape: Shape, result: Shape, node: Node) -> Field:
-    """After an operator whose settings say what it does with the dimensions of this operand."""
+def _after_settings(node: Node, operands: Sequence[OperandField], result: Shape) -> Field:
+    """Returns the field after an operator whose settings say what it does with its first operand."""
+    settings = node.settings
+    first_field, first_shape = operands[0]
+    fields = []
+    if first_field:
+        fields.append(_apply_settings(first_field, first_shape, result, node))
+    for field, shape in operands[1:]:
+        if field is None:
+            continue
+        if isinstance(settings, ops.Mix) and shape == result[-len(shape) :]:
+            fields.append(_apply_settings(axes.broadcast(field, shape, result), result, result, node))
+        else:  # a computed kernel, offsets or a sampling grid
+            fields.append(axes.lost(axes.settled(field))._replace(aside=()))
+    if node.kind is Kind.RECURRENT or (isinstance(settings, ops.Mix) and settings.is_fourier):
+        fields.append(Field(is_global=True))
+    return axes.merged(fields)
+
+
+def _apply_settings(field: Field, shape: Shape, result: Shape, node: Node) -> Field:
+    """Returns the field of one operand, once the node has done with its dimensions what the settings say."""
     match node.settings:
         case ops.Permute(order):
             return axes.renumbered(field, order)
@@ -163,7 +198,7 @@ def _moved(field: Field, shape: Shape, result: Shape, node: Node) -> Field:
             return field
         case ops.Flip(dims, order):
             for dim in dims:
-                field = axes.sliced(field, dim, shape[dim], shape[dim], shape[dim] - 1, -1)
+                field = axes.sliced(field, dim, shape[dim], shape[dim], start=shape[dim] - 1, step=-1)
             return axes.renumbered(field, order)
         case ops.Repeat(dim, times) if times:
             return axes.moved(field, dim, shape[dim], result[dim], functools.partial(windows.repeated, times=times))
@@ -171,29 +206,39 @@ def _moved(field: Field, shape: Shape, result: Shape, node: Node) -> Field:
             move = functools.partial(windows.sliding, kernel=size, stride=step)
             return axes.slid(field, dim, shape[dim], result[dim], move)
         case ops.Reduce(dims):
-            field = axes.reduced(field, dims)
-            return field if len(shape) == len(result) else axes.renumbered(field, _dims_except(shape, set(dims)))
-        case ops.Mix(dims, _) if node.kind is Kind.REDUCE:
-            return axes.settled(_moved(field, shape, result, node._replace(settings=ops.Reduce(dims))))
+            return _after_reduction(field, shape, result, dims)
+        case ops.Mix(dims, _) if node.kind is Kind.REDUCE:  # part of a softmax, and so no norm's statistic
+            return axes.settled(_after_reduction(field, shape, result, dims))
         case ops.Mix(dims, _) if node.kind is not Kind.RECURRENT or shape[:-1] == result[:-1]:
-            return _mixed(field, shape, result, dims)
+            return _mixed_along(field, shape, result, dims)
         case ops.Fold(sliding):
             grid = (*shape[:-1], *map(ops.window_count, result[-len(sliding.stride) :], *sliding))
-            return _slid(axes.reshaped(field, shape, grid), grid, result, sliding, node.kind, is_transposed=True)
+            field = axes.reshaped(field, shape, grid)
+            return _after_sliding(field, grid, result, sliding, node.kind, is_transposed=True)
         case ops.Sliding() as sliding if len(result) < len(shape):  # `unfold` flattens its grid of windows
             grid = (*result[:-1], *map(ops.window_count, shape[-len(sliding.stride) :], *sliding))
-            return axes.reshaped(_slid(field, shape, grid, sliding, node.kind, False), grid, result)
+            field = _after_sliding(field, shape, grid, sliding, node.kind, is_transposed=False)
+            return axes.reshaped(field, grid, result)
         case settings if isinstance(settings, Slider) and len(shape) == len(result):
             is_transposed = isinstance(settings, ops.Convolution) and settings.transposed
-            return _slid(field, shape, result, settings, node.kind, is_transposed)
-    return axes.keeping(field, ())
+            return _after_sliding(field, shape, result, settings, node.kind, is_transposed)
+    return axes.lost(field)
 
 
-def _mixed(field: Field, shape: Shape, result: Shape, dims: Sequence[int]) -> Field:
+def _after_reduction(field: Field, shape: Shape, result: Shape, dims: Sequence[int]) -> Field:
+    """Returns the field after a reduction over `dims`, which the result may keep or drop."""
+    field = axes.reduced(field, dims)
+    if len(shape) == len(result):
+        return field
+    return axes.renumbered(field, _dims_except(shape, set(dims)))
+
+
+def _mixed_along(field: Field, shape: Shape, result: Shape, dims: Sequence[int]) -> Field:
+    """Returns the field after mixing along `dims`, and along any other dimension that changes its size."""
     field = axes.settled(field)
     is_new_batch = shape[:1] != result[:1] and shape[1:] != result[1:]  # as when regions are cut out of a map
     if len(shape) != len(result) or is_new_batch:
-        return axes.keeping(field, ())
+        return axes.lost(field)
     for dim, (before, after) in enumerate(zip(shape, result, strict=True)):
         if dim in dims or before != after:
             field = axes.mixed(field, dim, before, after)
@@ -201,72 +246,57 @@ def _mixed(field: Field, shape: Shape, result: Shape, dims: Sequence[int]) -> Fi
 
 
 def slid_dims(settings: Slider, shape: Shape) -> range:
+    """Returns the dimensions of an operand along which the window slides."""
     if isinstance(settings, ops.Resize | ops.Unshuffle):
         count = settings.rank
+    elif isinstance(settings, ops.Adaptive):
+        count = len(settings.output_size)
     else:
-        count = len(settings.output_size if isinstance(settings, ops.Adaptive) else settings.kernel_size)
+        count = len(settings.kernel_size)
     return range(len(shape) - count, len(shape))
 
 
-def _slid(field: Field, shape: Shape, result: Shape, settings: Slider, kind: Kind, is_transposed: bool) -> Field:
+def _after_sliding(
+    field: Field, shape: Shape, result: Shape, settings: Slider, kind: Kind, is_transposed: bool
+) -> Field:
+    """Returns the field after a convolution, a pool, or another operator that slides a window."""
     dims = slid_dims(settings, shape)
     if isinstance(settings, ops.Convolution):
         field = axes.settled(field)
-    if (channels := dims.start - 1) >= 0:
-        is_mixing = isinstance(settings, ops.Convolution) and settings.groups < settings.in_channels
-        if is_mixing or shape[channels] != result[channels]:
+    channels = dims.start - 1
+    if channels >= 0:
+        mixes_channels = isinstance(settings, ops.Convolution) and settings.groups < settings.in_channels
+        if mixes_channels or shape[channels] != result[channels]:
             field = _across_channels(field, channels, shape[channels], result[channels])
     if kind is Kind.POOL:
-        is_whole = isinstance(settings, ops.Adaptive) or all(result[dim] == 1 for dim in dims)
-        field = axes.reduced(field, {dim for dim in dims if is_whole and result[dim] == 1 < shape[dim]})
+        is_global = isinstance(settings, ops.Adaptive) or all(result[dim] == 1 for dim in dims)
+        field = axes.reduced(field, {dim for dim in dims if is_global and result[dim] == 1 < shape[dim]})
     for index, dim in enumerate(dims):
-        before, after = shape[dim], result[dim]
-        if isinstance(settings, ops.Resize):
-            move = functools.partial(windows.resized, before=before, after=after, how=settings)
-        elif isinstance(settings, ops.Adaptive | ops.Unshuffle):
-            move = functools.partial(windows.adaptive, before=before, after=after)
-        else:
-            slide = windows.transposed if is_transposed else windows.sliding
-            steps = {name: getattr(settings, name)[index] for name in ("stride", "padding", "dilation")}
-            move = functools.partial(slide, kernel=settings.kernel_size[index], **steps)
-        field = axes.slid(field, dim, before, after, move)
+        move = _move_of(settings, index, shape[dim], result[dim], is_transposed)
+        field = axes.slid(field, dim, shape[dim], result[dim], move)
     return field
 
 
+def _move_of(settings: Slider, index: int, before: int, after: int, is_transposed: bool) -> Move:
+    """Returns what a sliding operator does to the window, along the one of its dimensions that has this index."""
+    if isinstance(settings, ops.Resize):
+        return functools.partial(windows.resized, before=before, after=after, how=settings)
+    if isinstance(settings, ops.Adaptive | ops.Unshuffle):
+        return functools.partial(windows.adaptive, before=before, after=after)
+    return functools.partial(
+        windows.transposed if is_transposed else windows.sliding,
+        kernel=settings.kernel_size[index],
+        stride=settings.stride[index],
+        padding=settings.padding[index],
+        dilation=settings.dilation[index],
+    )
+
+
 def _across_channels(field: Field, dim: int, before: int, after: int) -> Field:
-    """The input's own channels end at the first convolution. A spatial axis in their place is mixed."""
+    """Returns the field after the channels, which lie in `dim`, are combined.
+
+    The input's own channels end at the first convolution. A spatial axis in their place is mixed.
+    """
     field = axes.patched(field, {dim})
     field = field._replace(axes=tuple(axis for axis in field.axes if axis.is_spatial or not axis.lies_in({dim})))
     return axes.mixed(field, dim, before, after)
-
-
-def _steps(value: Value, field: Field) -> dict[int, int]:
-    """Maps the stride of each dimension that has several positions, or the one of a slice, to that dimension."""
-    strides = value.strides or [math.prod(value.shape[dim + 1 :]) for dim in range(len(value.shape))]
-    single = [digit.dim for axis in field.axes for digit in axis.digits]
-    return {strides[dim]: dim for dim in (*single, *(dim for dim, size in enumerate(value.shape) if size > 1))}
-
-
-def field_after_write(old: Field, new: Field, whole: Value, part: Value, offset: int) -> Field:
-    """As in `out[:, 1:] = x`. The whole's memory is taken as a grid, and the part as a box in it from `offset` on."""
-    in_whole, in_part = _steps(whole, Field()), _steps(part, new)
-    apart = (step for step in in_whole if not any(own < step < own * part.shape[dim] for own, dim in in_part.items()))
-    edges = sorted({math.prod(whole.shape), *in_part, *apart, 1}, reverse=True)
-    if 0 in edges or any(outer % inner for outer, inner in itertools.pairwise(edges)):
-        return axes.merged([old, axes.keeping(new, ())])
-    grid = {inner: outer // inner for outer, inner in itertools.pairwise(edges)}
-    box = {step: part.shape[in_part[step]] if step in in_part else 1 for step in grid}
-    new = axes.renumbered(new, [in_part.get(step) for step in grid])
-    for dim, (step, size) in enumerate(grid.items()):
-        start = offset // step % size
-        new = axes.sliced(new, dim, box[step], size, -start) if step in in_part else axes.restored(new, dim, size)
-    order = [in_whole[step] for step in sorted(in_whole, reverse=True)]
-    new = axes.reshaped(new, tuple(grid.values()), tuple(whole.shape[dim] for dim in order))
-    new = axes.renumbered(new, [order.index(dim) if dim in order else None for dim in range(len(whole.shape))])
-    # The old contents are gone if the part spans every other dimension, but for narrow borders.
-    cut = [step for step in grid if box[step] < grid[step]]
-    wide = (step for step in cut if len(cut) == 1 or 1 - box[step] / grid[step] < axes.BORDER)
-    dims = [in_whole[step] for step in wide if step in in_part and step in in_whole]
-    if len(dims) == len(cut) and all(any(axis.lies_in({dim}) for axis in new.axes) for dim in dims):
-        old = functools.reduce(lambda field, dim: axes.overwritten(field, new, dim), dims, old)
-    return axes.merged([old, new])
