@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from dl_depth.support.errors import DlDepthError
 
 FORWARD = "forward."  # starts the key of an argument that goes to each call
-STRING = r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
+STRING = r"""("(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""  # a pattern for a quoted string, as group 1
 _STRING_OR_CODE = re.compile(rf"{STRING}|(?<![\w.+-])0[0-9]+(?![\w.])")
 
 
 def with_codes_quoted(source: str) -> str:
-    """Digits with a leading zero are a code, and no number.
+    """Returns Python source with quotes around digits that have a leading zero, which are a code and no number.
 
     >>> print(with_codes_quoted("007, 0, 0.05, 1e-05, 'a 01'"))
     '007', 0, 0.05, 1e-05, 'a 01'
@@ -24,7 +24,7 @@ def with_codes_quoted(source: str) -> str:
 
 
 class Spelling(NamedTuple):
-    """All that `are_codes` asks of a value."""
+    """The features of a typed value by which `are_codes` tells a code from a number."""
 
     has_leading_zero: bool
     word_length: int  # 0 for what is no word, or too short for a code
@@ -32,36 +32,43 @@ class Spelling(NamedTuple):
 
 
 def spelling_of(text: str) -> Spelling:
+    """Returns the features of a typed value that `are_codes` goes by."""
+    has_leading_zero = bool(re.fullmatch("0[0-9_]+", text))
     is_word = text.isalnum() and len(text) > 3 and text.lower() not in ("none", "true", "false")
-    is_mixed = is_word and not text.isalpha() and parse_value(text) == text
-    return Spelling(bool(re.fullmatch("0[0-9_]+", text)), is_word * len(text), is_mixed)
+    if not is_word:
+        return Spelling(has_leading_zero, word_length=0, is_mixed=False)
+    return Spelling(has_leading_zero, len(text), is_mixed=not text.isalpha() and parse_value(text) == text)
 
 
 def are_codes(texts: Iterable[str]) -> bool:
-    """Whether a series of values is all text, although some of it would pass for numbers.
+    """Returns whether a series of values is all text, although some of it would pass for numbers.
 
-    >>> [are_codes(it.split()) for it in ("01 22", "3s1p 1111", "auto 1024", "None bn1d", "2x2 128")]
+    It is if one has a leading zero, or if all are words of one length and one of them mixes letters and digits.
+
+    >>> [are_codes(series.split()) for series in ("01 22", "3s1p 1111", "auto 1024", "None bn1d", "2x2 128")]
     [True, True, False, False, False]
     """
     spellings = set(map(spelling_of, texts))
-    are_alike = len({it.word_length for it in spellings}) == 1
-    return any(it.has_leading_zero or (are_alike and it.is_mixed) for it in spellings)
+    if any(spelling.has_leading_zero for spelling in spellings):
+        return True
+    have_one_length = len({spelling.word_length for spelling in spellings}) == 1
+    return have_one_length and any(spelling.is_mixed for spelling in spellings)
 
 
 def parse_value(text: str) -> Any:
-    """A Python literal, true or false, a list or dict in JSON, or else the text itself."""
-    try:
-        return (
-            text.lower() == "true" if text.lower() in ("true", "false") else ast.literal_eval(with_codes_quoted(text))
-        )
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+    """Reads a Python literal, true or false, or a list or dict in JSON. Anything else stays text."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return ast.literal_eval(with_codes_quoted(text))
+    if text.startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
-            return json.loads(text) if text.startswith(("{", "[")) else text
-        return text
+            return json.loads(text)
+    return text
 
 
 def as_json(value: Any) -> Any:
-    """The value if JSON can hold it, or else its text."""
+    """Returns the value if JSON can hold it, or else its text."""
     try:
         return json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError):
@@ -69,11 +76,13 @@ def as_json(value: Any) -> Any:
 
 
 def one_or_many(texts: str | Iterable[str]) -> list[str]:
+    """Returns a list of strings, where a single string stands for a list of one."""
     return [texts] if isinstance(texts, str) else list(texts)
 
 
 def parse_args(texts: list[str] | None) -> dict[str, Any]:
-    """
+    """Reads the `KEY=VALUE` texts of --arg into keyword arguments.
+
     >>> parse_args(["size=(3,3)", "bias=false", "name=gelu", "rate = 1e-3"])
     {'size': (3, 3), 'bias': False, 'name': 'gelu', 'rate': 0.001}
     """
@@ -88,11 +97,12 @@ def parse_args(texts: list[str] | None) -> dict[str, Any]:
 
 
 def for_forward(args: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the arguments that go to each call and not to the constructor. Their keys keep the prefix."""
     return {key: value for key, value in args.items() if key.startswith(FORWARD)}
 
 
 def flattened(args: Mapping[str, Any]) -> dict[str, Any]:
-    """One dotted key for each setting in a nested dict. A dict with other keys than names is a single value.
+    """Returns one dotted key for each setting in a nested dict. A dict whose keys are not all names is one value.
 
     >>> flattened({"text": {"rope": {"factor": 2}, "depth": 3}, "id2label": {0: "cat"}})
     {'text.rope.factor': 2, 'text.depth': 3, 'id2label': {0: 'cat'}}
@@ -107,7 +117,7 @@ def flattened(args: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def refuse_dotted(args: Mapping[str, Any]) -> None:
-    """For a constructor, which might swallow such a key in its **kwargs."""
+    """Raises an error if an argument has a dotted key, which a constructor might swallow in its **kwargs."""
     for name, value in args.items():
         first, dot, rest = name.partition(".")
         if dot:

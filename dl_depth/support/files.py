@@ -19,10 +19,11 @@ MAX_YAML_BYTES = 2**18
 MAX_YAML_NESTING = 32
 MAX_YAML_VALUES = 50_000  # with every alias written out
 MAX_JSON_BYTES = 2**28
-_TYPED = (":int", ":float", ":bool", ":timestamp")
+_NON_TEXT_TAGS = (":int", ":float", ":bool", ":timestamp")
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
+    """Returns a file's contents, or raises an error if it cannot be read or has more than `limit` bytes."""
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)
@@ -34,6 +35,8 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def read_json(path: Path, *, allow_nan: bool = False) -> Any:
+    """Returns what a JSON file holds. NaN and the infinities are errors unless `allow_nan`."""
+
     def refuse(name: str) -> float:
         raise ValueError(f"{name} is no figure")
 
@@ -44,47 +47,59 @@ def read_json(path: Path, *, allow_nan: bool = False) -> Any:
 
 
 class YamlFile(NamedTuple):
+    """A user's YAML file: its data, and the tree of nodes that says on which line each part stands."""
+
     path: Path
     data: Any
     root: "yaml.Node | None"
 
     def place(self, keys: Sequence[str | int]) -> str:
-        """The file and line of the deepest of these keys that exists."""
-        node, line = self.root, 0
+        """Returns the file and line of the deepest of these nested keys that exists, as `path:line`."""
+        node = self.root
+        line = 0
         for key in keys:
-            children = node.value if node is not None and isinstance(node.value, list) else []
+            if node is None or not isinstance(node.value, list):
+                break
+            children = node.value  # the nodes of a sequence, or the pairs of a mapping
             if isinstance(key, int) and key < len(children) and not isinstance(children[key], tuple):
                 node = children[key]
                 line = children[key].start_mark.line
             for pair in children:
                 if isinstance(pair, tuple) and fold_name(str(pair[0].value)) == fold_name(str(key)):
-                    node, line = pair[1], pair[0].start_mark.line
+                    key_node, node = pair
+                    line = key_node.start_mark.line
         return f"{self.path}:{line + 1}"
 
 
 def fold_name(name: str) -> str:
-    """A key or keyword without the differences that people do not mean."""
+    """Returns a key or keyword in lower case, with an underscore for each run of spaces and hyphens."""
     return "_".join(name.replace("-", " ").lower().split())
 
 
 def bare_name(name: str) -> str:
+    """Returns a name in lower case, without any spaces, hyphens or underscores."""
     return re.sub(r"[-_\s]", "", name.lower())
 
 
 def read_yaml(path: Path, text_keys: Sequence[str] = ()) -> YamlFile:
-    """Values under `text_keys` stay as they were typed."""
+    """Reads a user's YAML file, within limits on its size. Values under `text_keys` stay as they were typed."""
     import yaml
 
     data = read_bytes(path, MAX_YAML_BYTES)
     try:
-        root = _parsed(path, data, tuple(text_keys))
-        return YamlFile(path, root and yaml.SafeLoader("").construct_document(root), root)
+        root = _parse_nodes(path, data, tuple(text_keys))
+        if root is None:
+            return YamlFile(path, None, None)
+        return YamlFile(path, yaml.SafeLoader("").construct_document(root), root)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        advice += " It has no-break spaces; type them again as plain ones." if "\xa0".encode() in data else ""
         line = mark.line + 1 if mark else 1
-        raise DlDepthError(f"{path}:{line}: not valid YAML: {error.problem}.{advice}") from error
+        message = f"{path}:{line}: not valid YAML: {error.problem}."
+        if "'\\t'" in str(error.problem):
+            message += " Indent with spaces, not tabs."
+        if "\xa0".encode() in data:
+            message += " It has no-break spaces; type them again as plain ones."
+        raise DlDepthError(message) from error
     except yaml.reader.ReaderError as error:
         raise DlDepthError(f"{path} is not text in UTF-8 ({error.reason}). Save it as UTF-8.") from error
     except ValueError as error:
@@ -92,32 +107,37 @@ def read_yaml(path: Path, text_keys: Sequence[str] = ()) -> YamlFile:
 
 
 @functools.lru_cache(4)  # a sweep reads one spec many times
-def _parsed(path: Path, data: bytes, text_keys: tuple[str, ...]) -> "yaml.Node | None":
+def _parse_nodes(path: Path, data: bytes, text_keys: tuple[str, ...]) -> "yaml.Node | None":
+    """Returns the checked and corrected tree of a document's nodes, or None if it is empty."""
     import yaml
 
     _check_extent(path, data)
     root = yaml.SafeLoader(data).get_single_node()
     if root is not None:
-        _read_as_meant(path, root, text_keys)
+        _correct_nodes(path, root, text_keys)
     return root
 
 
 def _check_extent(path: Path, data: bytes) -> None:
-    """Counts values from the parser's events, before anything nested or aliased is built."""
+    """Raises an error if a document is too deep, or too large once its aliases are written out ("billion laughs").
+
+    It counts values from the parser's events, before anything nested or aliased is built.
+    """
     import yaml
 
     total = 0
-    opened: list[tuple[str | None, int]] = []
-    anchored: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []  # the anchor of each open collection, and the total before it
+    size_of_anchor: dict[str | None, int] = {}
     for event in yaml.parse(data, yaml.SafeLoader):
         if isinstance(event, yaml.CollectionEndEvent):
             anchor, start = opened.pop()
-            anchored[anchor] = total - start
+            size_of_anchor[anchor] = total - start
         elif isinstance(event, yaml.AliasEvent):
             is_inside_itself = any(anchor == event.anchor for anchor, _ in opened)
-            total += MAX_YAML_VALUES + 1 if is_inside_itself else anchored.get(event.anchor, 1)
+            total += MAX_YAML_VALUES + 1 if is_inside_itself else size_of_anchor.get(event.anchor, 1)
         elif isinstance(event, yaml.NodeEvent):
-            opened += [(event.anchor, total)] if isinstance(event, yaml.CollectionStartEvent) else []
+            if isinstance(event, yaml.CollectionStartEvent):
+                opened.append((event.anchor, total))
             total += 1
         if len(opened) > MAX_YAML_NESTING:
             raise DlDepthError(f"{path} is nested deeper than the limit of {MAX_YAML_NESTING} levels.")
@@ -125,24 +145,29 @@ def _check_extent(path: Path, data: bytes) -> None:
             raise DlDepthError(f"{path} holds more than the limit of {MAX_YAML_VALUES:,} values, counting aliases.")
 
 
-def _read_as_meant(path: Path, node: Any, text_keys: Sequence[str], parent: str = "") -> None:
-    """YAML drops the first of two equal keys without a word, and takes 050 for an octal number."""
+def _correct_nodes(path: Path, node: Any, text_keys: Sequence[str], parent: str = "") -> None:
+    """Refuses a key that is given twice, and makes scalars read as they were meant, here and below.
+
+    YAML drops the first of two equal keys without a word, and takes 050 for an octal number. `parent` is the key that
+    this node stands under, and stays "args" at any depth below that.
+    """
     if node.id == "mapping":
         seen = set()
         for key, value in node.value:
-            if (name := fold_name(str(key.value))) in seen and name != "<<":
+            name = fold_name(str(key.value))
+            if name in seen and name != "<<":
                 raise DlDepthError(f"{path}:{key.start_mark.line + 1}: {key.value!r} is given twice. Keep one.")
             seen.add(name)
-            _read_as_meant(path, value, text_keys, parent if parent == "args" else name)
+            _correct_nodes(path, value, text_keys, parent if parent == "args" else name)
     elif node.id == "sequence":
         for item in node.value:
-            _read_as_meant(path, item, text_keys, parent)
-    elif node.tag.endswith(_TYPED) and (
-        parent in text_keys or (parent == "args" and re.fullmatch("0[0-9]+", node.value))
-    ):
-        node.tag = "tag:yaml.org,2002:str"
-    elif node.tag.endswith(":int") and node.value.lstrip("+-").isdigit():
-        node.value = str(int(node.value))
+            _correct_nodes(path, item, text_keys, parent)
+    elif node.tag.endswith(_NON_TEXT_TAGS):
+        is_code = parent == "args" and re.fullmatch("0[0-9]+", node.value)
+        if is_code or parent in text_keys:
+            node.tag = "tag:yaml.org,2002:str"
+        elif node.tag.endswith(":int") and node.value.lstrip("+-").isdigit():
+            node.value = str(int(node.value))  # without leading zeros, it is decimal
 
 
 def is_stream(path: Path) -> bool:
@@ -175,16 +200,18 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_bytes(path: Path, data: bytes | memoryview) -> None:
+    """Writes a file atomically, so that a failure leaves the old one as it was."""
     with replacing(path) as scratch:
         scratch.write_bytes(data)
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes a file atomically, in UTF-8."""
     write_bytes(path, text.encode())
 
 
 def packaged_yaml(path: Path) -> Any:
-    """One of our own data files, which needs none of the checks that users' files get."""
+    """Returns what one of our own data files holds, without the checks that users' files get."""
     import yaml
 
     return yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))

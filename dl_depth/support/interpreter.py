@@ -24,6 +24,7 @@ with_stack_room.__code__ = with_stack_room.__code__.replace(co_stacksize=2**16)
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
+    """Turns the garbage collector off while the context lasts, and then puts it back as it was."""
     resume = gc.enable if gc.isenabled() else gc.disable
     try:
         gc.disable()
@@ -44,7 +45,10 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def release_free_memory() -> None:
-    """glibc keeps the pages that it touched between skipped tensors, which adds gigabytes over hundreds of models."""
+    """Asks the C library to give its free pages back to the system.
+
+    glibc keeps the pages that it touched between skipped tensors, which adds gigabytes over hundreds of models.
+    """
     import ctypes
 
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

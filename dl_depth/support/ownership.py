@@ -5,14 +5,17 @@ import os
 from pathlib import Path
 
 _TORCH = importlib.util.find_spec("torch")  # which does not import it
-TORCH_FOLDER = f"{Path(str(_TORCH and _TORCH.origin)).parent}{os.sep}"
+_TORCH_FILE = _TORCH.origin if _TORCH else None
+TORCH_FOLDER = f"{Path(str(_TORCH_FILE)).parent}{os.sep}"
 OUR_FOLDER = f"{Path(__file__).parent.parent}{os.sep}"
 INSTALLED = ("site-packages", "dist-packages")
+# How the names of the standard library's and the system's files start. Python's pseudo-files are named like "<string>".
 _SYSTEM = (f"{Path(os.__file__).parent}{os.sep}", "/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/", "<")
 _CACHES = os.path.expanduser("~/.cache/")  # noqa: PTH111 (it never raises)
 
 
 def is_ours(file: str) -> bool:
+    """Returns whether this file is part of dldepth."""
     return file.startswith(OUR_FOLDER)
 
 

@@ -14,7 +14,7 @@ def can_fork() -> bool:
 
 
 def when_parent_ends(action: Callable[[], object]) -> None:
-    """Does this in a thread as soon as the parent process is gone, however it ended."""
+    """Calls `action` in a thread as soon as the parent process is gone, however it ended."""
     parent = multiprocessing.parent_process()
     assert parent is not None
 
@@ -26,9 +26,11 @@ def when_parent_ends(action: Callable[[], object]) -> None:
 
 
 def describe_exit(code: int) -> str:
-    """Words how a process ended.
+    """Returns how a process with this exit code ended, as the rest of a sentence.
 
     >>> describe_exit(1)
     'exited with code 1'
     """
-    return f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+    if code < 0:
+        return f"was killed ({signal.strsignal(-code)})"
+    return f"exited with code {code}"

@@ -10,4 +10,4 @@ Progress = Callable[[str, float, float], None]
 
 
 def silent(label: str, done: float, total: float) -> None:
-    pass
+    """Takes a report of progress, and shows nothing."""

@@ -18,6 +18,12 @@ from dl_depth.support.ownership import is_ours, is_users_file
 
 Stamp = tuple[Any, ...]  # quick to take, and different after any change; empty for what is missing
 
+# Packages of the standard library that read on behalf of whoever calls them.
+_HELPERS = frozenset(
+    ("os", "posixpath", "genericpath", "pathlib", "glob", "pkgutil", "collections", "_collections_abc")
+)
+_EVENTS = frozenset(("open", "os.listdir", "os.scandir", "os.rename", "os.mkdir"))  # the audit events that we take
+
 
 class Read(NamedTuple):
     """One thing that was read: a file's contents, a folder's listing, whether a path exists, or a variable."""
@@ -76,6 +82,11 @@ class Reads:
 
     @contextmanager
     def recording(self) -> Iterator["Reads"]:
+        """Notes reads and writes while the context lasts.
+
+        Python's audit events tell of files and listings. Tests for existence, variables and mapped files raise none, so
+        their functions are wrapped. Failed imports are heard as the last of `sys.meta_path`.
+        """
         _install_audit_hook()
         with ExitStack() as stack:
             for owner, names in ((os.path, ("exists", "isfile", "isdir")), (Path, ("exists", "is_file", "is_dir"))):
@@ -105,8 +116,8 @@ class Reads:
                 self.note("path", f"{package}.py")
 
     def hear(self, event: str, arguments: tuple[Any, ...], caller: FrameType | None) -> None:
-        """Takes one of Python's audit events."""
-        path = arguments[1 if event == "os.rename" else 0]
+        """Notes the read or the write behind one of Python's audit events."""
+        path = arguments[1] if event == "os.rename" else arguments[0]  # a rename writes its destination
         if isinstance(path, int):  # a descriptor of what is open already
             return
         if event in ("os.listdir", "os.scandir"):
@@ -114,10 +125,14 @@ class Reads:
                 self.note("folder", path or ".")
         elif event == "open":
             self._hear_open(Path(os.fsdecode(path)), flags=arguments[2])
-        elif event != "os.mkdir" or not os.access(path, os.F_OK):
+        elif event == "os.mkdir":
+            if not os.access(path, os.F_OK):
+                self._note_write(path)
+        else:
             self._note_write(path)
 
     def _hear_open(self, file: Path, flags: int) -> None:
+        """Notes a read if the file's old contents can be seen, and a write if they can be changed."""
         if not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
             self.note("file", _source_of(file))
         if flags & (os.O_WRONLY | os.O_RDWR):
@@ -131,6 +146,8 @@ class Reads:
                 self._report(name)
 
     def _noting_path(self, ask: Callable[..., bool]) -> Callable[..., bool]:
+        """Wraps a test such as `os.path.exists`, so that it notes the path."""
+
         @wraps(ask)
         def note_and_ask(path: Any, *args: Any, **kwargs: Any) -> bool:
             if isinstance(path, str | os.PathLike) and self._is_asked_by_user(sys._getframe(1)):
@@ -140,6 +157,8 @@ class Reads:
         return note_and_ask
 
     def _noting_mapped_file(self, map_file: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps a function that maps a file into memory, so that it notes the file."""
+
         def note_and_map(filename: Any, *args: Any, **kwargs: Any) -> Any:
             self.note("file", filename)
             return map_file(filename, *args, **kwargs)
@@ -147,6 +166,8 @@ class Reads:
         return note_and_map
 
     def _noting_variable(self, look_up: Callable[..., str]) -> Callable[..., str]:
+        """Wraps the look-up of an environment variable, so that it notes the name."""
+
         def note_and_look_up(environment: Any, name: Any) -> str:
             if isinstance(name, str) and self._is_asked_by_user(sys._getframe(1)):
                 self.stamps.setdefault(Read("variable", name), ())
@@ -155,7 +176,9 @@ class Reads:
         return note_and_look_up
 
     def _is_asked_by_user(self, frame: FrameType | None, passing: tuple[str, ...] = ()) -> bool:
-        return is_called_by_user(frame, passing) or (self._for_dldepth_too and is_ours(_calling_file(frame, passing)))
+        """Returns whether a read from this frame counts: it is the user's, or ours with `for_dldepth_too`."""
+        file = _calling_file(frame, passing)
+        return is_users_file(file) or (self._for_dldepth_too and is_ours(file))
 
     def note(self, kind: Any, path: Any) -> None:
         """Notes a read of this path, if it is the first, and the path is the user's."""
@@ -170,11 +193,7 @@ class Reads:
                 self._report((read, self.stamps[read]))
 
 
-_HELPERS = frozenset(
-    ("os", "posixpath", "genericpath", "pathlib", "glob", "pkgutil", "collections", "_collections_abc")
-)
-_EVENTS = frozenset(("open", "os.listdir", "os.scandir", "os.rename", "os.mkdir"))
-_recordings: list[Reads] = []
+_recordings: list[Reads] = []  # those that are going on
 _has_audit_hook = False
 
 
@@ -194,7 +213,7 @@ def _calling_file(frame: FrameType | None, passing: tuple[str, ...]) -> str:
 
 
 def _install_audit_hook() -> None:
-    """Python cannot remove such a hook, so one serves every recording."""
+    """Adds our audit hook, the first time only. Python cannot remove such a hook, so one serves every recording."""
     global _has_audit_hook
     if not _has_audit_hook:
         sys.addaudithook(_audit)
@@ -202,6 +221,7 @@ def _install_audit_hook() -> None:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    """Passes an audit event on to each recording."""
     if event in _EVENTS:  # each id() is an event, so this must be quick
         for reads in _recordings:
             reads.hear(event, arguments, sys._getframe().f_back)

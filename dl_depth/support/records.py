@@ -22,7 +22,7 @@ class Record(msgspec.Struct, frozen=True):
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Key]) -> defaultdict[Key, list[T]]:
-    """In the order in which each key first appears."""
+    """Returns the items in groups by their key, in the order in which each key first appears."""
     groups = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)

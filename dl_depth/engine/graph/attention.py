@@ -8,6 +8,8 @@ USUAL_BACKENDS = ("flash", "mem_efficient", "math", "cudnn")  # in the order in 
 
 
 class AttentionCall(NamedTuple):
+    """The operands and flags of one call, without the tensors themselves."""
+
     dtype: str
     query: Shape
     key: Shape

@@ -9,13 +9,16 @@ _TOLERANCE = 1e-5  # of the norm
 
 
 class Constant(NamedTuple):
+    """A random-projection sketch of a tensor that no input affects."""
+
     shape: Shape  # with 1 along each axis where it only repeats
     sketch: list[float]  # its norm, and its projections on fixed random directions
     name: str = ""  # if the model holds it
 
 
 def are_equal(first: Sequence[float], second: Sequence[float]) -> bool:
-    """
+    """Returns whether two sketches are of the same tensor, up to rounding.
+
     >>> are_equal([100, 3.0, -2.0], [100, 3.0001, -2.0]), are_equal([100, 3.0, -2.0], [100, 3.01, -2.0])
     (True, False)
     """

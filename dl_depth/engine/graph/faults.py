@@ -4,7 +4,7 @@ from typing import Any, Literal, NamedTuple
 
 from dl_depth.engine.graph.shapes import Shape
 
-_PLACES = {
+_WHERE_BY_ACTION = {
     "replace": "in place of {}",
     "before": "before {}",
     "after": "after {}",
@@ -35,19 +35,30 @@ class Edit(NamedTuple):
     operand: int | None = None  # among the call's tensors
 
     def __str__(self) -> str:
-        line = self.call and self.action != "shortcut" and self.call.source
-        return f"{self.code}  # {_PLACES[self.action].format(line or self.module or 'the model')}"
+        """Returns the code, with a comment that says where it goes."""
+        if self.call and self.call.source and self.action != "shortcut":
+            target = self.call.source
+        else:
+            target = self.module or "the model"
+        return f"{self.code}  # {_WHERE_BY_ACTION[self.action].format(target)}"
 
     def to_dict(self) -> dict[str, Any]:
-        call = {"source": self.call.source, "function": self.call.function} if self.call else {}
-        operand = {} if self.operand is None else {"operand": self.operand}
-        return {"action": self.action, "module": self.module, "code": self.code, **call, **operand}
+        """Returns the edit as JSON holds it."""
+        fields: dict[str, Any] = {"action": self.action, "module": self.module, "code": self.code}
+        if self.call:
+            fields["source"] = self.call.source
+            fields["function"] = self.call.function
+        if self.operand is not None:
+            fields["operand"] = self.operand
+        return fields
 
 
 class Fix(NamedTuple):
+    """A way to mend a fault: advice in words and, where they are known, the edits and what they cost."""
+
     advice: str
     layer: str | None = None  # a class in torch.nn
-    arguments: dict[str, Any] | None = None
+    arguments: dict[str, Any] | None = None  # of that class
     params: int = 0
     macs: int = 0
     code: str | None = None
@@ -56,32 +67,48 @@ class Fix(NamedTuple):
     batches: tuple[int, ...] = ()  # the batch sizes at which it ran
 
     def then(self, later: "Fix") -> "Fix":
-        """Both fixes as one. The later one's layer stands, if it has one."""
+        """Returns both fixes as one. The later one's layer stands, if it has one."""
         advice = self.advice if later.advice in self.advice else f"{self.advice} {later.advice}"
         edits = tuple(dict.fromkeys(self.edits + later.edits))
-        return (later if later.layer else self)._replace(advice=advice, edits=edits)
+        base = later if later.layer else self
+        return base._replace(advice=advice, edits=edits)
 
     def as_advice(self) -> "Fix":
-        """What may be said of a fix that has not run."""
-        return NO_FIX if self.edits or self.code else Fix(self.advice)
+        """Returns what may be said of a fix that has not run: its advice, unless that rests on untried code."""
+        if self.edits or self.code:
+            return NO_FIX
+        return Fix(self.advice)
 
     def to_dict(self) -> dict[str, Any]:
-        listed = {
-            name: list(item) if isinstance(item, tuple) else item for name, item in (self.arguments or {}).items()
-        }
-        lines = dict.fromkeys(map(str, self.edits))
-        is_plain = len(lines) == 1 and self.edits[0].action not in ("before", "after", "state")
-        code = self.edits[0].code if is_plain else "\n".join(lines) or self.code
-        head = {"advice": self.advice, "known": bool(code), "code": code, "layer": self.layer}
-        edits = [edit.to_dict() for edit in self.edits]
-        return head | listed | {"params": self.params, "macs": self.macs, "edits": edits, "batches": [*self.batches]}
+        """Returns the fix as JSON holds it, with the layer's arguments among its own keys."""
+        code = self._code_to_show()
+        fields: dict[str, Any] = {"advice": self.advice, "known": bool(code), "code": code, "layer": self.layer}
+        for name, argument in (self.arguments or {}).items():
+            fields[name] = list(argument) if isinstance(argument, tuple) else argument
+        fields["params"] = self.params
+        fields["macs"] = self.macs
+        fields["edits"] = [edit.to_dict() for edit in self.edits]
+        fields["batches"] = list(self.batches)
+        return fields
+
+    def _code_to_show(self) -> str | None:
+        """Returns the code of the edits, a line each. A single one needs no comment unless it inserts something."""
+        lines = list(dict.fromkeys(map(str, self.edits)))
+        if not lines:
+            return self.code
+        if len(lines) == 1 and self.edits[0].action not in ("before", "after", "state"):
+            return self.edits[0].code
+        return "\n".join(lines)
 
 
 NO_FIX = Fix("No fix was found that runs. Follow the shapes up to this line.")
 
 
 class Fault(NamedTuple):
-    """One reading of a failure. `module` and `source` are those of its cause, which may lie before it."""
+    """One possible explanation of a failure, with its fix.
+
+    `module` and `source` are those of its cause, which may lie before the failure.
+    """
 
     module: str
     source: str | None
@@ -98,7 +125,7 @@ Place = tuple[str, str | None, str]  # the module, the line and the function
 
 
 class Failure(NamedTuple):
-    """Where a mistake shows."""
+    """The place in a pass where a mistake of shapes shows, with its possible explanations."""
 
     node: int  # the one that failed, or the next to be recorded
     module: str
@@ -109,4 +136,5 @@ class Failure(NamedTuple):
 
     @property
     def place(self) -> Place:
+        """What identifies this failure from one pass to the next."""
         return self.module, self.source, self.function

@@ -4,19 +4,23 @@ from collections.abc import Container
 
 
 def is_within(path: str, ancestor: str) -> bool:
+    """Returns whether this module is the ancestor itself, or lies inside it."""
     return not ancestor or path == ancestor or path.startswith(ancestor + ".")
 
 
 def ancestors(path: str) -> list[str]:
-    """
+    """Returns the path itself, and then each module around it, out to the model.
+
     >>> ancestors("a.b")
     ['a.b', 'a', '']
     """
-    return [path.rsplit(".", count)[0] for count in range(path.count(".") + bool(path))] + [""]
+    if not path:
+        return [""]
+    return [path.rsplit(".", count)[0] for count in range(path.count(".") + 1)] + [""]
 
 
 def common_module(paths: list[str]) -> str:
-    """The smallest module that holds all of these."""
+    """Returns the smallest module that holds all of these."""
     shared = []
     for names in zip(*(path.split(".") for path in paths), strict=False):
         if len(set(names)) > 1:
@@ -26,10 +30,13 @@ def common_module(paths: list[str]) -> str:
 
 
 def show_module(path: str, kind: str) -> str:
-    """An index alone, as in a model that is one `Sequential`, would tell a reader nothing."""
+    """Returns a path for display, with the module's class if the path is only an index.
+
+    An index alone, as in a model that is one `Sequential`, would tell a reader nothing.
+    """
     return f"{path} ({kind})" if path.isdigit() and kind else path
 
 
 def outermost_outside(path: str, known: Container[str]) -> str:
-    """The largest module around this path that is not among the known ones."""
+    """Returns the largest module around this path that is not among the known ones."""
     return next((outer for outer in reversed(ancestors(path)) if outer not in known), "")

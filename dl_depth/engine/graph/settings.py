@@ -1,4 +1,7 @@
-"""What an operator does with the axes of its first operand. A node without settings works element by element."""
+"""What an operator does with the axes of its first operand. A node without settings works element by element.
+
+The `repr` of these records goes into the digests that baselines store, so their names and fields must stay.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -6,6 +9,8 @@ Sizes = tuple[int, ...]
 
 
 class Convolution(NamedTuple):
+    """A convolution over the last axes, with the arguments that `torch.nn` gives it."""
+
     in_channels: int
     out_channels: int
     kernel_size: Sizes
@@ -19,6 +24,8 @@ class Convolution(NamedTuple):
 
 
 class Product(NamedTuple):
+    """A matrix product, with the arguments of the `nn.Linear` that would do it."""
+
     in_features: int
     out_features: int
     bias: bool
@@ -34,7 +41,7 @@ class Sliding(NamedTuple):
 
 
 def window_count(size: int, kernel: int, stride: int, padding: int, dilation: int = 1) -> int:
-    """How many windows fit along an axis. Under 1, none does."""
+    """Returns how many windows fit along an axis. Under 1, none does."""
     return (size + 2 * padding - (kernel - 1) * dilation - 1) // stride + 1
 
 
@@ -81,15 +88,21 @@ class Repeat(NamedTuple):
 
 
 class NewAxis(NamedTuple):
+    """Adds an axis."""
+
     axis: int  # of the result
 
 
 class Join(NamedTuple):
+    """Concatenates its operands along an axis, or stacks them along a new one."""
+
     axis: int  # of the result
     is_new_axis: bool
 
 
 class Reduce(NamedTuple):
+    """Combines all the positions along these axes, as a sum or a maximum does."""
+
     axes: Sizes
 
 
@@ -102,6 +115,8 @@ class Mix(NamedTuple):
 
 
 class GroupNorm(NamedTuple):
+    """Normalises over groups of channels."""
+
     groups: int
 
 
@@ -112,36 +127,50 @@ class Equals(NamedTuple):
 
 
 class Permute(NamedTuple):
-    order: Sizes
+    """Reorders the axes."""
+
+    order: Sizes  # the old axis behind each new one
 
 
 class Slice(NamedTuple):
+    """Takes evenly spaced positions along an axis."""
+
     axis: int
     start: int
     step: int
 
 
 class Split(NamedTuple):
+    """Cuts the operand into several results."""
+
     axis: int  # along which the results lie end to end
 
 
 class Select(NamedTuple):
+    """Takes one position along an axis for each result."""
+
     axis: int  # which the result lacks
     start: int = 0  # the index of the first result; any others follow it
 
 
 class Flip(NamedTuple):
+    """Reverses the positions along these axes."""
+
     axes: Sizes
     order: Sizes  # of the axes afterwards, since a rotation also swaps two
 
 
 class Roll(NamedTuple):
+    """Shifts the positions along these axes, with wrap-around."""
+
     axes: Sizes
     shifts: Sizes
 
 
 class Pad(NamedTuple):
-    before: Sizes  # for the last axes
+    """Adds positions at the ends of the last axes."""
+
+    before: Sizes  # how many it adds in front, along each
     mode: str
 
 

@@ -26,13 +26,15 @@ class Input(Record, frozen=True):
     name: str | None = None
 
     def __str__(self) -> str:
+        """Returns the input as --input takes it."""
         name = f"{self.name}=" if self.name else ""
         dtype = f":{self.dtype}" if self.dtype not in (None, "float32") else ""
         return f"{name}{show_shape(self.shape)}{dtype}"
 
 
 def dtype_name(dtype: object) -> str:
-    """
+    """Returns torch's name for a dtype, without `torch.`, however it was typed.
+
     >>> dtype_name("BF16"), dtype_name("torch.float16")
     ('bfloat16', 'float16')
     """
@@ -41,39 +43,42 @@ def dtype_name(dtype: object) -> str:
 
 
 def show_shape(shape: Sequence[int | str]) -> str:
+    """Returns a shape as in `1x3x224x224`."""
     return "x".join(map(str, shape)) or "scalar"
 
 
 def shape_words(text: str) -> list[str]:
-    """The axes of a typed shape, not yet read as numbers."""
+    """Returns the axes of a typed shape, not yet read as numbers. One that was left out is an empty word."""
     bare = re.sub(r"^torch\.Size", "", text.strip()).strip("()[] \t").removesuffix(",")
     words = [word.strip() for word in re.split(r"[xX×,*]", bare)]
     return [part for word in words for part in (word.split() or [""])]
 
 
 def is_tokens(item: Input) -> bool:
+    """Returns whether this input looks like a batch of sequences of token ids."""
     return len(item.shape) == 2 and (item.dtype or "").startswith("int")
 
 
 def parse_shape(text: str) -> Shape:
-    """
+    """Reads a shape in any of the ways that people type one.
+
     >>> parse_shape("(1, 3, 224, 224)") == parse_shape("1X3×224x224")
     True
     """
-    return () if text.strip() in ("()", "[]", "scalar") else sizes_from(shape_words(text), text)
+    if text.strip() in ("()", "[]", "scalar"):
+        return ()
+    return sizes_from(shape_words(text), text)
 
 
 def sizes_from(words: Sequence[str], text: str) -> Shape:
+    """Returns the shape with these axes, or raises an error that quotes `text`, in which they were typed."""
     for word in words:
         if not re.fullmatch(r"[0-9]{1,30}", word) or int(word) == 0:
             found = repr(word) if word else "an empty axis"
-            sweep = (
-                f"; for a symbol, add --fit CARD, or --sweep {word}=160,224 to compare" if word.isidentifier() else ""
-            )
-            raise DlDepthError(
-                f"Cannot read the shape {text!r}: {found} is not a positive whole number. "
-                f"Write it like 1x3x224x224{sweep}."
-            )
+            advice = "Write it like 1x3x224x224"
+            if word.isidentifier():
+                advice += f"; for a symbol, add --fit CARD, or --sweep {word}=160,224 to compare"
+            raise DlDepthError(f"Cannot read the shape {text!r}: {found} is not a positive whole number. {advice}.")
     shape = tuple(map(int, words))
     if len(shape) > MAX_AXES or math.prod(shape) > MAX_ELEMENTS:
         raise DlDepthError(
@@ -83,7 +88,8 @@ def sizes_from(words: Sequence[str], text: str) -> Shape:
 
 
 def parse_input(text: str) -> Input:
-    """
+    """Reads an input that is typed as `[NAME=]SHAPE[:DTYPE]`.
+
     >>> parse_input("input_ids=1x128:long")
     Input(shape=(1, 128), dtype='int64', name='input_ids')
     """
@@ -100,7 +106,7 @@ def parse_input(text: str) -> Input:
 
 
 def broadcast(*shapes: Sequence[int]) -> Shape | None:
-    """The shape that torch broadcasts these to, or None when they do not fit."""
+    """Returns the shape that torch broadcasts these to, or None when they do not fit."""
     rank = max(map(len, shapes))
     result = [1] * rank
     for shape in shapes:

@@ -1,4 +1,8 @@
-"""One recorded pass or training step, as plain immutable values. Every figure is a function of this."""
+"""One recorded pass or training step, as plain immutable values. Every figure is a function of this.
+
+A trace is a dataflow graph in static single assignment form. Each `Node` is one call of an operator, and each `Value`
+is one tensor, made by at most one node. They refer to each other by their positions in the trace's tuples.
+"""
 
 from collections.abc import Mapping
 from enum import Enum, IntEnum
@@ -90,7 +94,7 @@ class Value(Record, frozen=True, gc=False):
     lineage: Lineage = Lineage()
     producer: int | None = None  # the node that made it
     allocation: int | None = None  # None for weights and constants that outlive the pass
-    parameter: int | None = None
+    parameter: int | None = None  # the one that it is, if it is one
     strides: Shape | None = None  # None if it is contiguous
 
     @property
@@ -100,18 +104,22 @@ class Value(Record, frozen=True, gc=False):
 
     @property
     def varies(self) -> bool:
+        """Whether it depends on an input in any way."""
         return self.lineage.origins > 0
 
     @property
     def learned(self) -> bool:
+        """Whether data flows here from a parameter."""
         return self.lineage.learned
 
     @property
     def products_before(self) -> int:
+        """The most convolutions and products that data crosses on its way here."""
         return self.lineage.products_before
 
     @property
     def is_weight(self) -> bool:
+        """Whether it is a parameter, or is computed from parameters with no data from an input."""
         return self.lineage.learned and self.lineage.flow is not Flow.DATA
 
 
@@ -138,6 +146,7 @@ class Node(Record, frozen=True, gc=False):
 
     @property
     def operands(self) -> tuple[int, ...]:
+        """Every value that it reads."""
         return self.inputs + self.selectors + self.extras
 
     @property
@@ -147,6 +156,8 @@ class Node(Record, frozen=True, gc=False):
 
 
 class Parameter(NamedTuple):
+    """One of the model's parameters, with its size as it is stored."""
+
     name: str
     elements: int  # those not shared with an earlier parameter
     element_bytes: float
@@ -157,6 +168,7 @@ class Parameter(NamedTuple):
 
     @property
     def owner(self) -> str:
+        """The path of the module that holds it."""
         return self.name.rpartition(".")[0]
 
 
@@ -187,7 +199,10 @@ class Dropout(NamedTuple):
 
 
 class Trace(NamedTuple):
-    """Nodes stand in the order they ran. Integers in nodes, `inputs` and `outputs` index `values`."""
+    """The graph of one pass, with its nodes in the order they ran.
+
+    The operands and results of nodes, and `inputs` and `outputs` here, are indices into `values`.
+    """
 
     values: tuple[Value, ...]
     nodes: tuple[Node, ...]
@@ -198,14 +213,14 @@ class Trace(NamedTuple):
     parameters: tuple[Parameter, ...]
     buffer_bytes: int  # with the tensors that modules hold as plain attributes
     calls: tuple[Call, ...]
-    module_types: Mapping[str, str]
+    module_types: Mapping[str, str]  # the class of each module, by its path
     value_reads: tuple[str, ...]  # places where a value computed from the input steered the pass
     inputs_read: int = 0  # a bit for each input that steered it without crossing a layer, as lengths do
     is_frozen: bool = False  # TorchScript has made constants of its parameters and buffers alike
     failure: str | None = None  # why the pass stopped early, after a mismatch
     output_keys: tuple[str, ...] = ()  # where each output stands in what the model returns
     dropouts: tuple[Dropout, ...] = ()
-    failures: tuple[Failure, ...] = ()  # of shapes, each with its readings
+    failures: tuple[Failure, ...] = ()  # of shapes, each with its possible explanations
     gradients: tuple[tuple[int, int], ...] = ()  # after a backward pass, each parameter's value and its gradient's
     masks: Mapping[int, Mask] = {}  # by node
     zeros: frozenset[int] = frozenset()  # values that are zero whatever the inputs and the weights
@@ -222,10 +237,11 @@ class Trace(NamedTuple):
 
     @property
     def uncounted(self) -> list[str]:
+        """The operators that have no rule, and so may hold MACs that are missing from the total."""
         return sorted({node.op for node in self.nodes if node.kind is Kind.UNKNOWN})
 
     def reaching(self, *, as_data: bool = False) -> set[int]:
-        """The values that an output depends on. `as_data` leaves out biases, masks and indices."""
+        """Returns the values that an output depends on. `as_data` leaves out biases, masks and indices."""
         found = set(self.outputs)
         for node in reversed(self.nodes):
             if not found.isdisjoint(node.outputs):
@@ -233,13 +249,17 @@ class Trace(NamedTuple):
         return found
 
     def module_of(self, node: Node) -> str:
-        """The running module, or the descendant that owns the weight when that one was never called itself."""
-        module = self.calls[node.call].module
-        if node.kind in _WITH_WEIGHTS:
-            for operand in node.inputs:
-                index = self.values[operand].parameter
-                if index is not None:
-                    owner = self.parameters[index].owner
-                    is_container = self.module_types.get(owner, "Parameter").startswith("Parameter")
-                    return owner if is_within(owner, module) and not is_container else module
-        return module
+        """Returns the module that a node belongs to, which is usually the one that was running.
+
+        If it reads the weight of a descendant that was never called itself, it belongs to that descendant.
+        """
+        running = self.calls[node.call].module
+        if node.kind not in _WITH_WEIGHTS:
+            return running
+        for operand in node.inputs:
+            parameter = self.values[operand].parameter
+            if parameter is not None:
+                owner = self.parameters[parameter].owner
+                is_container = self.module_types.get(owner, "Parameter").startswith("Parameter")
+                return owner if is_within(owner, running) and not is_container else running
+        return running
