@@ -27,7 +27,7 @@ from dl_depth.engine.figures.traffic import Cost, costs_of
 from dl_depth.engine.graph.trace import Kind
 from dl_depth.features.hardware import speeds
 from dl_depth.features.hardware.cards import accelerators
-from dl_depth.features.hardware.fitting import Measurement, Problem, Term
+from dl_depth.features.hardware.fitting import Measurement, Term, TimingModel
 from dl_depth.features.hardware.forecast import launch_ms, precision_of
 from dl_depth.features.hardware.kernels import Operation, Tensor, kernels_of, operation_of
 from dl_depth.features.profile.plan import Plan
@@ -193,7 +193,7 @@ def main():
     os.chdir(sys.argv[1])
     rows = [*passes(), *single_kernels(), *parts_on_an_h100()]
     measurements, cards = list(map(measurement, rows)), sorted({row["hardware"] for row in rows})
-    problem = Problem(measurements, priors(measurements))
+    problem = TimingModel(measurements, priors(measurements))
 
     def solved(key, left_out):
         return problem.solve([WEIGHTS.get(row["suite"], 1) * (row[key] not in left_out) for row in rows])

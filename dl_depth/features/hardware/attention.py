@@ -45,7 +45,10 @@ def _in_order(backends: tuple[str, ...], capability: float) -> tuple[str, ...]:
 
 
 def _is_cudnns_favourite(capability: float) -> bool:
-    """Earlier releases of torch prefer it only with some builds of cuDNN, and are taken not to."""
+    """Returns whether torch tries cuDNN's attention first on this card.
+
+    Earlier releases of torch prefer it only with some builds of cuDNN, and are taken not to.
+    """
     return int(capability) in (9, 10) and _torch_is_from(2, 14)
 
 
@@ -106,7 +109,9 @@ def _cudnn_takes_head_sizes(call: AttentionCall, capability: float) -> bool:
         return True
     if not _is_cudnns_favourite(capability):
         return False
-    return sizes in ((192, 128), (256, 256)) if call.needs_gradient else max(sizes) <= 256
+    if call.needs_gradient:
+        return sizes in ((192, 128), (256, 256))
+    return max(sizes) <= 256
 
 
 _SUITS = {"flash": _suits_flash, "mem_efficient": _suits_efficient, "cudnn": _suits_cudnn}
@@ -114,6 +119,7 @@ _SUITS = {"flash": _suits_flash, "mem_efficient": _suits_efficient, "cudnn": _su
 
 @functools.cache
 def _torch_is_from(major: int, minor: int) -> bool:
+    """Returns whether the installed torch is this release or a later one, without importing it."""
     from importlib.metadata import version
 
     return tuple(map(int, version("torch").split(".")[:2])) >= (major, minor)

@@ -46,18 +46,18 @@ class CalibrationFile(Section):
         return text
 
     def hardware(self) -> Hardware:
-        """Its peak rates are the best of any kind."""
-        tables = {dtype: dict(own) for dtype in ("float32", "float16") if (own := getattr(self, dtype))}
-        speeds = {
-            dtype: {kind: (1e9 * speed.work, 1e9 * speed.bytes) for kind, speed in table.items()}
-            for dtype, table in tables.items()
-        }
-        rates = {dtype: round(max(own[it][0] for it in ("matmul", "convolution"))) for dtype, own in speeds.items()}
-        rates |= {"bfloat16": rates["float16"]} if "float16" in rates else {}
+        """Returns the calibrated device. Its peak rates are the best that any kind of kernel reached."""
+        speeds = {}  # by dtype and kind, the work and the bytes in a second
+        for dtype in ("float32", "float16"):
+            if table := getattr(self, dtype):
+                speeds[dtype] = {kind: (1e9 * speed.work, 1e9 * speed.bytes) for kind, speed in table}
+        rates = {dtype: round(max(table["matmul"][0], table["convolution"][0])) for dtype, table in speeds.items()}
+        if "float16" in rates:
+            rates["bfloat16"] = rates["float16"]
         return Hardware(
             name=self.name,
             flops_per_second=rates,
-            bytes_per_second=round(max(nbytes for own in speeds.values() for _, nbytes in own.values())),
+            bytes_per_second=round(max(nbytes for table in speeds.values() for _, nbytes in table.values())),
             memory_bytes=parse_amount(self.memory, "memory"),
             capability=self.capability,
             sms=self.sms,
@@ -65,6 +65,7 @@ class CalibrationFile(Section):
         )
 
     def text(self) -> str:
+        """Returns the file's YAML, under a line that gives the units."""
         import yaml
 
         legend = "# work: billions of FLOPs a second for products, and otherwise of elements. bytes: GB/s.\n"

@@ -1,4 +1,4 @@
-"""A device, and the accelerators in the data file."""
+"""Makes a `Hardware` from an accelerator in the data file, or from three figures that the user gives."""
 
 import functools
 import math
@@ -24,11 +24,12 @@ _BANDWIDTH_OF_AN_SM = 11e9  # about that of the cards in the data file
 
 
 @functools.cache  # a sweep asks again for each row
-def _sheets() -> dict[str, Any]:
+def _data_sheets() -> dict[str, Any]:
     return dict(packaged_yaml(Path(__file__).with_name("accelerators.yaml")))
 
 
 def accelerators() -> dict[str, Hardware]:
+    """Returns each accelerator in the data file, by the key that --hardware takes."""
     return {
         key: Hardware(
             name=sheet["name"],
@@ -42,20 +43,23 @@ def accelerators() -> dict[str, Hardware]:
             clock=sheet["chip"]["clock"] * 1e9,
             cache_bytes=sheet["chip"]["cache"] * 2**20,
         )
-        for key, sheet in _sheets().items()
+        for key, sheet in _data_sheets().items()
     }
 
 
 def names_of(key: str) -> tuple[str, ...]:
-    return key, _sheets()[key]["name"], f"{key}-{_sheets()[key]['memory']}gb"
+    """Returns the names that an accelerator goes by: its key, its maker's name for it, and its key with its memory."""
+    sheet = _data_sheets()[key]
+    return key, sheet["name"], f"{key}-{sheet['memory']}gb"
 
 
 def is_calibration(text: str) -> bool:
+    """Returns whether this value of --hardware or --fit names a calibration file."""
     return text.strip().lower().endswith((".yaml", ".yml"))
 
 
 def parse_amount(text: str, what: str) -> int:
-    """Of memory, bandwidth or a peak rate.
+    """Returns a figure in bytes, bytes a second or FLOPs a second. `what` is memory, bandwidth or peak rate.
 
     >>> parse_amount("1.5 GB/s", "bandwidth")
     1500000000
@@ -63,13 +67,14 @@ def parse_amount(text: str, what: str) -> int:
     match = _AMOUNT.fullmatch(text.strip().lower())
     if not match or match[2] not in _UNITS[what]:
         raise DlDepthError(f"{text!r} is no {what}; give a number and a unit such as {list(_UNITS[what])[3].upper()}")
-    if not 1 <= (amount := float(match[1]) * _UNITS[what][match[2]]) < _LARGEST:
+    amount = float(match[1]) * _UNITS[what][match[2]]
+    if not 1 <= amount < _LARGEST:
         raise DlDepthError(f"its {what} is out of range")
     return round(amount)
 
 
 def from_figures(text: str) -> Hardware:
-    """Their units tell them apart, so their order is free."""
+    """Returns the device with this peak rate, bandwidth and memory. Their units tell them apart, in any order."""
     figures: dict[str, int] = {}
     for part in map(str.strip, text.split(",")):
         match = _AMOUNT.fullmatch(part.lower())

@@ -7,7 +7,9 @@ import numpy as np
 
 from dl_depth.features.hardware.speeds import overlapped
 
-_ROUNDS, _LONGEST_STEP, _DAMPING = 20, 0.7, 0.03
+_ROUNDS = 20
+_LONGEST_STEP = 0.7  # in the logarithm of a constant
+_DAMPING = 0.03
 _SMALL_ERROR = 0.04  # past this share, an error counts by its size and not by its square
 
 
@@ -21,42 +23,60 @@ class Term(NamedTuple):
 
 
 class Measurement(NamedTuple):
+    """A measured time, and the kernels that ran in it."""
+
     seconds: float
     terms: Sequence[Term]
     fixed_seconds: float = 0  # that no constant changes
 
 
-class Problem:
+class TimingModel:
+    """The measured times as a function of the constants, which it fits by robust least squares."""
+
     def __init__(self, measurements: Sequence[Measurement], priors: Mapping[Hashable, tuple[float, float]]) -> None:
         """`priors` give each constant a value, and how firmly it holds to that."""
-        self._names, terms = list(priors), [term for each in measurements for term in each.terms]
-        places = {name: index for index, name in enumerate(priors)}
-        values, self._firmness = np.array(list(priors.values())).T
-        self._start = np.log(values)
-        self._rows = np.repeat(np.arange(len(measurements)), [len(each.terms) for each in measurements])
-        self._ideal = np.array([term[:2] for term in terms]).T
-        self._factors = np.array([[places[name] for name in term.by_computing + term.by_moving] for term in terms]).T
-        self._measured, self._fixed = np.array([(each.seconds, each.fixed_seconds) for each in measurements]).T
+        # By constant.
+        self._names = list(priors)
+        prior_values, self._firmness = np.array(list(priors.values())).T
+        self._prior_logs = np.log(prior_values)
+
+        # By measurement.
+        self._measured = np.array([measurement.seconds for measurement in measurements])
+        self._fixed = np.array([measurement.fixed_seconds for measurement in measurements])
+
+        # By term: its measurement, its two ideal times, and the positions of its four constants.
+        terms = [term for measurement in measurements for term in measurement.terms]
+        position = {name: index for index, name in enumerate(priors)}
+        self._rows = np.repeat(np.arange(len(measurements)), [len(measurement.terms) for measurement in measurements])
+        self._ideal = np.array([(term.computing, term.moving) for term in terms]).T
+        self._factors = np.array([[position[name] for name in term.by_computing + term.by_moving] for term in terms]).T
 
     def solve(self, weights: Sequence[float]) -> dict[Hashable, float]:
-        """Gauss-Newton, on the logarithms of the constants and of the times."""
-        logs = self._start.copy()
+        """Returns the constants that fit best, given a weight for each measurement.
+
+        This is Gauss-Newton with reweighting, on the logarithms of the constants and of the times.
+        """
+        logs = self._prior_logs.copy()
+        stiffness = self._firmness**2
         for _ in range(_ROUNDS):
-            predicted, slopes = self._predicted(logs)
-            errors, firmness = np.log(self._measured / predicted), self._firmness**2
-            own = np.array(weights) / np.hypot(1, errors / _SMALL_ERROR)
-            curvature = slopes.T @ (slopes * own[:, None]) + np.diag(firmness + _DAMPING)
-            step = np.linalg.solve(curvature, slopes.T @ (own * errors) + firmness * (self._start - logs))
-            logs += step.clip(-_LONGEST_STEP, _LONGEST_STEP)
+            predicted, jacobian = self._seconds_and_jacobian(logs)
+            errors = np.log(self._measured / predicted)
+            robust_weights = np.array(weights) / np.hypot(1, errors / _SMALL_ERROR)
+            curvature = jacobian.T @ (jacobian * robust_weights[:, None]) + np.diag(stiffness + _DAMPING)
+            descent = jacobian.T @ (robust_weights * errors) + stiffness * (self._prior_logs - logs)
+            logs += np.linalg.solve(curvature, descent).clip(-_LONGEST_STEP, _LONGEST_STEP)
         return dict(zip(self._names, np.exp(logs).tolist(), strict=True))
 
     def predict(self, constants: Mapping[Hashable, float]) -> list[float]:
-        return list(self._predicted(np.log([constants[name] for name in self._names]))[0])
+        """Returns the seconds that these constants give for each measurement."""
+        seconds, _ = self._seconds_and_jacobian(np.log([constants[name] for name in self._names]))
+        return list(seconds)
 
-    def _predicted(self, logs: Any) -> tuple[Any, Any]:
-        """The seconds of each measurement, and the slope of their logarithm in that of each constant."""
-        parts = self._ideal * np.exp(logs[self._factors].reshape(2, 2, -1).sum(1))
-        times, count = overlapped(*parts), len(self._measured)
+    def _seconds_and_jacobian(self, logs: Any) -> tuple[Any, Any]:
+        """Returns the seconds of each measurement, and the slope of their logarithm in that of each constant."""
+        count = len(self._measured)
+        parts = self._ideal * np.exp(logs[self._factors].reshape(2, 2, -1).sum(1))  # computing and moving
+        times = overlapped(*parts)
         totals = np.bincount(self._rows, times, count) + self._fixed
         shares = np.repeat(parts**2 / times, 2, axis=0)
         slopes = np.bincount((self._rows * len(logs) + self._factors).ravel(), shares.ravel(), count * len(logs))

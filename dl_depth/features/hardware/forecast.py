@@ -32,15 +32,17 @@ class Forecast(Record, frozen=True):
     calibration: str | None = None  # a digest of the device's speeds, if they were measured
 
     def of_samples(self, count: int | None) -> "Forecast":
+        """Returns the forecast with its throughput, given how many samples it is of."""
         return self._replace(samples_per_second=rounded(1000 * count / self.ms) if count and self.ms else None)
 
     @property
     def conditions(self) -> str:
+        """The device and the autocast, in words."""
         return self.hardware + (f" under {self.amp} autocast" if self.amp else "")
 
 
 class Times(NamedTuple):
-    """In milliseconds, for each node."""
+    """What each node takes of the device and of the host, in milliseconds."""
 
     device: list[float]
     host: list[float]
@@ -48,44 +50,56 @@ class Times(NamedTuple):
 
     @property
     def waiting(self) -> float:
-        """The host runs ahead while it can, so only its total matters."""
+        """The time that the device waits for the host. That runs ahead while it can, so only its total matters."""
         return max(sum(self.host) - sum(self.device), 0)
 
-    def each(self) -> list[float]:
-        """Any wait is shared among the nodes that launch a kernel, by what they take of the host."""
-        launches = [launch if own else 0 for own, launch in zip(self.device, self.host, strict=True)]
+    def by_node(self) -> list[float]:
+        """Returns each node's time, with its part of the wait.
+
+        The wait is shared among the nodes that launch a kernel, by what they take of the host.
+        """
+        launches = [host_ms if device_ms else 0 for device_ms, host_ms in zip(self.device, self.host, strict=True)]
         share = self.waiting / (sum(launches) or 1)
-        return [own + share * launch for own, launch in zip(self.device, launches, strict=True)]
+        return [device_ms + share * launch for device_ms, launch in zip(self.device, launches, strict=True)]
 
 
 def milliseconds_of(operation: Operation, hardware: Hardware) -> float:
+    """Returns the operator's time on the device, without the host's time to launch it."""
     return _times_of(operation, hardware)[0]
 
 
 def _times_of(operation: Operation, hardware: Hardware) -> tuple[float, float, bool]:
-    """One entry for each list of `Times`."""
-    kernels, precision = kernels_of(operation, hardware), precision_of(operation)
-    device = 1000 * sum(seconds_of(kernel, precision, hardware) for kernel in kernels)
-    return device, launch_ms(operation, hardware), any(kernel.kind in constants()["judged_kinds"] for kernel in kernels)
+    """Returns the operator's entry for each list of `Times`."""
+    kernels = kernels_of(operation, hardware)
+    precision = precision_of(operation)
+    device_ms = 1000 * sum(seconds_of(kernel, precision, hardware) for kernel in kernels)
+    is_judged = any(kernel.kind in constants()["judged_kinds"] for kernel in kernels)
+    return device_ms, launch_ms(operation, hardware), is_judged
 
 
 def precision_of(operation: Operation) -> str:
+    """Returns the precision of the operator's products, or without any, the dtype of its first tensor."""
     tensors = (*operation.inputs, *operation.outputs)
     return operation.cost.precision if operation.cost.macs or not tensors else tensors[0].dtype
 
 
 def launch_ms(operation: Operation, hardware: Hardware) -> float:
-    """Python, the dispatcher and the driver. A view launches nothing, and cuDNN has descriptors to set up."""
-    table = constants()["launch_us"]
-    is_cudnn = operation.kind is Kind.CONVOLUTION or "batch_norm" in operation.op
-    own = table["cudnn" if is_cudnn else "kernel" if operation.cost.bytes_moved else "view"]
-    scale = 1e6 * hardware.calibration.launch_seconds / table["kernel"] if hardware.calibration else 1
-    return float(own / 1000 * scale)
+    """Returns the host's time for the operator: Python, the dispatcher and the driver."""
+    launch_us = constants()["launch_us"]
+    if operation.kind is Kind.CONVOLUTION or "batch_norm" in operation.op:
+        microseconds = launch_us["cudnn"]  # which has descriptors to set up
+    elif operation.cost.bytes_moved:
+        microseconds = launch_us["kernel"]
+    else:
+        microseconds = launch_us["view"]  # which launches nothing
+    scale = 1e6 * hardware.calibration.launch_seconds / launch_us["kernel"] if hardware.calibration else 1
+    return float(microseconds / 1000 * scale)
 
 
 def times_of(trace: Trace, costs: Sequence[Cost], hardware: Hardware, batches: int = 1) -> Times:
-    """All but the optimizer runs for each of the `batches`."""
-    times, times_for = Times([], [], []), functools.cache(lambda operation: _times_of(operation, hardware))
+    """Returns the times of every node. All but the optimizer run once for each of the `batches`."""
+    times = Times([], [], [])
+    times_for = functools.cache(lambda operation: _times_of(operation, hardware))
     for node, cost in zip(trace.nodes, costs, strict=True):
         device, host, is_judged = times_for(operation_of(trace, node, cost) if cost.bytes_moved else _VIEW)
         repeats = 1 if node.phase is Phase.OPTIMIZER else batches
@@ -96,13 +110,19 @@ def times_of(trace: Trace, costs: Sequence[Cost], hardware: Hardware, batches: i
 
 
 def forecast_of(trace: Trace, costs: Sequence[Cost], times: Times, hardware: Hardware, tokens: int | None) -> Forecast:
-    ms, spreads = sum(times.device) + times.waiting, constants()["spreads"]
+    """Returns the forecast that these times add up to, with a range that each doubt about them widens."""
+    ms = sum(times.device) + times.waiting
+    spreads = constants()["spreads"]
     is_step = bool(trace.nodes) and trace.nodes[-1].phase is Phase.OPTIMIZER
-    # Each doubt counts by the share of the time that it bears on.
     doubts = _doubts(trace, costs, times, hardware)
     if hardware.calibration and is_step:
         doubts["training"] = 1
-    base = spreads["calibrated" if hardware.calibration else "step" if is_step else "pass"]
+    if hardware.calibration:
+        base = spreads["calibrated"]
+    elif is_step:
+        base = spreads["step"]
+    else:
+        base = spreads["pass"]
     spread = math.hypot(base, *(spreads[name] * share for name, share in doubts.items()))
     return Forecast(
         ms=rounded(ms),
@@ -118,21 +138,26 @@ def forecast_of(trace: Trace, costs: Sequence[Cost], times: Times, hardware: Har
 
 
 def _doubts(trace: Trace, costs: Sequence[Cost], times: Times, hardware: Hardware) -> dict[str, float]:
-    whole = sum(times.device) + times.waiting or 1
-    measured = constants()["cards"].get(hardware.key, {})
+    """Returns, for each thing that no measurement may be near, the share of the time that it bears on."""
+    whole_ms = (sum(times.device) + times.waiting) or 1
+    measured_units = constants()["cards"].get(hardware.key, {})
 
     @functools.cache
     def is_measured(precision: str) -> bool:
         if hardware.calibration:
             return calibrated_dtype(precision, hardware) == precision.replace("tf32", "float32")
-        return ("float32" if precision == "float32" else "tensor" if "16" in precision else "") in measured
+        if precision == "float32":
+            return "float32" in measured_units
+        return "16" in precision and "tensor" in measured_units
 
     products = [(ms, cost.precision) for ms, cost in zip(times.device, costs, strict=True) if cost.macs]
-    is_quantized = any(own.unpacking_bytes or own.element_bytes < 2 for own in trace.parameters if own.elements)
+    is_quantized = any(
+        parameter.unpacking_bytes or parameter.element_bytes < 2 for parameter in trace.parameters if parameter.elements
+    )
     return {
-        "card": not (measured or hardware.calibration),
-        "dtype": sum(ms for ms, precision in products if not is_measured(precision)) / whole,
-        "launches": min(sum(times.host) / whole, 1) ** 2,
+        "card": not (measured_units or hardware.calibration),
+        "dtype": sum(ms for ms, precision in products if not is_measured(precision)) / whole_ms,
+        "launches": min(sum(times.host) / whole_ms, 1) ** 2,
         "quantization": is_quantized,
-        "operators": 1 if trace.uncounted else sum(compress(times.device, times.judged)) / whole,
+        "operators": 1 if trace.uncounted else sum(compress(times.device, times.judged)) / whole_ms,
     }

@@ -15,10 +15,14 @@ _TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (128, 32), (32, 128), (32,
 _CHEAP_ACTIVATIONS = ("relu", "relu6", "hardtanh", "leaky_relu", "clamp")
 _SORTS = ("sort", "topk")
 _THREADS_OF_AN_SM = 1024
-_LAYER_NORM_ROW, _SOFTMAX_ROW = 256, 64  # what starting and reducing a row costs, in elements
+# What starting and reducing a row costs, in elements.
+_LAYER_NORM_ROW = 256
+_SOFTMAX_ROW = 64
 
 
 class Tensor(NamedTuple):
+    """The shape, dtype and layout of an operand or a result."""
+
     shape: Shape
     dtype: str
     strides: Shape | None = None  # None if it is contiguous
@@ -33,10 +37,12 @@ class Tensor(NamedTuple):
 
     @property
     def inner_axis(self) -> int:
-        """Along which its elements lie closest together, counted from the end."""
+        """The axis along which its elements lie closest together, counted from the end."""
         axes = [axis for axis in range(-1, -len(self.shape) - 1, -1) if self.shape[axis] > 1] or [-1]
         strides = self.strides
-        return min(axes, key=lambda axis: strides[axis] or math.inf) if strides else axes[0]
+        if not strides:
+            return axes[0]
+        return min(axes, key=lambda axis: strides[axis] or math.inf)
 
     @property
     def is_channels_last(self) -> bool:
@@ -57,6 +63,8 @@ class Operation(NamedTuple):
 
 
 class Kernel(NamedTuple):
+    """The work of one kernel, or of several launches of one kind. The kinds are those in `kernels.yaml`."""
+
     kind: str
     work: float  # FLOPs, with those wasted on tiles; or elements, if it multiplies nothing
     nbytes: float
@@ -64,29 +72,35 @@ class Kernel(NamedTuple):
 
 
 def operation_of(trace: Trace, node: Node, cost: Cost) -> Operation:
-    def tensors(numbers: tuple[int, ...]) -> tuple[Tensor, ...]:
-        return tuple([Tensor((it := trace.values[number]).shape, it.dtype, it.strides) for number in numbers])
+    """Returns the node without its place in the trace, so that equal operators are equal values."""
 
-    operands = tensors(node.inputs), tensors(node.selectors + node.extras), tensors(node.outputs)
-    return Operation(node.op, node.kind, cost, node.settings, *operands, node.attention)
+    def tensors(numbers: tuple[int, ...]) -> tuple[Tensor, ...]:
+        return tuple([Tensor((value := trace.values[number]).shape, value.dtype, value.strides) for number in numbers])
+
+    inputs = tensors(node.inputs)
+    others = tensors(node.selectors + node.extras)
+    return Operation(node.op, node.kind, cost, node.settings, inputs, others, tensors(node.outputs), node.attention)
 
 
 def kernels_of(operation: Operation, hardware: Hardware) -> list[Kernel]:
-    op, kind, (macs, moved, _), _, inputs, _, outputs, _ = operation
+    """Returns the kernels that the operator runs on this device. A view runs none."""
+    macs, moved, _ = operation.cost
     if not moved:
         return []
-    if not outputs or not all(tensor.elements for tensor in outputs):
+    if not operation.outputs or not all(tensor.elements for tensor in operation.outputs):
         return [Kernel("elementwise", 0, moved)]
     if not macs:
-        return _without_products(operation, hardware.sms)
-    has_shapes = len(inputs) > 1 and all(len(tensor.shape) > 1 for tensor in inputs[:2])
-    if has_shapes and (isinstance(operation.settings, Convolution) or op == "convolution_backward"):
-        return _convolution(operation, hardware.sms)
-    if has_shapes and (kind is Kind.ATTENTION or "attention" in op):
-        return _attention(operation, hardware)
-    if has_shapes and kind is Kind.RECURRENT:
-        return _recurrent(operation, hardware.sms)
-    return _product(operation, hardware.sms) if has_shapes else [Kernel("matmul", 2 * macs, moved)]
+        return _kernels_without_products(operation, hardware.sms)
+    factors = operation.inputs[:2]
+    if len(factors) < 2 or any(len(factor.shape) < 2 for factor in factors):  # there are no matrices to tile
+        return [Kernel("matmul", 2 * macs, moved)]
+    if isinstance(operation.settings, Convolution) or operation.op == "convolution_backward":
+        return _convolution_kernels(operation, hardware.sms)
+    if operation.kind is Kind.ATTENTION or "attention" in operation.op:
+        return _attention_kernels(operation, hardware)
+    if operation.kind is Kind.RECURRENT:
+        return _recurrent_kernels(operation, hardware.sms)
+    return _product_kernels(operation, hardware.sms)
 
 
 def _rounded_up(size: float, multiple: int) -> int:
@@ -94,159 +108,261 @@ def _rounded_up(size: float, multiple: int) -> int:
 
 
 def _tiled_flops(count: int, rows: int, columns: int, depth: float, sms: int | None) -> float:
-    """Of `count` matrix products, on the tiles that waste least. Smaller tiles reuse less, and so run slower.
+    """Returns the FLOPs of `count` matrix products, padded to the tiles that waste least.
 
-    The last wave of tiles leaves SMs idle, unless the product is so deep that it is split.
+    Smaller tiles reuse less, and so run slower. The last wave of tiles leaves SMs idle, unless the product is so deep
+    that it is split. A device without SMs, which is a CPU, wastes nothing.
     """
     if not sms:
         return 2 * count * rows * columns * depth
     idle = sms if depth < 4 * max(rows, columns) else 0
-    counts = {(high, wide): count * math.ceil(rows / high) * math.ceil(columns / wide) for high, wide in _TILES}
-    areas = ((tiles + idle) * high * wide * (64 / high + 64 / wide) ** 0.3 for (high, wide), tiles in counts.items())
+    areas = []
+    for height, width in _TILES:
+        tiles = count * math.ceil(rows / height) * math.ceil(columns / width)
+        slowdown = (64 / height + 64 / width) ** 0.3
+        areas.append((tiles + idle) * height * width * slowdown)
     return float(2 * min(areas) * (_rounded_up(depth, 32) + 32))  # writing a tile takes about one more step
 
 
-def _copy(tensor: Tensor) -> Kernel:
+def _contiguous_copy(tensor: Tensor) -> Kernel:
+    """Returns the kernel that makes a contiguous copy of the tensor."""
     return Kernel("strided" if tensor.inner_axis == -1 else "transpose", tensor.elements, 2 * tensor.nbytes)
 
 
-def _product(operation: Operation, sms: int | None) -> list[Kernel]:
-    op, (macs, moved, _), factors, result = operation.op, operation.cost, operation.inputs[:2], operation.outputs[0]
+def _added_bias(result: Tensor) -> Kernel:
+    """Returns the kernel that adds a bias to a finished result."""
+    return Kernel("strided", result.elements, 2 * result.nbytes)
+
+
+def _product_kernels(operation: Operation, sms: int | None) -> list[Kernel]:
+    """Returns the kernel of a matrix product, and those for operands whose layout it cannot take."""
+    macs, moved, _ = operation.cost
+    factors = operation.inputs[:2]
+    result = operation.outputs[0]
     *_, rows, columns = (1, 1, *result.shape)
-    rows = rows if len(factors[1].shape) > 2 else result.elements // columns
+    if len(factors[1].shape) <= 2:  # with one matrix on the right, a stack on the left is one tall matrix
+        rows = result.elements // columns
     flops = _tiled_flops(result.elements // (rows * columns), rows, columns, macs / result.elements, sms)
+    kernels = [Kernel("matmul", flops, moved)]
+
     # Operands that cannot be viewed as a stack of matrices are copied, and a bias is then added apart.
-    most_axes = {"linear": 2, "matmul": 3}.get(op, math.inf)
-    copies = [_copy(factor) for factor in factors if factor.strides and len(factor.shape) > most_axes]
-    biases = [Kernel("strided", result.elements, 2 * result.nbytes)] if copies and operation.others else []
+    most_axes = {"linear": 2, "matmul": 3}.get(operation.op, math.inf)
+    copies = [_contiguous_copy(factor) for factor in factors if factor.strides and len(factor.shape) > most_axes]
+    kernels += copies
+    if copies and operation.others:
+        kernels.append(_added_bias(result))
+
     # Tensor cores take rows of 16 bytes. With any other length, the tiles are fetched in smaller pieces.
-    piece = math.gcd(8, *(it.shape[it.inner_axis] for it in (*factors, result) if it.shape))
-    is_ragged = sms and piece < 8 and itemsize(result.dtype) == 2
-    fetches = [Kernel("strided", flops / _TILES[0][0] / piece, 0, 0)] if is_ragged else []
-    return [Kernel("matmul", flops, moved), *copies, *biases, *fetches]
+    piece = math.gcd(8, *(tensor.shape[tensor.inner_axis] for tensor in (*factors, result) if tensor.shape))
+    if sms and piece < 8 and itemsize(result.dtype) == 2:
+        kernels.append(Kernel("strided", flops / _TILES[0][0] / piece, nbytes=0, launches=0))
+    return kernels
 
 
-def _recurrent(operation: Operation, sms: int | None) -> list[Kernel]:
-    """The inputs of all time steps go through one product. Each step then reads the weights of the state again."""
-    (macs, moved, _), settings, (data, *others) = operation.cost, operation.settings, operation.inputs
-    steps, hidden = settings.steps if isinstance(settings, Mix) else 1, operation.outputs[0].shape[-1]
-    rows, width = data.elements // data.shape[-1], data.shape[-1]
+def _recurrent_kernels(operation: Operation, sms: int | None) -> list[Kernel]:
+    """Returns the kernels of a recurrent layer or cell.
+
+    The inputs of all time steps go through one product. Each step then reads the weights of the state again.
+    """
+    macs, moved, _ = operation.cost
+    data, *others = operation.inputs
+    result = operation.outputs[0]
+    steps = operation.settings.steps if isinstance(operation.settings, Mix) else 1
+    width = data.shape[-1]
+    rows = data.elements // width
+    hidden = result.shape[-1]
     if steps == 1:
-        return [Kernel("matmul", _tiled_flops(1, rows, max(macs // (rows * hidden), 1), hidden, sms), moved, 2)]
-    directions = 2 if sum(len(it.shape) == 2 for it in others) > 3 else 1  # each has two matrices, or three
-    hidden //= directions
+        flops = _tiled_flops(1, rows, max(macs // (rows * hidden), 1), hidden, sms)
+        return [Kernel("matmul", flops, moved, launches=2)]
+    if sum(len(tensor.shape) == 2 for tensor in others) > 3:  # a direction has two matrices, or three
+        hidden //= 2
     gates = max(macs // (rows * (width + hidden)), 1)
-    weights = max(moved - data.nbytes - operation.outputs[0].nbytes, 0) * hidden / (width + hidden)
-    each = _tiled_flops(1, math.ceil(rows / steps), gates, hidden, sms)
+    state_weight_bytes = max(moved - data.nbytes - result.nbytes, 0) * hidden / (width + hidden)
+    step_flops = _tiled_flops(1, math.ceil(rows / steps), gates, hidden, sms)
     return [
         Kernel("matmul", _tiled_flops(1, rows, gates, width, sms), moved),
-        Kernel("recurrent", steps * each, steps * weights, 2 * steps if sms else 1),
+        Kernel("recurrent", steps * step_flops, steps * state_weight_bytes, launches=2 * steps if sms else 1),
     ]
 
 
-def _convolution(operation: Operation, sms: int | None) -> list[Kernel]:
-    (macs, moved, _), settings, (first, weight, *_) = operation.cost, operation.settings, operation.inputs
-    data, result, is_backward = first, operation.outputs[0], operation.op.endswith("backward")
-    if not isinstance(settings, Convolution):  # only the weight's gradient, from that of the result and the data
-        result, data, weight = first, weight, result
-    elif settings.transposed:  # as the gradient of the data is
-        data, result = result, data
-    if len(data.shape) == len(result.shape) == len(weight.shape) - 1:  # one sample, without an axis for the batch
-        data, result = (Tensor((1, *it.shape), it.dtype, it.strides and (0, *it.strides)) for it in (data, result))
+def _convolution_operands(operation: Operation) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the data, the weight and the result of the plain convolution that has this operator's sizes."""
+    first, second = operation.inputs[:2]
+    output = operation.outputs[0]
+    if not isinstance(operation.settings, Convolution):  # only the weight's gradient, from the result's and the data
+        data, weight, result = second, output, first
+    elif operation.settings.transposed:  # as the gradient of the data is
+        data, weight, result = output, second, first
+    else:
+        data, weight, result = first, second, output
+    if len(data.shape) == len(result.shape) == len(weight.shape) - 1:  # one sample
+        return _with_batch_axis(data), weight, _with_batch_axis(result)
+    return data, weight, result
+
+
+def _with_batch_axis(tensor: Tensor) -> Tensor:
+    strides = (0, *tensor.strides) if tensor.strides else None
+    return Tensor((1, *tensor.shape), tensor.dtype, strides)
+
+
+def _convolution_kernels(operation: Operation, sms: int | None) -> list[Kernel]:
+    """Returns the kernels of a convolution or its derivative: for the bias, the products and changes of layout."""
+    macs, moved, _ = operation.cost
+    data, weight, result = _convolution_operands(operation)
     if not 2 < len(data.shape) == len(result.shape) == len(weight.shape):
         return [Kernel("convolution", 2 * macs, moved)]
-    taps, width, positions = math.prod(weight.shape[2:]), weight.shape[1], result.elements // result.shape[1]
-    groups, is_strided = max(data.shape[1] // width, 1), data.elements // data.shape[1] > 2 * positions
-    passes, suffix = macs / (result.elements * width * taps), "_backward" * is_backward
-    is_last, filters = data.is_channels_last, max(result.shape[1] // groups, 1)
-    found = []
-    if is_backward and len(operation.outputs) > 2:
-        found.append(Kernel("reduce", result.elements, result.nbytes))
-    elif sms and not is_backward and isinstance(settings, Convolution) and settings.bias:
-        found.append(Kernel("strided", result.elements, 2 * result.nbytes))  # cuDNN leaves it to a kernel of torch's
-    if width == 1 < groups:
-        if is_last:
-            return [*found, Kernel("depthwise_channels_last", 2 * macs, moved)]
-        is_usual = not is_strided and (is_backward or taps in (1, 9, 25, 49))  # for which cuDNN has kernels
-        is_usual &= not sms or data.dtype == "float16"
-        idle = max(16 / data.shape[-1], 1) if is_usual or is_backward else 1  # a narrow map leaves lanes empty
-        return [*found, Kernel(("depthwise" if is_usual else "depthwise_strided") + suffix, 2 * macs * idle, moved)]
+    taps = math.prod(weight.shape[2:])
+    group_width = weight.shape[1]
+    groups = max(data.shape[1] // group_width, 1)
+    filters = max(result.shape[1] // groups, 1)  # in each group
+    positions = result.elements // result.shape[1]
+    is_strided = data.elements // data.shape[1] > 2 * positions
+    passes = macs / (result.elements * group_width * taps)  # 2 for a derivative by both the data and the weight
+
+    kernels = _bias_kernels(operation, result, sms)
+    if group_width == 1 and groups > 1:
+        return [*kernels, _depthwise_kernel(operation, data, taps, is_strided, sms)]
     if taps == groups == 1 and not is_strided:
-        samples = 1 if is_last or positions // result.shape[0] % 2 else result.shape[0]
-        flops = passes * _tiled_flops(samples, positions // samples, filters, width, sms)
-        return [*found, Kernel("matmul" if is_last else "pointwise" + suffix, flops, moved)]
-    depth = _rounded_up(width, 8) * taps
+        is_one_matrix = data.is_channels_last or positions // result.shape[0] % 2
+        matrices = 1 if is_one_matrix else result.shape[0]
+        flops = passes * _tiled_flops(matrices, positions // matrices, filters, group_width, sms)
+        kind = "matmul" if data.is_channels_last else "pointwise" + _backward_suffix(operation)
+        return [*kernels, Kernel(kind, flops, moved)]
+
+    depth = _rounded_up(group_width, 8) * taps
     if groups > 1:
-        found.append(Kernel("grouped", passes * 2 * positions * groups * _rounded_up(filters, 8) * depth, moved))
+        kernels.append(Kernel("grouped", passes * 2 * positions * groups * _rounded_up(filters, 8) * depth, moved))
     else:
-        found.append(Kernel("convolution", passes * _tiled_flops(1, positions, filters, depth, sms), moved))
-    for tensor in () if is_last else (data, result):  # to and from the layout that the kernel takes
-        padded = tensor.elements / tensor.shape[1] * _rounded_up(tensor.shape[1], 8)
-        found.append(Kernel("layout", passes * padded, passes * 2 * tensor.nbytes))
-    return found
+        kernels.append(Kernel("convolution", passes * _tiled_flops(1, positions, filters, depth, sms), moved))
+    if not data.is_channels_last:
+        for tensor in (data, result):  # to and from the layout that the kernel takes
+            padded = tensor.elements / tensor.shape[1] * _rounded_up(tensor.shape[1], 8)
+            kernels.append(Kernel("layout", passes * padded, passes * 2 * tensor.nbytes))
+    return kernels
 
 
-def _attention(operation: Operation, hardware: Hardware) -> list[Kernel]:
-    (macs, moved, _), sms, has_mask = operation.cost, hardware.sms, bool(operation.others)
-    query, _, value = operation.inputs[operation.op.endswith("backward") :][:3]
-    (queries, head), (keys, width) = query.shape[-2:], value.shape[-2:]
-    heads = query.elements // (queries * head)
+def _backward_suffix(operation: Operation) -> str:
+    """Returns the ending that a kind of kernel has for a derivative, and for any other operator nothing."""
+    return "_backward" if operation.op.endswith(("backward", "backward_data")) else ""
+
+
+def _bias_kernels(operation: Operation, result: Tensor, sms: int | None) -> list[Kernel]:
+    """Returns the kernel for a convolution's bias or for its gradient, if there is one. cuDNN leaves both to torch."""
+    if operation.op.endswith("backward"):
+        has_bias_gradient = len(operation.outputs) > 2
+        return [Kernel("reduce", result.elements, result.nbytes)] if has_bias_gradient else []
+    if sms and isinstance(operation.settings, Convolution) and operation.settings.bias:
+        return [_added_bias(result)]
+    return []
+
+
+def _depthwise_kernel(operation: Operation, data: Tensor, taps: int, is_strided: bool, sms: int | None) -> Kernel:
+    macs, moved, _ = operation.cost
+    if data.is_channels_last:
+        return Kernel("depthwise_channels_last", 2 * macs, moved)
+    is_backward = operation.op.endswith("backward")
+    has_usual_window = not is_strided and (is_backward or taps in (1, 9, 25, 49))  # for which cuDNN has kernels
+    is_usual = has_usual_window and (not sms or data.dtype == "float16")
+    waste = max(16 / data.shape[-1], 1) if is_usual or is_backward else 1  # a narrow map leaves lanes empty
+    kind = "depthwise" if is_usual else "depthwise_strided"
+    return Kernel(kind + _backward_suffix(operation), 2 * macs * waste, moved)
+
+
+def _attention_kernels(operation: Operation, hardware: Hardware) -> list[Kernel]:
+    """Returns one fused kernel if the device has it, and otherwise the products and softmax of the math kernel."""
+    macs, moved, _ = operation.cost
+    sms = hardware.sms
+    is_backward = operation.op.endswith("backward")
+    query, _, value = operation.inputs[1:4] if is_backward else operation.inputs[:3]  # a gradient comes first
+    queries, head_size = query.shape[-2:]
+    keys, value_size = value.shape[-2:]
+
     if operation.attention is None or is_fused(operation.attention, hardware.capability):
-        padded = _rounded_up(queries, 64) * _rounded_up(keys, 64) * (_rounded_up(head, 32) + _rounded_up(width, 32))
-        waste = padded / (queries * keys * (head + width)) if sms else 1
-        if operation.op.endswith("backward"):  # the scores are computed once more
+        padded_pairs = _rounded_up(queries, 64) * _rounded_up(keys, 64)
+        padded = padded_pairs * (_rounded_up(head_size, 32) + _rounded_up(value_size, 32))
+        waste = padded / (queries * keys * (head_size + value_size)) if sms else 1
+        if is_backward:  # the scores are computed once more
             return [Kernel("attention_backward", 2.5 * macs * waste, moved)]
         return [Kernel("attention", 2 * macs * waste, moved)]
-    scores = 4 * heads * queries * keys  # bytes, since the math kernel works in float32
-    flops = _tiled_flops(heads, queries, keys, head, sms) + _tiled_flops(heads, queries, width, keys, sms)
+
+    heads = query.elements // (queries * head_size)
+    score_bytes = 4 * heads * queries * keys  # the math kernel works in float32
+    flops = _tiled_flops(heads, queries, keys, head_size, sms) + _tiled_flops(heads, queries, value_size, keys, sms)
+    passes_over_scores = 4 if operation.others else 2  # a mask is added in a kernel of its own
     return [
-        Kernel("matmul", flops * hardware.slowdown_in_float32(query.dtype), 2 * moved + 2 * scores, 2),
-        Kernel("softmax", scores / 4, 2 * scores),
-        Kernel("strided", scores / 4, 2 * (1 + has_mask) * scores + 3 * moved, 8),
+        Kernel("matmul", flops * hardware.slowdown_in_float32(query.dtype), 2 * moved + 2 * score_bytes, launches=2),
+        Kernel("softmax", score_bytes / 4, 2 * score_bytes),
+        Kernel("strided", score_bytes / 4, passes_over_scores * score_bytes + 3 * moved, launches=8),
     ]
 
 
-def _without_products(operation: Operation, sms: int | None) -> list[Kernel]:
-    op, kind, (_, moved, _), settings, inputs, others, (result, *_), _ = operation
-    data, largest = (*inputs, result)[0], max((*inputs, *operation.outputs), key=lambda tensor: tensor.elements)
-    count, row = largest.elements, (1, *largest.shape)[-1]
-    suffix = "_backward" * op.endswith(("backward", "backward_data"))
+def _kernels_without_products(operation: Operation, sms: int | None) -> list[Kernel]:
+    """Returns the kernels of an operator that has no MACs. Their work is counted in elements."""
+    op, kind, settings = operation.op, operation.kind, operation.settings
+    moved = operation.cost.bytes_moved
+    result = operation.outputs[0]
+    data = operation.inputs[0] if operation.inputs else result
+    largest = max((*operation.inputs, *operation.outputs), key=lambda tensor: tensor.elements)
+    elements = largest.elements
+    row_length = largest.shape[-1] if largest.shape else 1
+    backward = _backward_suffix(operation)
+
     if isinstance(settings, Mix) and data.shape and (settings.is_fourier or op in _SORTS):
         kept = result if op in _SORTS else largest
         levels = math.log2(max(math.prod(kept.shape[axis] for axis in settings.axes), 2))
-        work = max(kept.elements * levels, count / 4)  # `topk` sorts only what it keeps, after a look at the rest
+        work = max(kept.elements * levels, elements / 4)  # `topk` sorts only what it keeps, after a look at the rest
         return [Kernel("sort" if op in _SORTS else "fourier", work, moved * len(settings.axes))]
     if "batch_norm" in op:
         if "native" not in op:
-            return [Kernel("batch_norm", count, moved)]
-        idle = max((sms or 1) / (*data.shape, 1, 1)[1], 1)  # an SM takes a whole channel
-        return [Kernel(f"batch_norm{suffix or '_training'}", count * idle, moved)]
+            return [Kernel("batch_norm", elements, moved)]
+        channels = data.shape[1] if len(data.shape) > 1 else 1
+        waste = max((sms or 1) / channels, 1)  # an SM takes a whole channel
+        return [Kernel(f"batch_norm{backward or '_training'}", elements * waste, moved)]
     if "layer_norm" in op or "rms_norm" in op:
-        copies = [_copy(data)] if data.strides else []
-        return [Kernel(f"layer_norm{suffix}", count + count // row * _LAYER_NORM_ROW, moved), *copies]
+        norm = Kernel(f"layer_norm{backward}", elements + elements // row_length * _LAYER_NORM_ROW, moved)
+        return [norm, _contiguous_copy(data)] if data.strides else [norm]
     if kind is Kind.NORM or "group_norm" in op:
-        return [Kernel("reduce", count, moved / 2), Kernel("strided", count, moved)]
+        return [Kernel("reduce", elements, moved / 2), Kernel("strided", elements, moved)]
     if "softmax" in op:
-        return [Kernel("softmax", count + count // row * _SOFTMAX_ROW, moved)]
-    if isinstance(settings, Sliding) or ("pool" in op and suffix) or op == "col2im":
-        window = math.prod(settings.kernel_size) if kind is Kind.POOL and isinstance(settings, Sliding) else 0
-        indices = 8 * result.elements if op in ("max_pool1d", "max_pool2d", "max_pool3d") else 0
-        return [Kernel("pool", max(result.elements * window, 4 * count if suffix else count), moved + indices)]
+        return [Kernel("softmax", elements + elements // row_length * _SOFTMAX_ROW, moved)]
+    if isinstance(settings, Sliding) or ("pool" in op and backward) or op == "col2im":
+        return [_pooling_kernel(operation, 4 * elements if backward else elements)]
     if kind is Kind.RESIZE and "nearest" not in op and not result.strides:
         # A thread takes one position, through all samples and channels.
         positions = max(math.prod(result.shape[2:]), (sms or 0) * _THREADS_OF_AN_SM)
         return [Kernel("resize", math.prod(result.shape[:2]) * positions, moved)]
     if kind in (Kind.REDUCE, Kind.POOL):
-        return [Kernel("reduce", count, moved)]
+        return [Kernel("reduce", elements, moved)]
     if "pad" in op:
-        return [Kernel("elementwise", 0, result.nbytes), Kernel("strided", count, moved)]
-    operands = [tensor for tensor in inputs + others if tensor.shape]
-    whole = (it for it in operands if it.elements == count and (it.strides or result.strides))
-    if any(it.inner_axis != (result.inner_axis if len(it.shape) == len(result.shape) else -1) for it in whole):
-        return [Kernel("transpose", count, moved)]
-    if any((it.shape, it.strides) != (result.shape, result.strides) for it in operands):
-        return [Kernel("strided", count, moved)]
-    if any(it.dtype != result.dtype for it in operands):
-        return [Kernel("cast", count, moved)]
-    is_curved = kind is Kind.ACTIVATION and op not in _CHEAP_ACTIVATIONS
-    return [Kernel("activation" if is_curved else "elementwise", count, moved)]
+        return [Kernel("elementwise", 0, result.nbytes), Kernel("strided", elements, moved)]
+    return [Kernel(_elementwise_kind(operation, elements), elements, moved)]
+
+
+def _pooling_kernel(operation: Operation, least_work: int) -> Kernel:
+    """Returns the kernel of a sliding window. A max pool also writes an int64 index for each result."""
+    result = operation.outputs[0]
+    work = least_work
+    if operation.kind is Kind.POOL and isinstance(operation.settings, Sliding):
+        work = max(result.elements * math.prod(operation.settings.kernel_size), least_work)
+    moved = operation.cost.bytes_moved
+    if operation.op in ("max_pool1d", "max_pool2d", "max_pool3d"):
+        moved += 8 * result.elements
+    return Kernel("pool", work, moved)
+
+
+def _elementwise_kind(operation: Operation, elements: int) -> str:
+    """Returns the kind of an elementwise kernel, which is slower if its operands differ from its result in layout."""
+    result = operation.outputs[0]
+    operands = [tensor for tensor in operation.inputs + operation.others if tensor.shape]
+    for operand in operands:
+        if operand.elements == elements and (operand.strides or result.strides):
+            written_along = result.inner_axis if len(operand.shape) == len(result.shape) else -1
+            if operand.inner_axis != written_along:
+                return "transpose"
+    if any((operand.shape, operand.strides) != (result.shape, result.strides) for operand in operands):
+        return "strided"
+    if any(operand.dtype != result.dtype for operand in operands):
+        return "cast"
+    if operation.kind is Kind.ACTIVATION and operation.op not in _CHEAP_ACTIVATIONS:
+        return "activation"
+    return "elementwise"

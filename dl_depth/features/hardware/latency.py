@@ -16,11 +16,15 @@ from dl_depth.features.hardware.measured import Latency
 T = TypeVar("T")
 SECONDS = 2.0  # for each model
 WARM_UP_RUNS = 3
-_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 1000
+_FEWEST_ROUNDS = 5
+_MOST_ROUNDS = 1000
 
 
 def in_turns(runs: Sequence[Callable[[], T]], share: float = 1) -> list[tuple[T, ...]]:
-    """The results of each, for this share of the usual time. By taking turns, all meet the same heat and load."""
+    """Calls the functions in turn, for this share of the usual time, and returns the results of each.
+
+    By taking turns, all meet the same heat and load.
+    """
     rounds: list[list[T]] = []
     deadline = time.perf_counter() + share * SECONDS
     while len(rounds) < _FEWEST_ROUNDS or (time.perf_counter() < deadline and len(rounds) < _MOST_ROUNDS):
@@ -29,6 +33,7 @@ def in_turns(runs: Sequence[Callable[[], T]], share: float = 1) -> list[tuple[T,
 
 
 def milliseconds_of(work: Callable[[], object], device: torch.device) -> float:
+    """Runs the work, waits for the device, and returns the time that it took."""
     devices.synchronize(device)
     start = time.perf_counter()
     work()
@@ -40,7 +45,9 @@ class TimedPass:
     """A warm model with real weights, which outlasts its `OpenModel`. A call runs it, and gives the milliseconds."""
 
     def __init__(self, model: OpenModel, threads: int | None, others: Sequence["TimedPass"] = ()) -> None:
-        self._model, self.device = model, model.device or devices.CPU
+        """`others` are the passes that are held already, whose memory this one must leave room for."""
+        self._model = model
+        self.device = model.device or devices.CPU
         self.needed = bytes_to_run(forward_trace(model))
         purpose = f"--latency holds all the models at once, so {model.name}" if others else "--latency"
         needed = self.needed + sum(other.needed for other in others)
@@ -52,23 +59,28 @@ class TimedPass:
                 model.forward(self.module, self._arguments.to(self.device))
 
     def _watching(self) -> AbstractContextManager[None]:
-        """Watching for a GPU's name would slow every operator, so it is done only for a model that names one."""
+        """Returns a context that sends a model that names a GPU to the chosen device.
+
+        Watching for a GPU's name slows every operator, so other models run without it.
+        """
         return self._model.running_on(self.device) if self._model.names_a_gpu else nullcontext()
 
     def __call__(self, marked: Callable[[], AbstractContextManager[object]] = nullcontext) -> float:
-        forward = self._model.entry_point(self.module)
+        """Runs one pass inside the context that `marked` makes, and returns its milliseconds."""
+        model = self._model
+        forward = model.entry_point(self.module)
 
         def work() -> None:
             with self._model.autocast(), marked():
                 forward(*args, **kwargs)
 
-        model = self._model
         with model.within_memory(model.name), self._watching(), torch.set_grad_enabled(model.needs_gradients):
             args, kwargs = self._arguments.to(self.device)  # afresh, since a model may write into its input
             return milliseconds_of(work, self.device)
 
 
 def latencies(passes: Sequence[TimedPass], threads: int | None) -> list[Latency]:
+    """Times the passes in turns, and returns the latency of each."""
     with isolation.sandbox(passes[0].device):
         if threads:  # closing a model restores the number that it was opened with
             torch.set_num_threads(threads)
@@ -76,6 +88,7 @@ def latencies(passes: Sequence[TimedPass], threads: int | None) -> list[Latency]
 
 
 def summary(times: Sequence[float], device: torch.device) -> Latency:
+    """Returns the median and the spread of these milliseconds."""
     low, median, high = (round(value, 4) for value in statistics.quantiles(times, method="inclusive"))
     return Latency(
         device=str(device), runs=len(times), median_ms=median, quartiles_ms=[low, high], min_ms=round(min(times), 4),

@@ -14,6 +14,7 @@ class Latency(Record, frozen=True):
 
 
 def conditions(latency: Latency) -> str:
+    """Returns where and how often the pass was timed, and the spread of its times."""
     threads = f", {counted(latency.threads, 'thread')}" if latency.device == "cpu" else ""
     low, high = map(show_figure, latency.quartiles_ms)
     return f"{latency.device}{threads}; median of {latency.runs}, quartiles {low} to {high} ms"

@@ -11,7 +11,8 @@ _EXAMPLE = "989TFLOPs,3.35TB/s,80GB"
 
 
 def parse_hardware(text: str | Hardware, option: str = "--hardware") -> Hardware:
-    """
+    """Returns the device that the text names. An error speaks of the `option` that it was given to.
+
     >>> parse_hardware("8GB, 1 TFLOP/s, 10GB/s").bytes_per_second, parse_hardware("RTX 4090").capability
     (10000000000, 8.9)
     """
@@ -31,8 +32,8 @@ def parse_hardware(text: str | Hardware, option: str = "--hardware") -> Hardware
     for key, hardware in known.items():
         if bare_name(text) in map(bare_name, names_of(key)):
             return hardware
-    figures = "size, as in 24GB" if option == "--fit" else f"calibration.yaml, or three figures as in {_EXAMPLE}"
+    alternative = "size, as in 24GB" if option == "--fit" else f"calibration.yaml, or three figures as in {_EXAMPLE}"
     raise DlDepthError(
         f"Unknown hardware {text!r}.{did_you_mean(text, known)} Use {listed(known, 'or', len(known))}; or "
-        f"give a {figures}."
+        f"give a {alternative}."
     )

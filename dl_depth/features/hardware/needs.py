@@ -15,7 +15,8 @@ SMALLEST_CARD = 10**9  # bytes; a smaller size is a budget for tensors alone
 # packed closely, so they add none. `benchmarks/fit.py` fits this.
 SLACK = 0.1
 TIGHT = 0.1  # within this share of the limit, real runs have gone either way
-_CONTEXT_BYTES, _NCCL_BYTES = 2**29, 3 * 2**29
+_CONTEXT_BYTES = 2**29
+_NCCL_BYTES = 3 * 2**29
 
 
 class Needs(Record, frozen=True):
@@ -37,44 +38,53 @@ class Needs(Record, frozen=True):
 
     @property
     def is_tight(self) -> bool:
+        """Whether it is so near a card's limit, on either side, that a real run could go either way."""
         return self.context_bytes > 0 and abs(self.total - self.memory_bytes) <= TIGHT * self.memory_bytes
 
 
 def needs_within(
     memory: int, tensors: int, weights: int, workspace: int = 0, cards: int = 1, largest: int = 0
 ) -> Needs:
-    """`weights` are part of `tensors`. A block as large as the `largest` of them can be left idle between others.
+    """Returns what a run with these bytes of tensors needs of a card with this much `memory`.
+
+    `weights` are part of `tensors`. A block as large as the `largest` of them can be left idle between others.
 
     >>> needs_within(8 * 2**30, tensors=3000, weights=2000).total - 2**29, needs_within(10**6, 3000, 2000).total
     (3100, 3000)
     """
     if memory < SMALLEST_CARD:
         return Needs(memory, tensors)
-    context = _CONTEXT_BYTES + _NCCL_BYTES * (cards > 1)
-    return Needs(memory, tensors, max(round(SLACK * (tensors - weights)), largest - workspace), workspace, context)
+    slack = max(round(SLACK * (tensors - weights)), largest - workspace)
+    context = _CONTEXT_BYTES + _NCCL_BYTES if cards > 1 else _CONTEXT_BYTES
+    return Needs(memory, tensors, slack, workspace, context)
 
 
 def as_held(trace: Trace, capability: float | None) -> Trace:
-    """With the weights unpacked that this card has no kernels for."""
-    held = (
-        own._replace(element_bytes=own.element_bytes + own.unpacking_bytes, unpacking_bytes=0)
-        if (capability or RECENT) < own.packed_from
-        else own
-        for own in trace.parameters
-    )
+    """Returns the trace with its weights as this card holds them: unpacked, if it has no kernels for their packing."""
+    held = []
+    for parameter in trace.parameters:
+        if (capability or RECENT) < parameter.packed_from:
+            unpacked_bytes = parameter.element_bytes + parameter.unpacking_bytes
+            parameter = parameter._replace(element_bytes=unpacked_bytes, unpacking_bytes=0)
+        held.append(parameter)
     return trace._replace(parameters=tuple(held))
 
 
 def inference_needs(trace: Trace, memory: int, capability: float | None) -> Needs:
+    """Returns what a forward pass needs of a card with this memory and compute capability."""
     trace = as_held(trace, capability)
-    weights, peak = weight_bytes(trace) + trace.buffer_bytes, peak_bytes(trace)
+    weights = weight_bytes(trace) + trace.buffer_bytes
+    peak = peak_bytes(trace)
     scratch = (workspace_of(trace, node) + _unfused_bytes(trace, node, capability) for node in trace.nodes)
     with_scratch = max(map(operator.add, live_bytes(trace.allocations, len(trace.nodes)), scratch), default=0)
     return needs_within(memory, weights + peak, weights, max(with_scratch - peak, 0))
 
 
 def workspace_of(trace: Trace, node: Node) -> int:
-    """cuDNN copies a convolution's operands and results into the layout that tensor cores take."""
+    """Returns the bytes of workspace that a node takes while it runs.
+
+    cuDNN copies a convolution's operands and results into the layout that tensor cores take.
+    """
     if node.kind is not Kind.CONVOLUTION and node.op != "convolution_backward":
         return 0
     values = (trace.values[number] for number in {*node.operands, *node.outputs})
@@ -82,7 +92,10 @@ def workspace_of(trace: Trace, node: Node) -> int:
 
 
 def _unfused_bytes(trace: Trace, node: Node, capability: float | None) -> int:
-    """A forward pass has attention as one node. The math kernel holds its scores and their softmax, in float32."""
+    """Returns the bytes that attention takes beyond its result, if the card has no fused kernel for it.
+
+    A forward pass has attention as one node. The math kernel holds its scores and their softmax, in float32.
+    """
     call = node.attention
     if call is None or is_fused(call, capability):
         return 0

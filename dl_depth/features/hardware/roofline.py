@@ -46,6 +46,7 @@ class Roofline(Record, frozen=True):
     needs: Needs | None = None  # the parts of `needed_bytes`
 
     def needing(self, needs: Needs) -> "Roofline":
+        """Returns the same roofline with other needs of memory."""
         return self._replace(needs=needs, needed_bytes=needs.total, fits=needs.fits)
 
 
@@ -59,42 +60,58 @@ def estimates_of(
     tokens: int | None = None,
     batches: int = 1,
 ) -> tuple[Roofline, Forecast]:
-    """Rows are those of the layer table, if there is one. Operators that it leaves out, such as copies, get theirs.
+    """Returns the roofline and the forecast of a trace on this device.
 
-    A training step may take several `batches`, each of these `tokens`.
+    Rows are those of the layer table, if there is one. Operators that it leaves out, such as copies, get theirs.
+    `costs` and `needs` default to those of inference. A training step may take several `batches`, each of `tokens`.
     """
     trace = as_held(trace, hardware.capability)
-    by_row: dict[_Row, list[Cost]] = defaultdict(list)
-    by_precision: Counter[str] = Counter()
-    costs, forecasts = costs or costs_of(trace), defaultdict[_Row, float](float)
-    times, tokens = times_of(trace, costs, hardware, batches), tokens and tokens * batches
-    for index, (node, cost, ms) in enumerate(zip(trace.nodes, costs, times.each(), strict=True)):
+    costs = costs or costs_of(trace)
+    needs = needs or inference_needs(trace, hardware.memory_bytes, hardware.capability)
+    times = times_of(trace, costs, hardware, batches)
+    if tokens:
+        tokens *= batches
+
+    costs_by_row: dict[_Row, list[Cost]] = defaultdict(list)
+    forecast_by_row: dict[_Row, float] = defaultdict(float)
+    macs_by_precision: Counter[str] = Counter()
+    for index, (node, cost, ms) in enumerate(zip(trace.nodes, costs, times.by_node(), strict=True)):
         if batches > 1 and node.phase is not Phase.OPTIMIZER:
             cost = Cost(batches * cost.macs, batches * cost.bytes_moved, cost.precision)
         if cost.macs or cost.bytes_moved:
-            layer = table.layers[table.row_of[index]] if table and index in table.row_of else None
-            row = (layer.label, layer.module, layer.type) if layer else _row_of(trace, node)
-            by_row[row].append(cost)
-            forecasts[row] += ms
-        by_precision[cost.precision] += cost.macs
-    by_rate = grouped(+by_precision, hardware.rate_for)
-    every = [cost for own in by_row.values() for cost in own]
-    whole = _added_up(("", "", ""), every, hardware)
-    needs = needs or inference_needs(trace, hardware.memory_bytes, hardware.capability)
+            if table and index in table.row_of:
+                layer = table.layers[table.row_of[index]]
+                row = (layer.label, layer.module, layer.type)
+            else:
+                row = _row_of(trace, node)
+            costs_by_row[row].append(cost)
+            forecast_by_row[row] += ms
+        macs_by_precision[cost.precision] += cost.macs
+
+    precisions_by_rate = grouped(+macs_by_precision, hardware.rate_for)
+
+    def macs_at(rate: str) -> int:
+        return sum(macs_by_precision[precision] for precision in precisions_by_rate[rate])
+
+    all_costs = [cost for row_costs in costs_by_row.values() for cost in row_costs]
+    whole = _row_roofline(("", "", ""), all_costs, hardware)
     roofline = Roofline(
         hardware=hardware,
         ms=whole.ms,
-        memory_bound_ms=rounded(_milliseconds(every, hardware)["memory"]),
+        memory_bound_ms=rounded(_milliseconds_by_bound(all_costs, hardware)["memory"]),
         macs=whole.macs,
         bytes_moved=whole.bytes_moved,
         intensity=whole.intensity,
-        rates=sorted(by_rate, key=lambda rate: -sum(by_precision[own] for own in by_rate[rate])),
-        without_rate=sorted(set(by_rate.get("float32", ())) - {"float32", "tf32"}),
+        rates=sorted(precisions_by_rate, key=macs_at, reverse=True),
+        without_rate=sorted(set(precisions_by_rate.get("float32", ())) - {"float32", "tf32"}),
         needed_bytes=needs.total,
         fits=needs.fits,
         needs=needs,
         complete=not trace.uncounted,
-        layers=[_added_up(row, own, hardware, rounded(forecasts[row])) for row, own in by_row.items()],
+        layers=[
+            _row_roofline(row, row_costs, hardware, rounded(forecast_by_row[row]))
+            for row, row_costs in costs_by_row.items()
+        ],
         tokens_per_second=rounded(1000 * tokens / whole.ms) if tokens and whole.ms else None,
         weights_known=all(parameter.is_size_known for parameter in trace.parameters),
     )
@@ -102,14 +119,15 @@ def estimates_of(
 
 
 def _row_of(trace: Trace, node: Node) -> _Row:
+    """Returns the row for a node that no layer table has: its leaf module, or else the function that it is."""
     module, call = trace.module_of(node), trace.calls[node.call]
     if module and (call.is_leaf or module != call.module):
         return module, module, trace.module_types[module]
     return f"{module}:{node.op}".removeprefix(":"), module, node.op
 
 
-def _milliseconds(costs: list[Cost], hardware: Hardware) -> dict[str, float]:
-    """The time of the operators that memory limits, and of those that compute limits."""
+def _milliseconds_by_bound(costs: list[Cost], hardware: Hardware) -> dict[str, float]:
+    """Returns the time of the operators that memory limits, and of those that compute limits."""
     spent = {"memory": 0.0, "compute": 0.0}
     for cost in costs:
         moving = cost.bytes_moved / hardware.bytes_per_second
@@ -118,8 +136,17 @@ def _milliseconds(costs: list[Cost], hardware: Hardware) -> dict[str, float]:
     return spent
 
 
-def _added_up(row: _Row, costs: list[Cost], hardware: Hardware, forecast_ms: float | None = None) -> LayerRoofline:
-    macs, moved = sum(cost.macs for cost in costs), sum(cost.bytes_moved for cost in costs)
-    spent = _milliseconds(costs, hardware)
-    intensity, bound = rounded(2 * macs / max(moved, 1)), max(spent, key=spent.__getitem__)
-    return LayerRoofline(*row, macs, moved, intensity, rounded(sum(spent.values())), bound, forecast_ms)
+def _row_roofline(row: _Row, costs: list[Cost], hardware: Hardware, forecast_ms: float | None = None) -> LayerRoofline:
+    """Returns the figures of a row, from the costs of its operators."""
+    macs = sum(cost.macs for cost in costs)
+    moved = sum(cost.bytes_moved for cost in costs)
+    spent = _milliseconds_by_bound(costs, hardware)
+    return LayerRoofline(
+        *row,
+        macs=macs,
+        bytes_moved=moved,
+        intensity=rounded(2 * macs / max(moved, 1)),
+        ms=rounded(sum(spent.values())),
+        bound=max(spent, key=spent.__getitem__),
+        forecast_ms=forecast_ms,
+    )

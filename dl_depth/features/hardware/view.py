@@ -12,39 +12,59 @@ from dl_depth.support.units import show_figure, show_share
 
 
 def milliseconds(ms: float, largest: float) -> Number:
-    """For a column, which has the decimals that its largest figure needs, and one more."""
+    """Returns a time for a column, which has the decimals that its largest figure needs, and one more."""
     decimals = len(show_figure(largest).partition(".")[2])
     return Number(f"{ms:,.{decimals + 1}f}", ms)
 
 
 def show_forecast(forecast: Forecast) -> str:
-    rates = (("tokens", forecast.tokens_per_second), ("samples", forecast.samples_per_second))
-    rate = next((f", {show_figure(count)} {what}/s" for what, count in rates if count), "")
-    return f"{show_figure(forecast.ms)} ms ({show_figure(forecast.low_ms)} to {show_figure(forecast.high_ms)}){rate}"
+    """Returns the time, its range, and the tokens or samples in a second if they are known."""
+    time = f"{show_figure(forecast.ms)} ms ({show_figure(forecast.low_ms)} to {show_figure(forecast.high_ms)})"
+    if forecast.tokens_per_second:
+        return f"{time}, {show_figure(forecast.tokens_per_second)} tokens/s"
+    if forecast.samples_per_second:
+        return f"{time}, {show_figure(forecast.samples_per_second)} samples/s"
+    return time
 
 
 def show_rate(roofline: Roofline, name: str) -> str:
+    """Returns the device's peak rate for the dtype of this name."""
     rate = f"{roofline.hardware.flops_per_second[name] / 1e12:,.6g} TFLOP/s"
     return rate if name == ANY_DTYPE else f"{rate} in {name}"
 
 
 def time_table(heading: str, groups: dict[str, list[LayerRoofline]], roofline: Roofline, count: int) -> Table:
-    """By the forecast, unless it was stored without one."""
-
-    def time(layers: Sequence[LayerRoofline]) -> float:
-        return sum(layer.forecast_ms or layer.ms for layer in layers)
-
-    slowest, whole = sorted(groups.items(), key=lambda group: -time(group[1]))[:count], time(roofline.layers)
-    rows: list[list[Cell]] = []
-    for name, layers in slowest:
-        bound, largest = sum(layer.ms for layer in layers), time(slowest[0][1])
-        by_memory = sum(layer.ms for layer in layers if layer.bound == "memory") / bound
-        rows.append([
-            name, milliseconds(time(layers), largest), share_of(time(layers), whole), milliseconds(bound, largest),
+    """Returns a table of the `count` slowest groups of layers."""
+    slowest = sorted(groups.items(), key=lambda group: -_total_ms(group[1]))[:count]
+    whole_ms = _total_ms(roofline.layers)
+    longest_ms = max((_total_ms(layers) for _, layers in slowest), default=0)
+    rows: list[list[Cell]] = [
+        [
+            name,
+            milliseconds(_total_ms(layers), longest_ms),
+            share_of(_total_ms(layers), whole_ms),
+            milliseconds(sum(layer.ms for layer in layers), longest_ms),
             size(sum(layer.bytes_moved for layer in layers)),
-            "memory" if by_memory > 0.99 else "compute" if by_memory < 0.01 else f"{by_memory:.0%} memory",
-        ])  # fmt: skip
+            _show_bound(layers),
+        ]
+        for name, layers in slowest
+    ]
     return Table([heading, "ms", "Share", "At least", "Moves", "Bound by"], rows)
+
+
+def _total_ms(layers: Sequence[LayerRoofline]) -> float:
+    """Returns the layers' forecast time, or their roofline's if they were stored without a forecast."""
+    return sum(layer.forecast_ms or layer.ms for layer in layers)
+
+
+def _show_bound(layers: Sequence[LayerRoofline]) -> str:
+    """Returns what limits these layers: memory, compute, or memory for some share of their time."""
+    memory_share = sum(layer.ms for layer in layers if layer.bound == "memory") / sum(layer.ms for layer in layers)
+    if memory_share > 0.99:
+        return "memory"
+    if memory_share < 0.01:
+        return "compute"
+    return f"{memory_share:.0%} memory"
 
 
 def with_roofline(records: list[dict[str, Any]], roofline: Roofline | None) -> list[dict[str, Any]]:
@@ -54,43 +74,49 @@ def with_roofline(records: list[dict[str, Any]], roofline: Roofline | None) -> l
     names = [record["name"].removeprefix(":") for record in records]
     calls: dict[str, list[LayerRoofline]] = {name: [] for name in names}
     for layer in roofline.layers:
-        calls.setdefault(layer.name if layer.name in calls else layer.name.partition("#")[0], []).append(layer)
+        name = layer.name if layer.name in calls else layer.name.partition("#")[0]
+        calls.setdefault(name, []).append(layer)
 
-    def columns(own: list[LayerRoofline]) -> dict[str, Any]:
+    def columns(layers: list[LayerRoofline]) -> dict[str, Any]:
         return {
-            "bytes_moved": sum(layer.bytes_moved for layer in own),
-            "roofline_ms": sum(layer.ms for layer in own),
-            "forecast_ms": sum(layer.forecast_ms or 0 for layer in own),
-            "bound": max(own, key=lambda layer: layer.ms).bound if own else None,
+            "bytes_moved": sum(layer.bytes_moved for layer in layers),
+            "roofline_ms": sum(layer.ms for layer in layers),
+            "forecast_ms": sum(layer.forecast_ms or 0 for layer in layers),
+            "bound": max(layers, key=lambda layer: layer.ms).bound if layers else None,
         }
 
     return [record | columns(calls[name]) for record, name in zip(records, names, strict=True)]
 
 
 def _point(macs: int, intensity: float, ms: float) -> Point:
+    """Returns the logarithms of a layer's FLOPs per byte and its FLOPs per second."""
     return round(math.log10(intensity), 2), round(math.log10(2 * macs / (ms / 1000)), 2)
 
 
 def chart(subject: str, roofline: Roofline) -> Chart:
-    """Both axes hold base-10 logarithms, so layers without MACs have no place."""
-    hardware, title = roofline.hardware, f"Roofline: {subject}"
-    series = []
+    """Returns the roofline chart. Both axes hold base-10 logarithms, so layers without MACs have no place."""
+    dots = []
     for colour, bound in ((1, "memory"), (0, "compute")):
         layers = (layer for layer in roofline.layers if layer.macs and layer.bound == bound)
         points = sorted({_point(layer.macs, layer.intensity, layer.ms) for layer in layers})
-        series.append(Series(f"bound by {bound}", points, "dots", colour))
+        dots.append(Series(f"bound by {bound}", points, "dots", colour))
     if roofline.macs:
-        series.append(Series("whole", [_point(roofline.macs, roofline.intensity, roofline.ms)], "dots", 4))
-    bandwidth = math.log10(hardware.bytes_per_second)
-    peaks = {name: math.log10(hardware.flops_per_second[name]) for name in roofline.rates}
-    xs = [x for each in series for x, _ in each.points] + [peak - bandwidth for peak in peaks.values()]
-    low, high = math.floor(min(xs, default=0) - 0.1), math.ceil(max(xs, default=0) + 0.1)
-    roofs = [
-        Series(
-            show_rate(roofline, name), [(low, low + bandwidth), (peak - bandwidth, peak), (high, peak)], colour=colour
-        )
-        for colour, (name, peak) in zip((2, 3, 5, 6, 7), peaks.items(), strict=False)
-    ]
+        dots.append(Series("whole", [_point(roofline.macs, roofline.intensity, roofline.ms)], "dots", 4))
+    roofs = _roofs(roofline, [x for series in dots for x, _ in series.points])
     unseen = show_share(sum(layer.ms for layer in roofline.layers if not layer.macs), roofline.ms)
-    caption = f"{hardware.name}. Layers without MACs, {unseen} of the time, are not drawn."
-    return Chart(title, "FLOPs per byte", "FLOP/s", [*roofs, *series], True, caption, x_is_power=True)
+    caption = f"{roofline.hardware.name}. Layers without MACs, {unseen} of the time, are not drawn."
+    return Chart(f"Roofline: {subject}", "FLOPs per byte", "FLOP/s", [*roofs, *dots], True, caption, x_is_power=True)
+
+
+def _roofs(roofline: Roofline, dot_xs: list[float]) -> list[Series]:
+    """Returns a line for each peak rate that was used, wide enough to span the dots and every roof's ridge."""
+    bandwidth = math.log10(roofline.hardware.bytes_per_second)
+    peaks = {name: math.log10(roofline.hardware.flops_per_second[name]) for name in roofline.rates}
+    xs = dot_xs + [peak - bandwidth for peak in peaks.values()]
+    left = math.floor(min(xs, default=0) - 0.1)
+    right = math.ceil(max(xs, default=0) + 0.1)
+    roofs = []
+    for colour, (name, peak) in zip((2, 3, 5, 6, 7), peaks.items(), strict=False):
+        corners: list[Point] = [(left, left + bandwidth), (peak - bandwidth, peak), (right, peak)]
+        roofs.append(Series(show_rate(roofline, name), corners, colour=colour))
+    return roofs

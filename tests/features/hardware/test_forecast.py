@@ -17,7 +17,7 @@ from torch import nn
 import dl_depth
 from dl_depth.features.hardware import calibrating, latency
 from dl_depth.features.hardware.calibrations import KINDS
-from dl_depth.features.hardware.fitting import Measurement, Problem, Term
+from dl_depth.features.hardware.fitting import Measurement, Term, TimingModel
 from dl_depth.output.document import Detail
 from dl_depth.output.rendering import document_of
 
@@ -286,7 +286,7 @@ def test_the_fit_finds_the_speeds_that_made_the_times():
     sizes = [(work, moved) for work in (1, 10, 100) for moved in (1, 10, 100)]
     terms = [Term(work, moved, ("work", None), ("bytes", None)) for work, moved in sizes]
     measurements = [Measurement(math.hypot(3 * it[0], 0.5 * it[1]) + 2, [it], 2) for it in terms]
-    found = Problem(measurements, {None: (1, 100), "work": (1, 0), "bytes": (1, 0)}).solve([1] * 9)
+    found = TimingModel(measurements, {None: (1, 100), "work": (1, 0), "bytes": (1, 0)}).solve([1] * 9)
     assert (found["work"], found["bytes"]) == pytest.approx((3, 0.5), rel=0.001)
 
 
