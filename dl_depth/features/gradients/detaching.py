@@ -19,7 +19,7 @@ from dl_depth.engine.capture.recorder import Recorder
 from dl_depth.engine.capture.skipping.runners import RealRunner
 from dl_depth.engine.figures.depth.bitsets import members, union
 from dl_depth.engine.figures.depth.topology import Topology, layer_kind
-from dl_depth.engine.graph.trace import Kind
+from dl_depth.engine.graph.trace import Kind, Node
 from dl_depth.engine.operators import torch_private
 from dl_depth.engine.operators.invocation import Invocation
 from dl_depth.support.errors import DlDepthError
@@ -59,17 +59,23 @@ class Vertex(NamedTuple):
 
 
 def _channels_last(gradient: torch.Tensor | None) -> torch.Tensor | None:
-    """On a CPU, the derivative of an average pool is several times as fast for such a gradient."""
+    """Returns the gradient in the channels-last layout.
+
+    On a CPU, the derivative of an average pool is several times as fast for such a gradient.
+    """
     return None if gradient is None else gradient.contiguous(memory_format=torch.channels_last)
 
 
 class DetachedPass(Observer):
+    """Runs and records the forward pass, and then sends gradients back through it one layer at a time."""
+
     def __init__(self, model: OpenModel, module: nn.Module, arguments: Arguments, device: torch.device) -> None:
         self.points: list[DetachPoint] = []
         self.calls: list[DetachedCall] = []
         self.zero_scaled: list[int] = []  # nodes that multiply their input by a weight of zeros
         self.is_in_range = True  # whether every layer's output kept clear of the limits of its dtype
-        self._entries: list[int] = []
+        self._entries: list[int] = []  # the points at which the inputs enter the model as floats
+        # Added to a detached tensor, this gives it a gradient again. Unlike a leaf, the sum may be written into.
         self._anchor = torch.zeros((), device=device, requires_grad=True)
         self._recorder = Recorder(module, model.sources)
         arguments = containers.with_tensors(
@@ -80,13 +86,16 @@ class DetachedPass(Observer):
         interceptor = Interceptor(RealRunner(device), [self])
         self.trace, self.outputs = record_call(model, module, arguments, interceptor, self._recorder)
         for value, edge in zip(self.trace.inputs, edges, strict=True):
-            self._entries += [self._add_point(value, None, edge)] if edge else []
+            if edge:
+                self._entries.append(self._add_point(value, None, edge))
 
     def _add_point(self, value: int | None, before: GradientEdge | None, after: GradientEdge) -> int:
+        """Adds a detach point, and returns its number."""
         self.points.append(DetachPoint(value, before, after))
         return len(self.points) - 1
 
     def after_recording(self, call: Invocation, recorded: range, result: Any) -> Any:
+        """Returns the operator's result, detached if it is a weight layer's or an input's first floats."""
         recorder = self._recorder
         if call.name == "avg_pool2d" and result.is_cpu and result.requires_grad and result.dim() == 4:
             result.register_hook(_channels_last)
@@ -96,8 +105,7 @@ class DetachedPass(Observer):
         layers = {index: node for index, node in nodes.items() if layer_kind(recorder.values, node)}
         weights = [tensor for tensor in call.tensors if recorder.value_of(tensor).is_weight]
         for index, node in nodes.items():
-            factors = [w for w in weights if recorder.number_of(w) in node.inputs and node.kind in _SCALING]
-            if any(not w.any() for w in factors if node.kind is not Kind.NORM or w is call.get("weight")):
+            if node.kind in _SCALING and self._is_scaled_by_zero(call, node, weights):
                 self.zero_scaled.append(index)
         is_entry = not any(tensor.is_floating_point() and recorder.value_of(tensor).carries for tensor in call.tensors)
         if layers and torch_private.is_inside_autograd_function():
@@ -114,17 +122,30 @@ class DetachedPass(Observer):
         if not layers:
             self._entries += points  # integers, such as 8-bit pixels, have just become floats
             return result
-        own = {}
-        for index, node in layers.items():
-            own[index] = [w for w in weights if recorder.number_of(w) in node.inputs and w.requires_grad]
-            if node.kind is Kind.RECURRENT:
-                own[index] = [w for w in own[index] if w.dim() == 2]
-            elif node.kind is Kind.CONVOLUTION and call.args[1].requires_grad:
-                own[index] = [call.args[1]]  # the kernel, even one computed from the input
-        self.calls.append(DetachedCall(points, own))
+        measured = {index: self._measured_weights(call, node, weights) for index, node in layers.items()}
+        self.calls.append(DetachedCall(points, measured))
         return result
 
+    def _is_scaled_by_zero(self, call: Invocation, node: Node, weights: list[torch.Tensor]) -> bool:
+        """Returns whether the node multiplies its input by one of these weights that is all zeros."""
+        factors = [weight for weight in weights if self._recorder.number_of(weight) in node.inputs]
+        if node.kind is Kind.NORM:  # its bias and running mean may well be zeros
+            factors = [factor for factor in factors if factor is call.get("weight")]
+        return any(not factor.any() for factor in factors)
+
+    def _measured_weights(self, call: Invocation, node: Node, weights: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns the tensors whose gradient is the layer's norm. Biases are not among them."""
+        if node.kind is Kind.CONVOLUTION and call.args[1].requires_grad:
+            return [call.args[1]]  # the kernel, even one computed from the input
+        factors = [
+            weight for weight in weights if self._recorder.number_of(weight) in node.inputs and weight.requires_grad
+        ]
+        if node.kind is Kind.RECURRENT:
+            return [factor for factor in factors if factor.dim() == 2]
+        return factors
+
     def _detach(self, tensor: Any) -> Any:
+        """Returns a float tensor's copy that autograd cannot see past, with a detach point between the two."""
         if not isinstance(tensor, torch.Tensor) or not tensor.is_floating_point():
             return tensor
         largest = float(tensor.detach().abs().max()) if tensor.numel() else 0
@@ -137,13 +158,17 @@ class DetachedPass(Observer):
         return fresh
 
     def start_at(self, loss: torch.Tensor) -> Gradient:
+        """Adds a point at the loss, and returns the gradient from which every backward pass starts."""
         edge = get_gradient_edge(loss)
         return {self._add_point(None, edge, edge): torch.ones_like(loss)}
 
     def backward(
         self, gradient: Gradient, points: Sequence[int], weights: Sequence[torch.Tensor] = ()
     ) -> tuple[Gradient, list[torch.Tensor | None]]:
-        """Sends a gradient back to these detach points and weights, without crossing another layer."""
+        """Sends a gradient back to these detach points and weights, without crossing another layer.
+
+        Returns what arrives at the points, and the gradient of each weight.
+        """
         roots = [(edge, part) for point, part in gradient.items() if (edge := self.points[point].before)]
         targets: list[Any] = [*(self.points[point].after for point in points), *weights]
         if not roots or not targets:
@@ -154,10 +179,11 @@ class DetachedPass(Observer):
         return arrived, list(found[len(points) :])
 
     def vertices(self, topology: Topology, projections: set[int], loss: Gradient) -> list[Vertex]:
-        """The inputs, the layers on paths in the order they ran, and the loss."""
+        """Returns the graph of paths: the inputs, the layers on paths in the order they ran, and the loss."""
         fused = grouped(self.calls, lambda detached: topology.leader(topology.vertex_of[max(detached.weights)]))
         entries = [point for point in self._entries if topology.frontier[self.points[point].value or 0]]
-        vertices, number = [Vertex(entries, 0, [])], dict.fromkeys(range(len(self.trace.inputs)), INPUTS)
+        vertices = [Vertex(entries, 0, [])]
+        number = dict.fromkeys(range(len(self.trace.inputs)), INPUTS)  # from the topology's vertices to these
 
         def feeding(frontier: int) -> list[int]:
             return sorted({number[leader] for leader in map(topology.leader, members(frontier)) if leader in number})

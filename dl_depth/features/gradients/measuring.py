@@ -26,7 +26,7 @@ from dl_depth.features.gradients.options import Options
 from dl_depth.features.gradients.paths import PathGradients
 from dl_depth.features.gradients.result import Gradients, LayerGradient, Setup
 from dl_depth.features.gradients.scaling import NOTHING, NotFinite, ScaledSums, log_norm
-from dl_depth.features.gradients.verdict import Reading, first_to_last, judge
+from dl_depth.features.gradients.verdict import NormReading, first_to_last, judge
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.progress import Progress, silent
 
@@ -35,6 +35,8 @@ Sampler = Callable[[Sequence[Input], int, int], tuple[torch.Tensor, torch.Tensor
 
 
 class Batch(NamedTuple):
+    """What the gradients are measured on, and the budget of paths."""
+
     arguments: Arguments
     max_paths: int
     labels: torch.Tensor | None = None  # random without
@@ -43,19 +45,19 @@ class Batch(NamedTuple):
 def measure_gradients(
     model: OpenModel, options: Options, sample: Sampler | None = None, progress: Progress = silent
 ) -> Gradients:
-    device, file = model.device or CPU, options.weights
-    # A file that happens to be called "he" must not read as the initialisation.
-    start = options.init if file is None else f"./{file}" if str(file) in ("own", "he") else str(file)
-    setup = Setup(start, options.data, "training" if options.training else "eval", str(device), options.seed)
+    """Returns the gradients of a copy of the model with real weights, on random inputs or those of `sample`."""
+    device = model.device or CPU
+    mode = "training" if options.training else "eval"
+    setup = Setup(_name_of_weights(options), options.data, mode, str(device), options.seed)
     trace = forward_trace(model, always_spread=True)
     given = next((item.shape[0] for item in trace.input_specs if len(item.shape) > 1), 1)
     count = options.batch_for(given) if model.makes_up_inputs else given
-    needed = bytes_to_run(trace, backward=True, times=-(-count // max(given, 1)))
+    needed = bytes_to_run(trace, backward=True, times=math.ceil(count / max(given, 1)))
     module, arguments = model.ready_to_run(
         device, "Measuring gradients", seed=setup.seed, needed=needed, fit=Fit(batch=options.batch_for)
     )
-    if file:
-        weights.load_weights(module, Path(file).expanduser())
+    if options.weights:
+        weights.load_weights(module, Path(options.weights).expanduser())
     elif options.init == "he":
         weights.initialise_he(module, trace)
     batch = Batch(arguments, options.max_paths)
@@ -65,37 +67,54 @@ def measure_gradients(
     return probe(model, module, batch, setup, progress)
 
 
+def _name_of_weights(options: Options) -> str:
+    """Returns where the weights come from: `own`, `he` or a file."""
+    if options.weights is None:
+        return options.init
+    if str(options.weights) in ("own", "he"):  # a file of that name must not read as the initialisation
+        return f"./{options.weights}"
+    return str(options.weights)
+
+
 def with_images(arguments: Arguments, images: torch.Tensor) -> Arguments:
-    """The model's one input, by position or by name as it was given."""
-    return Arguments((images,), {}) if arguments.args else Arguments((), dict.fromkeys(arguments.kwargs, images))
+    """Returns the images as the model's one input, by position or by name as that was given."""
+    if arguments.args:
+        return Arguments((images,), {})
+    return Arguments((), dict.fromkeys(arguments.kwargs, images))
 
 
 def probe(model: OpenModel, module: nn.Module, batch: Batch, setup: Setup, progress: Progress = silent) -> Gradients:
-    """`module` is used up: its mode, dtype and running statistics change."""
+    """Measures a module's gradients on a batch: in float32, and in float64 if they leave its range.
+
+    `module` is used up: its mode, dtype and running statistics change.
+    """
     device = torch.device(setup.device)
     is_double = any(tensor.dtype == torch.float64 for tensor in module.parameters())
+    dtypes = [torch.float64] if is_double else [torch.float32, torch.float64]
     with isolation.global_state_restored(device), torch.enable_grad():
-        for dtype in (torch.float32, torch.float64)[is_double:]:
-            _prepare(module, dtype, training=setup.mode == "training")
+        for dtype in dtypes:
+            _prepare_for_gradients(module, dtype, training=setup.mode == "training")
             isolation.seed_everything(setup.seed, device)
-            passed = DetachedPass(model, module, containers.cast_floats(batch.arguments, dtype), device)
-            if dtype is torch.float32 and not passed.is_in_range:
+            detached_pass = DetachedPass(model, module, containers.cast_floats(batch.arguments, dtype), device)
+            if dtype is torch.float32 and not detached_pass.is_in_range:
                 continue
             failing = f"The backward pass of {model.name}"
             with model.blamed(failing, lambda _: "It could not be trained as it is written."), suppress(NotFinite):
-                return _measure(model, passed, batch, setup._replace(dtype=dtype_name(dtype)), progress)
+                return _measure(model, detached_pass, batch, setup._replace(dtype=dtype_name(dtype)), progress)
     raise DlDepthError(
         f"The loss or the gradients of {model.name} are not finite, even in float64, so it would not train as it "
         "is. Look for a division by zero, add norms, or try --init he."
     )
 
 
-def _prepare(module: nn.Module, dtype: torch.dtype, *, training: bool) -> None:
+def _prepare_for_gradients(module: nn.Module, dtype: torch.dtype, *, training: bool) -> None:
+    """Sets the module's mode, casts it, and unfreezes its parameters. The dtype becomes torch's default."""
     set_mode(module, training=training)
     for part in module.modules():
         if isinstance(part, nn.RNNBase) and not part.training:
             # cuDNN has no backward pass in eval mode. Without dropout, the two modes compute the same.
-            part.training, part.dropout = True, 0.0
+            part.training = True
+            part.dropout = 0.0
     for tensor in snapshots.own_tensors(module):
         if tensor.is_floating_point() and tensor.is_leaf:
             tensor.data = tensor.data.to(dtype)
@@ -103,62 +122,95 @@ def _prepare(module: nn.Module, dtype: torch.dtype, *, training: bool) -> None:
     torch.set_default_dtype(dtype)
 
 
-def _measure(model: OpenModel, passed: DetachedPass, batch: Batch, setup: Setup, progress: Progress) -> Gradients:
+def _measure(
+    model: OpenModel, detached_pass: DetachedPass, batch: Batch, setup: Setup, progress: Progress
+) -> Gradients:
+    """Runs the backward passes of a finished forward pass, and returns the norms, their verdict and the depth."""
     eval_trace = model.traces["forward"]
-    topology = _without_training_heads(passed.trace, eval_trace)
+    topology = _without_training_heads(detached_pass.trace, eval_trace)
     trace = topology.trace
-    tensors = dict(zip(passed.trace.outputs, passed.outputs, strict=True))
-    ends = [tensors[end] for end in topology.ends if tensors[end].requires_grad]
-    if not ends:
-        raise DlDepthError(
-            f"No output of {model.name} has a gradient: it is detached, made of integers, or on no path from an "
-            "input through a weight layer. Return the scores that a loss would read."
-        )
-    is_scores = all(end.dim() == 2 and end.shape[1] > 1 and end.is_floating_point() for end in ends)
-    generator = torch.Generator().manual_seed(setup.seed)
-    terms = [_cross_entropy(it, batch.labels, generator) if is_scores else _projection(it, generator) for it in ends]
-    loss = torch.stack(terms).sum()
-    if not loss.isfinite():
-        raise NotFinite
-    start = passed.start_at(loss)
+    outputs = _outputs_with_gradient(model.name, detached_pass, topology)
+    loss, loss_name = _loss_of(outputs, batch.labels, setup.seed)
+    start = detached_pass.start_at(loss)
+
     table = LayerTable(topology)
-    paths = PathGradients(passed, passed.vertices(topology, table.projections, start), start, progress)
+    vertices = detached_pass.vertices(topology, table.projections, start)
+    paths = PathGradients(detached_pass, vertices, start, progress)
     on_paths = table.paths.shares()
-    logs = _weight_gradients(passed, start, progress)
-    rows = ((table.layers[table.row_of[node]], logs.get(node, NOTHING)) for node in topology.vertex_of)
-    measured = [(row, log) for row, log in rows if (row.fused_with or row.name) in on_paths]
-    readings = [Reading(max(row.depth or 0, 1), log / math.log(10), row) for row, log in measured if log != NOTHING]
+    log_norms = _weight_log_norms(detached_pass, start, progress)
+    layers, readings = [], []
+    for node in topology.vertex_of:
+        row = table.layers[table.row_of[node]]
+        if (row.fused_with or row.name) not in on_paths:
+            continue
+        log = log_norms.get(node, NOTHING)
+        layers.append(_layer_gradient(row.label, row.depth or 0, log))
+        if log != NOTHING:
+            readings.append(NormReading(max(row.depth or 0, 1), log / math.log(10), row))
+
     verdict, reason = judge(readings)
+    zero_modules = (trace.module_of(trace.nodes[node]) for node in detached_pass.zero_scaled)
     return Gradients(
         model=model.name,
         inputs=list(trace.input_specs),
-        setup=setup._replace(loss="cross-entropy" if is_scores else "projection"),
+        setup=setup._replace(loss=loss_name),
         depth=table.paths.depth(),
         gradient_depth=paths.depth(batch.max_paths, setup.seed),
         verdict=verdict,
         reason=reason,
         log10_first_to_last=None if verdict == "blocked" else first_to_last(readings),
-        zero_initialised=list(dict.fromkeys(trace.module_of(trace.nodes[node]) for node in passed.zero_scaled)),
+        zero_initialised=list(dict.fromkeys(zero_modules)),
         layers_skipped=max(len(Topology(eval_trace).node_of) - len(topology.node_of), 0),
-        layers=[_layer(row.label, row.depth or 0, log) for row, log in measured],
+        layers=layers,
     )
 
 
+def _outputs_with_gradient(model_name: str, detached_pass: DetachedPass, topology: Topology) -> list[torch.Tensor]:
+    """Returns the outputs at which paths end and that have a gradient. Raises if there is none."""
+    tensors = dict(zip(detached_pass.trace.outputs, detached_pass.outputs, strict=True))
+    outputs = [tensors[end] for end in topology.ends if tensors[end].requires_grad]
+    if not outputs:
+        raise DlDepthError(
+            f"No output of {model_name} has a gradient: it is detached, made of integers, or on no path from an "
+            "input through a weight layer. Return the scores that a loss would read."
+        )
+    return outputs
+
+
+def _loss_of(outputs: list[torch.Tensor], labels: torch.Tensor | None, seed: int) -> tuple[torch.Tensor, str]:
+    """Returns the loss and its name: cross-entropy if all outputs are class scores, and otherwise a projection."""
+    generator = torch.Generator().manual_seed(seed)
+    if all(output.dim() == 2 and output.shape[1] > 1 and output.is_floating_point() for output in outputs):
+        name = "cross-entropy"
+        terms = [_cross_entropy_loss(output, labels, generator) for output in outputs]
+    else:
+        name = "projection"
+        terms = [_projection_loss(output, generator) for output in outputs]
+    loss = torch.stack(terms).sum()
+    if not loss.isfinite():
+        raise NotFinite
+    return loss, name
+
+
 def _without_training_heads(trace: Trace, eval_trace: Trace) -> Topology:
-    """Auxiliary heads are left out, so that the paths are those of the effective depth."""
-    topology, evaluated = Topology(trace), {call.module for call in eval_trace.calls}
+    """Returns the topology without auxiliary heads, so that its paths are those of the effective depth."""
+    topology = Topology(trace)
+    evaluated = {call.module for call in eval_trace.calls}
 
     def is_evaluated(value: int) -> bool:
         nodes = (topology.node_of[vertex] for vertex in members(topology.frontier[value]) if vertex in topology.node_of)
         return all(trace.calls[trace.nodes[node].call].module in evaluated for node in nodes)
 
     kept = tuple(filter(is_evaluated, trace.outputs))
-    return Topology(trace._replace(outputs=kept)) if 0 < len(kept) < len(trace.outputs) else topology
+    if 0 < len(kept) < len(trace.outputs):
+        return Topology(trace._replace(outputs=kept))
+    return topology
 
 
-def _cross_entropy(scores: torch.Tensor, labels: torch.Tensor | None, generator: torch.Generator) -> torch.Tensor:
+def _cross_entropy_loss(scores: torch.Tensor, labels: torch.Tensor | None, generator: torch.Generator) -> torch.Tensor:
     count, classes = scores.shape
-    labels = torch.randint(classes, (count,), generator=generator) if labels is None else labels
+    if labels is None:
+        labels = torch.randint(classes, (count,), generator=generator)
     if len(labels) != count or int(labels.max()) >= classes:
         raise DlDepthError(
             f"The model gives {count}x{classes} scores, which do not fit the data's labels. Set its classes with --arg."
@@ -166,30 +218,36 @@ def _cross_entropy(scores: torch.Tensor, labels: torch.Tensor | None, generator:
     return F.cross_entropy(scores, labels.to(scores.device))
 
 
-def _projection(output: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    output = torch.view_as_real(output) if output.is_complex() else output
+def _projection_loss(output: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Returns the output's component along a random unit vector."""
+    if output.is_complex():
+        output = torch.view_as_real(output)
     direction = torch.randn(output.shape, generator=generator, dtype=torch.float32)
     return (output * (direction / direction.norm()).to(output)).sum()
 
 
-def _weight_gradients(passed: DetachedPass, start: Gradient, progress: Progress) -> dict[int, float]:
-    """An ordinary backward pass, rescaled at every layer. Returns the log norm for each weight layer's node."""
-    logs = {}
+def _weight_log_norms(detached_pass: DetachedPass, start: Gradient, progress: Progress) -> dict[int, float]:
+    """Returns the log norm of each layer's weight gradient, by node, from a backward pass rescaled at every layer."""
+    log_norms = {}
     sums = ScaledSums()
-    sums.add(passed.backward(start, range(min(start)))[0], 0.0)
-    for done, detached in enumerate(reversed(passed.calls)):
-        progress("Backward pass", done, len(passed.calls))
-        gradient, log = sums.take(detached.points)
-        if gradient:
-            weights = [weight for own in detached.weights.values() for weight in own]
-            arrived, found = passed.backward(gradient, range(detached.points[0]), weights)
-            sums.add(arrived, log)
-            for node, own in detached.weights.items():
-                logs[node], found = log + log_norm(found[: len(own)]), found[len(own) :]
-    return logs
+    arrived, _ = detached_pass.backward(start, range(min(start)))
+    sums.add(arrived, 0.0)
+    for done, call in enumerate(reversed(detached_pass.calls)):
+        progress("Backward pass", done, len(detached_pass.calls))
+        gradient, log_scale = sums.take(call.points)
+        if not gradient:
+            continue
+        call_weights = [weight for layer_weights in call.weights.values() for weight in layer_weights]
+        arrived, weight_gradients = detached_pass.backward(gradient, range(call.points[0]), call_weights)
+        sums.add(arrived, log_scale)
+        for node, layer_weights in call.weights.items():
+            log_norms[node] = log_scale + log_norm(weight_gradients[: len(layer_weights)])
+            del weight_gradients[: len(layer_weights)]
+    return log_norms
 
 
-def _layer(name: str, depth: int, log: float) -> LayerGradient:
+def _layer_gradient(name: str, depth: int, log: float) -> LayerGradient:
+    """Returns a layer's row from the natural logarithm of its norm, which may be too far out for a float."""
     if log == NOTHING:
         return LayerGradient(name, depth, 0.0, None)
     return LayerGradient(name, depth, math.exp(log) if abs(log) < 700 else None, log / math.log(10))

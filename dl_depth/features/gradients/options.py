@@ -19,7 +19,10 @@ class Options:
     max_paths: int = 512
 
     def batch_for(self, given: int) -> int:
-        return self.batch or (_BATCH if given == 1 else given)
+        """Returns the batch size to measure with, where the inputs' shapes have the `given` one."""
+        if self.batch:
+            return self.batch
+        return _BATCH if given == 1 else given
 
     def __post_init__(self) -> None:
         if self.init not in ("own", "he"):

@@ -1,4 +1,4 @@
-"""What real backward passes and training runs find, as plain values."""
+"""What real backward passes find, as plain values."""
 
 from dl_depth.engine.figures.depth.paths import Depth
 from dl_depth.engine.graph.shapes import Input

@@ -15,20 +15,26 @@ class NotFinite(ArithmeticError):
 
 
 def log_norm(tensors: Iterable[torch.Tensor | None]) -> float:
+    """Returns the natural logarithm of the L2 norm of all these tensors together."""
     logs = [_log_norm(tensor) for tensor in tensors if tensor is not None and tensor.numel()]
     top = max(logs, default=NOTHING)
-    return top if top == NOTHING else top + math.log(sum(math.exp(2 * (log - top)) for log in logs)) / 2
+    if top == NOTHING:
+        return NOTHING
+    return top + math.log(sum(math.exp(2 * (log - top)) for log in logs)) / 2
 
 
 def _log_norm(tensor: torch.Tensor) -> float:
-    tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
     norm = float(torch.linalg.vector_norm(tensor))
     if 1e-12 < norm < 1e12:
         return math.log(norm)
     largest = float(tensor.abs().max())  # the squares may have left the dtype's range
     if not math.isfinite(largest):
         raise NotFinite
-    return math.log(largest) + math.log(torch.linalg.vector_norm(tensor / largest)) if largest else NOTHING
+    if not largest:
+        return NOTHING
+    return math.log(largest) + math.log(torch.linalg.vector_norm(tensor / largest))
 
 
 def to_unit(gradient: Gradient, log: float) -> Gradient:
@@ -44,6 +50,7 @@ class ScaledSums:
         self._sums: dict[int, tuple[torch.Tensor, float]] = {}
 
     def add(self, gradient: Gradient, log_scale: float, factor: float = 1.0) -> None:
+        """Adds `gradient` times `factor` times exp(`log_scale`). A sum is kept at the largest of its scales."""
         for point, part in gradient.items():
             if point not in self._sums:
                 self._sums[point] = (part * factor, log_scale)
@@ -54,9 +61,11 @@ class ScaledSums:
             self._sums[point] = (total.add_(part, alpha=factor * math.exp(log_scale - scale)), scale)
 
     def take(self, points: Sequence[int]) -> tuple[Gradient, float]:
-        """All that has reached these points, as a unit gradient and its log norm."""
+        """Removes all that has reached these points, and returns it as a unit gradient and its log norm."""
         sums = {point: self._sums.pop(point) for point in points if point in self._sums}
         top = max((scale for _, scale in sums.values()), default=0.0)
         gradient = {point: total.mul_(math.exp(scale - top)) for point, (total, scale) in sums.items()}
         log = log_norm(gradient.values())
-        return ({}, NOTHING) if log == NOTHING else (to_unit(gradient, log), top + log)
+        if log == NOTHING:
+            return {}, NOTHING
+        return to_unit(gradient, log), top + log

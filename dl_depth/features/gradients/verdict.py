@@ -16,31 +16,39 @@ MEDIAN_LIMIT = 6
 _MOST_POINTS = 64  # for a trend, which compares every pair
 
 
-class Reading(NamedTuple):
+class NormReading(NamedTuple):
+    """The norm of one layer's gradient."""
+
     depth: int
     log: float  # base 10
     layer: Layer
 
 
-def judge(readings: list[Reading]) -> tuple[str, str]:
-    """The verdict and its reason. There is a reading for each layer that gets a gradient."""
-    readings = sorted(readings, key=lambda reading: reading[:2])
+def judge(readings: list[NormReading]) -> tuple[str, str]:
+    """Returns the verdict and its reason, given a reading for each layer that gets a gradient."""
+    readings = sorted(readings, key=_depth_then_norm)
     if not readings or readings[0].depth != 1:
         return "blocked", "no gradient reaches the first layer"
-    stacks = []
+
     # A CNN changes its width and resolution by stage, so no like layers span it, and its norms are taken as they are.
-    if 2 * sum(reading.layer.kind == "convolution" for reading in readings) < len(readings):
-        readings = sorted(map(_without_width, readings), key=lambda reading: reading[:2])
-        stacks = _stacks(readings)
-    alike = [reading for reading in readings if reading.layer.kind != "lookup"]  # a look-up is like no other layer
-    ratio = statistics.median(map(_trend, stacks)) if stacks else first_to_last(alike)
+    is_cnn = 2 * sum(reading.layer.kind == "convolution" for reading in readings) >= len(readings)
+    stacks = []
+    if not is_cnn:
+        readings = sorted(map(_without_width, readings), key=_depth_then_norm)
+        stacks = _stacks_of_like_layers(readings)
+    if stacks:
+        ratio = statistics.median(map(_theil_sen_ratio, stacks))
+    else:  # a look-up is like no other layer
+        ratio = first_to_last([reading for reading in readings if reading.layer.kind != "lookup"])
+
     median = statistics.median(reading.log for reading in readings)
     if ratio > RATIO_LIMIT or median > MEDIAN_LIMIT:
         return "exploding", "the early layers get far too much gradient"
     if ratio < -RATIO_LIMIT or median < -MEDIAN_LIMIT:
         return "vanishing", "the early layers get too little gradient to learn"
     for stack in stacks:
-        low, high = (pick(stack, key=lambda reading: reading.log) for pick in (min, max))
+        low = min(stack, key=lambda reading: reading.log)
+        high = max(stack, key=lambda reading: reading.log)
         if high.log - low.log > SPREAD_LIMIT:
             factor = f"1e{high.log - low.log:.0f}"
             if high.log - median > median - low.log:
@@ -49,8 +57,15 @@ def judge(readings: list[Reading]) -> tuple[str, str]:
     return "healthy", "the gradient neither vanishes nor explodes"
 
 
-def _without_width(reading: Reading) -> Reading:
-    """A weight's gradient is an outer product with the layer's input, whose norm grows with the root of the fan-in."""
+def _depth_then_norm(reading: NormReading) -> tuple[int, float]:
+    return reading.depth, reading.log
+
+
+def _without_width(reading: NormReading) -> NormReading:
+    """Returns the reading with its norm divided by the square root of the layer's fan-in.
+
+    A weight's gradient is an outer product with the layer's input, whose norm grows with the root of the fan-in.
+    """
     return reading._replace(log=reading.log - math.log10(_fan_in(reading.layer)) / 2)
 
 
@@ -63,9 +78,12 @@ def _fan_in(layer: Layer) -> int:
     return max(settings.get("in_features", 1), 1)
 
 
-def _stacks(readings: list[Reading]) -> list[list[Reading]]:
-    """The sets of like layers that span half of the depth: those with one shape and one place in repeated blocks."""
-    roles: defaultdict[tuple[str, str], dict[int, Reading]] = defaultdict(dict)
+def _stacks_of_like_layers(readings: list[NormReading]) -> list[list[NormReading]]:
+    """Returns the sets of three or more like layers that span half of the depth.
+
+    Like layers have one shape, and one place in repeated blocks.
+    """
+    roles: defaultdict[tuple[str, str], dict[int, NormReading]] = defaultdict(dict)
     for reading in readings:
         place = re.sub(r"\d+", "", reading.layer.module)
         roles[place, str(reading.layer.settings)][reading.depth] = reading
@@ -73,14 +91,16 @@ def _stacks(readings: list[Reading]) -> list[list[Reading]]:
     return [list(role.values()) for role in roles.values() if max(role) - min(role) >= half and len(role) > 2]
 
 
-def _trend(stack: list[Reading]) -> float:
-    """From first to last along the Theil-Sen line, which one odd layer cannot tilt."""
+def _theil_sen_ratio(stack: list[NormReading]) -> float:
+    """Returns log10 of the first norm over the last, along the Theil-Sen line, which one odd layer cannot tilt."""
     points = stack[:: math.ceil(len(stack) / _MOST_POINTS)]
     slope = statistics.median((a.log - b.log) / (b.depth - a.depth) for a, b in combinations(points, 2))
     return slope * (stack[-1].depth - stack[0].depth)
 
 
-def first_to_last(readings: list[Reading]) -> float:
-    """Of layers at one depth, the one with the most gradient speaks for all."""
-    by_depth = dict(sorted(reading[:2] for reading in readings))
-    return by_depth[min(by_depth)] - by_depth[max(by_depth)] if by_depth else 0.0
+def first_to_last(readings: list[NormReading]) -> float:
+    """Returns log10 of the first layer's norm over the last's. Of layers at one depth, the largest norm counts."""
+    if not readings:
+        return 0.0
+    largest_at = dict(sorted(map(_depth_then_norm, readings)))
+    return largest_at[min(largest_at)] - largest_at[max(largest_at)]
