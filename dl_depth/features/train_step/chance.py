@@ -19,15 +19,16 @@ _MOST_ELEMENTS = 1024  # a draw for each layer has fewer, and a mask more
 
 
 class PinnedDraws(Observer):
-    """For `random`, NumPy's global generator, and torch's draws of one number or one row."""
+    """Pins the draws of `random`, of NumPy's global generator, and of torch for one number or one row."""
 
     def __init__(self, *, high: bool) -> None:
         self._high = high
-        self.by_python = False
-        self.by_torch = 0
+        self.by_python = False  # whether the step drew from `random` or NumPy
+        self.by_torch = 0  # how many of torch's draws were pinned
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        """Pins Python's and NumPy's generators, and notes at the end whether they were used."""
         words = [_WORD[self._high]] * _WORDS
         random.setstate((3, (*words, 0), None))
         np.random.set_state(("MT19937", np.array(words, dtype=np.uint32), 0, 0, 0.0))
@@ -38,6 +39,7 @@ class PinnedDraws(Observer):
             self.by_python = bool(random.getstate()[1][-1] or numpy_state[2])
 
     def after_recording(self, call: Invocation, nodes: range, result: Any) -> Any:
+        """Overwrites the result of a small random draw by torch."""
         if call.name not in ("rand", "rand_like", "uniform", "bernoulli") or self.by_torch >= _WORDS // 2:
             return result
         is_whole = result.numel() * result.itemsize == result.untyped_storage().nbytes()

@@ -17,23 +17,26 @@ from dl_depth.support.errors import DlDepthError, did_you_mean
 
 
 def modules_matching(model: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Module]:
-    """The outermost ones, by path. A pattern matches a path, its end or a class; a list stands for its items."""
+    """Returns the outermost modules that match any of the patterns, by path.
+
+    A pattern matches a path, the end of a path or a class. A `ModuleList` or `ModuleDict` stands for its items.
+    """
     modules = {torch_private.public_path(path): module for path, module in model.named_modules()}
     matched: set[str] = set()
     for pattern in patterns:
-        own = {path for path, module in modules.items() if path and _matches(pattern, path, module)}
-        if not own:
-            raise _no_match(pattern, modules)
-        matched |= own
-    found: dict[str, nn.Module] = {}
+        paths = {path for path, module in modules.items() if path and _matches(pattern, path, module)}
+        if not paths:
+            raise _no_match_error(pattern, modules)
+        matched |= paths
+    outermost: dict[str, nn.Module] = {}
     for path, module in modules.items():
         within = ancestors(path)
         is_list = isinstance(module, nn.ModuleList | nn.ModuleDict)
-        if not is_list and not matched.isdisjoint(within) and found.keys().isdisjoint(within):
-            found[path] = module
-    if any(isinstance(module, torch.jit.ScriptModule) for module in found.values()):
+        if not is_list and not matched.isdisjoint(within) and outermost.keys().isdisjoint(within):
+            outermost[path] = module
+    if any(isinstance(module, torch.jit.ScriptModule) for module in outermost.values()):
         raise DlDepthError("--checkpoint cannot reach into TorchScript. Profile the model from before it was scripted.")
-    return found
+    return outermost
 
 
 def _matches(pattern: str, path: str, module: nn.Module) -> bool:
@@ -42,11 +45,20 @@ def _matches(pattern: str, path: str, module: nn.Module) -> bool:
     )
 
 
-def _no_match(pattern: str, modules: dict[str, nn.Module]) -> DlDepthError:
+def _no_match_error(pattern: str, modules: dict[str, nn.Module]) -> DlDepthError:
+    """Returns the error for a pattern that matches nothing, with one that would: the longest list of blocks."""
     classes = [type(module).__name__ for path, module in modules.items() if path]
-    holders = (path.rpartition(".") for path, module in modules.items() if any(True for _ in module.children()))
-    lists = Counter(parent for parent, _, name in holders if parent and name.isdigit())
-    example = f"'{lists.most_common(1)[0][0]}.*'" if lists else next(iter(classes), "'blocks.*'")
+    blocks_in: Counter[str] = Counter()
+    for path, module in modules.items():
+        parent, _, name = path.rpartition(".")
+        if parent and name.isdigit() and list(module.children()):
+            blocks_in[parent] += 1
+    if blocks_in:
+        example = f"'{blocks_in.most_common(1)[0][0]}.*'"
+    elif classes:
+        example = classes[0]
+    else:
+        example = "'blocks.*'"
     return DlDepthError(
         f"--checkpoint {pattern!r} matches no module.{did_you_mean(pattern, [*modules, *classes], 3)} "
         f"Give a module's class or path, as in --checkpoint {example}."
@@ -55,7 +67,7 @@ def _no_match(pattern: str, modules: dict[str, nn.Module]) -> DlDepthError:
 
 @contextmanager
 def checkpointed(modules: dict[str, nn.Module], called: set[str]) -> Iterator[None]:
-    """Adds the path of each module that runs to `called`."""
+    """Runs these modules under `torch.utils.checkpoint`, and adds the path of each that runs to `called`."""
 
     def run(path: str, forward: Any, *args: Any, **kwargs: Any) -> Any:
         called.add(path)

@@ -31,36 +31,43 @@ from dl_depth.support.records import grouped
 def estimate_step(
     model: OpenModel, settings: StepSettings, layers: list[Layer], blocks: Blocks, found: BatchFit | None = None
 ) -> TrainStep:
-    """`layers` and `blocks` are those of the pass in eval mode. `found` is the largest value of a symbol."""
-    turn = Turn(model, settings)
+    """Returns the figures of a training step, with a measured peak if the model has a device.
+
+    `layers` and `blocks` are those of the pass in eval mode. `found` is the largest value of a symbol.
+    """
+    iteration = Turn(model, settings)
     step = model.run(
-        lambda build: _estimate(turn, build, layers, blocks, found), f"A training step of {model.name}", CPU
+        lambda build: _recorded_figures(iteration, build, layers, blocks, found),
+        f"A training step of {model.name}",
+        CPU,
     )
     if model.device is None:
         return step
     from dl_depth.features.train_step.real_step import measure_step
 
-    return step._replace(measured=measure_step(turn, model.device, step.memory.peak_bytes))
+    return step._replace(measured=measure_step(iteration, model.device, step.memory.peak_bytes))
 
 
-def _estimate(turn: Turn, build: Build, layers: list[Layer], blocks: Blocks, fit: BatchFit | None) -> TrainStep:
-    steps, settings = Steps(turn, build, blocks), turn.settings
-    step, timeline = steps.first, steps.first_timeline
+def _recorded_figures(
+    iteration: Turn, build: Build, layers: list[Layer], blocks: Blocks, fit: BatchFit | None
+) -> TrainStep:
+    """Records a step of this build, and returns every figure that follows from it."""
+    settings = iteration.settings
+    steps = Steps(iteration, build, blocks)
+    step = steps.first
+    timeline = steps.first_timeline
     trace = step.trace
-    turn.model.keep_trace("train_step", trace)
-    tokens = next((math.prod(item.shape) for item in trace.input_specs[:1] if is_tokens(item)), None) or None
+    iteration.model.keep_trace("train_step", trace)
+    tokens = _token_count(trace)
     largest = None
     if settings.fit_bytes is not None:
         if not fit:
             fit = largest_batch(steps)
-            largest, fit = fit.value, fit._replace(value=None)  # which is a symbol's
-        given = timeline.needs(settings.fit_bytes)
-        fit = fit._replace(given=given, given_with_masters=needs_with_masters(steps, given))
-        if not given.fits:
-            meeting = where_samples_meet(steps)
-            fit = fit._replace(remedies=find_remedies(steps, may_accumulate=not meeting), samples_meet_at=meeting)
-    card = turn.model.card
-    roofline, forecast = _estimates(steps, card, tokens) if card else (None, None)
+            largest = fit.value
+            fit = fit._replace(value=None)  # in a report, that field is for a symbol's value
+        fit = _with_given_step(fit, steps)
+    card = iteration.model.card
+    roofline, forecast = _time_estimates(steps, card, tokens) if card else (None, None)
     pairs = list(zip(trace.parameters, timeline.resident.shards, strict=True))
     return TrainStep(
         settings=settings,
@@ -70,16 +77,16 @@ def _estimate(turn: Turn, build: Build, layers: list[Layer], blocks: Blocks, fit
         macs=_macs_of(trace, step.batch, tokens, settings.accumulate),
         memory=timeline.summary(layers),
         checkpointed=step.checkpointed,
-        without_gradient=[own.name for own, weight in pairs if own.trainable and not weight.gradient],
+        without_gradient=[parameter.name for parameter, weight in pairs if parameter.trainable and not weight.gradient],
         differs_on_cpu=step.differs_on_cpu,
         has_recurrent_layers=bool(step.recurrent),
         largest_batch=largest,
         fit=fit,
         roofline=roofline,
         forecast=forecast,
-        trains_quantized=any(own.trainable and own.unpacking_bytes for own in trace.parameters),
+        trains_quantized=any(parameter.trainable and parameter.unpacking_bytes for parameter in trace.parameters),
         has_padded_shards=settings.shards > 1 and is_padded(weights_of(trace), settings.shards),
-        batch_axis=turn.axis,
+        batch_axis=iteration.batch_axis,
         unfused_attention=step.unfused_attention,
         weight_dtype=trained_dtype(steps),
         card_needs_with_masters=needs_with_masters(steps, roofline.needs) if roofline and roofline.needs else None,
@@ -87,20 +94,45 @@ def _estimate(turn: Turn, build: Build, layers: list[Layer], blocks: Blocks, fit
     )
 
 
-def _estimates(steps: Steps, card: Hardware, tokens: int | None) -> tuple[Roofline, Forecast]:
-    turn, step, timeline = steps.turn, steps.first, steps.first_timeline
+def _token_count(trace: Trace) -> int | None:
+    """Returns the number of tokens in the first input, or None if it has none."""
+    if not trace.input_specs or not is_tokens(trace.input_specs[0]):
+        return None
+    return math.prod(trace.input_specs[0].shape) or None
+
+
+def _with_given_step(fit: BatchFit, steps: Steps) -> BatchFit:
+    """Returns the fit with what the given step needs, and with remedies if that is too much."""
+    given = steps.first_timeline.needs(steps.memory)
+    fit = fit._replace(given=given, given_with_masters=needs_with_masters(steps, given))
+    if given.fits:
+        return fit
+    meeting = where_samples_meet(steps)
+    return fit._replace(remedies=find_remedies(steps, may_accumulate=not meeting), samples_meet_at=meeting)
+
+
+def _time_estimates(steps: Steps, card: Hardware, tokens: int | None) -> tuple[Roofline, Forecast]:
+    """Returns the roofline and the forecast of the given step. The optimizer is priced by the bytes that it moves."""
+    iteration = steps.iteration
+    step = steps.first
+    timeline = steps.first_timeline
     trace = step.trace._replace(parameters=timeline.trace.parameters, nodes=tuple(_with_fused_loops(step)))
     trained = sum(weight.nbytes for weight in timeline.resident.shards if weight.gradient)
-    costs = [*costs_of(trace)[:-1], Cost(0, OPTIMIZERS[turn.settings.optimizer].passes * trained)]
-    needs, batches = timeline.needs(card.memory_bytes), turn.settings.accumulate
+    costs = [*costs_of(trace)[:-1], Cost(0, OPTIMIZERS[iteration.settings.optimizer].passes * trained)]
+    needs = timeline.needs(card.memory_bytes)
+    batches = iteration.settings.accumulate
     roofline, forecast = estimates_of(trace, card, costs=costs, needs=needs, tokens=tokens, batches=batches)
     samples = batches * step.batch if step.batch and steps.has_batch else None
-    return roofline, forecast._replace(amp=turn.settings.amp).of_samples(samples)
+    return roofline, forecast._replace(amp=iteration.settings.amp).of_samples(samples)
 
 
 def _with_fused_loops(step: Recording) -> Iterator[Node]:
-    """In each phase, a recurrent layer is one operator with all the MACs of its loop."""
-    layers, loops = grouped(step.recurrent, lambda node: node.call), Counter[tuple[int, Phase]]()
+    """Yields the step's nodes, with each recurrent layer as one node in each phase, as cuDNN runs it.
+
+    That node has all the MACs of its loop. Stacked layers share them as they do in the forward pass.
+    """
+    layers = grouped(step.recurrent, lambda node: node.call)
+    loops: Counter[tuple[int, Phase]] = Counter()  # MACs, by module call and phase
     for node in step.trace.nodes[:-1]:
         if node.call in layers and node.phase is not Phase.LOSS:
             loops[node.call, node.phase] += node.macs
@@ -114,11 +146,17 @@ def _with_fused_loops(step: Recording) -> Iterator[Node]:
 
 
 def _macs_of(trace: Trace, batch: int | None, tokens: int | None, batches: int) -> StepMacs:
-    macs: Counter[Phase] = Counter()
+    """Returns the MACs of a step that runs this trace for each of its `batches`."""
+    by_phase: Counter[Phase] = Counter()
     for node in trace.nodes:
-        macs[node.phase] += batches * node.macs
-    total, forward = macs.total(), macs[Phase.FORWARD] + macs[Phase.LOSS]
-    per_sample, per_token = (total // (batches * count) if count else None for count in (batch, tokens))
+        by_phase[node.phase] += batches * node.macs
+    total = by_phase.total()
     return StepMacs(
-        forward, macs[Phase.BACKWARD], macs[Phase.RECOMPUTED], total, per_sample, per_token, trace.uncounted
+        forward=by_phase[Phase.FORWARD] + by_phase[Phase.LOSS],
+        backward=by_phase[Phase.BACKWARD],
+        recomputed=by_phase[Phase.RECOMPUTED],
+        total=total,
+        per_sample=total // (batches * batch) if batch else None,
+        per_token=total // (batches * tokens) if tokens else None,
+        uncounted=trace.uncounted,
     )

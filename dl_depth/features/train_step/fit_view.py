@@ -30,43 +30,61 @@ def step_verdict(needs: Needs, step: TrainStep, with_masters: Needs | None, *, o
 
 
 def largest_row(step: TrainStep, fit: BatchFit) -> tuple[str, Text]:
-    label, largest = (f"Largest {fit.symbol}", fit.value) if fit.symbol else ("Largest batch", step.largest_batch)
-    following = fit.next_needs.total if fit.next_needs else fit.next_peak_bytes
+    """Returns the label and the text of the row that gives the largest batch, or the largest value of a symbol."""
+    label = f"Largest {fit.symbol or 'batch'}"
+    largest = fit.value if fit.symbol else step.largest_batch
+    next_bytes = fit.next_needs.total if fit.next_needs else fit.next_peak_bytes
     if fit.peak_bytes is None:
+        if fit.too_large in _TOO_LARGE:
+            return label, Text(f"none: {_TOO_LARGE[fit.too_large]} {show_bytes(fit.too_large_bytes or 0)}", "bad")
         least = f"{fit.symbol}={fit.next_batch}" if fit.symbol else f"a batch of {fit.next_batch}"
-        cause = _TOO_LARGE.get(fit.too_large or "")
-        nbytes = fit.too_large_bytes if cause else following
-        return label, Text(f"none: {cause or f'{least} needs'} {show_bytes(nbytes or 0)}", "bad")
-    own = fit.needs.total if fit.needs else fit.peak_bytes
-    if following is None:
-        text = f"{largest:,}, the most that the model takes: it needs {show_bytes(own)}"
+        return label, Text(f"none: {least} needs {show_bytes(next_bytes or 0)}", "bad")
+
+    nbytes = fit.needs.total if fit.needs else fit.peak_bytes
+    if next_bytes is None:
+        text = f"{largest:,}, the most that the model takes: it needs {show_bytes(nbytes)}"
     elif fit.is_extrapolated:
         text = f"about {largest:,}, extrapolated from smaller steps"
     else:
-        needed, following_needed = told_apart(own, following)
-        text = f"{largest:,} at {needed}; {fit.next_batch:,} needs {following_needed}"
+        needed, next_needed = told_apart(nbytes, next_bytes)
+        text = f"{largest:,} at {needed}; {fit.next_batch:,} needs {next_needed}"
     return label, Text(text, "good")
 
 
 def remedy_blocks(remedies: list[Remedy], step: TrainStep, lora: int | None) -> list[Block]:
-    rows = []
-    for remedy in remedies:
-        extra = f"+{remedy.extra_macs:.0%}" if round(remedy.extra_macs, 2) else "same"
-        batch = "" if remedy.batch == step.batch else f", with a batch of {remedy.batch:,}"
-        text = " ".join(remedy.options) + batch + (" (tight)" if remedy.needs.is_tight else "")
-        rows.append((f"{show_bytes(remedy.needs.total)}, {extra} compute", text))
-    heading = Text(f"It fits with{' any of these' * (len(rows) > 1)}", "heading")
-    blocks: list[Block] = [heading, Facts(rows)] if rows else []
+    """Returns the list of changes that make the step fit, their side effects, and a hint if all need more GPUs."""
+    blocks: list[Block] = []
+    if remedies:
+        blocks.append(Text("It fits with any of these" if len(remedies) > 1 else "It fits with", "heading"))
+        blocks.append(Facts([_remedy_row(remedy, step) for remedy in remedies]))
     caveats = dict.fromkeys(caveat for remedy in remedies for caveat in remedy.caveats)
     blocks += [Text(caveat, "warning") for caveat in caveats]
     if step.fit and (place := step.fit.samples_meet_at):
         text = f"--accumulate would change the loss, since the samples of a batch meet in {place}. It is left out."
         blocks.append(Text(text, "warning"))
     if all(remedy.options[-1].startswith("--shards") for remedy in remedies):
-        trains_most = 2 * step.memory.gradient_bytes > step.memory.weight_bytes
-        is_of_state = step.fit and step.fit.too_large == "state" and trains_most and not lora
-        smaller = "a smaller or quantized model" if step.fit and step.fit.too_large in _TOO_LARGE else "a smaller input"
-        hint = "--lora 8, which trains few weights" if is_of_state else smaller
         cards = counted(step.settings.shards, "GPU")
-        blocks.append(Text(f"No setting makes it fit on {cards}. Try {hint}.", "warning"))
+        blocks.append(Text(f"No setting makes it fit on {cards}. Try {_last_resort(step, lora)}.", "warning"))
     return blocks
+
+
+def _remedy_row(remedy: Remedy, step: TrainStep) -> tuple[str, str]:
+    """Returns what a remedy costs, and its options."""
+    compute = f"+{remedy.extra_macs:.0%}" if round(remedy.extra_macs, 2) else "same"
+    text = " ".join(remedy.options)
+    if remedy.batch != step.batch:
+        text += f", with a batch of {remedy.batch:,}"
+    if remedy.needs.is_tight:
+        text += " (tight)"
+    return f"{show_bytes(remedy.needs.total)}, {compute} compute", text
+
+
+def _last_resort(step: TrainStep, lora: int | None) -> str:
+    """Returns what to try when no setting makes the step fit on its GPUs."""
+    too_large = step.fit.too_large if step.fit else None
+    trains_most = 2 * step.memory.gradient_bytes > step.memory.weight_bytes
+    if too_large == "state" and trains_most and not lora:
+        return "--lora 8, which trains few weights"
+    if too_large in _TOO_LARGE:
+        return "a smaller or quantized model"
+    return "a smaller input"

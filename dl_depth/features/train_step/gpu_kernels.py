@@ -28,7 +28,7 @@ _aten = torch.ops.aten
 
 
 def _is_dense(*tensors: torch.Tensor) -> bool:
-    return all(each.layout is torch.strided and not each.is_nested and each.numel() for each in tensors)
+    return all(tensor.layout is torch.strided and not tensor.is_nested and tensor.numel() for tensor in tensors)
 
 
 def _suit_attention(factors: tuple[torch.Tensor, ...]) -> bool:
@@ -36,8 +36,8 @@ def _suit_attention(factors: tuple[torch.Tensor, ...]) -> bool:
     return len({factor.dtype for factor in factors}) == 1 and all(factor.dim() >= 2 for factor in factors)
 
 
-def _heads_inside(like: torch.Tensor) -> torch.Tensor:
-    """Zeros that lie in memory as fused attention's results do: by position, then by head."""
+def _zeros_by_position(like: torch.Tensor) -> torch.Tensor:
+    """Returns zeros that lie in memory as fused attention's results do: by position, then by head."""
     batch, heads, positions, width = like.shape
     return like.new_zeros(batch, positions, heads, width).transpose(1, 2)
 
@@ -56,21 +56,27 @@ class _FusedAttention(torch.autograd.Function):
                 result = result.transpose(1, 2).contiguous().transpose(1, 2)
             results += [result, query.new_zeros(query.shape[:-1], dtype=torch.float32)]
         ctx.save_for_backward(query, key, value, mask, *results)
-        ctx.gpu, ctx.skipped = gpu, gpu.recorder.nodes[-1].skipped
+        ctx.gpu = gpu
+        ctx.skipped = gpu.recorder.nodes[-1].skipped
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
-        query, key, value, mask, *_ = saved = ctx.saved_tensors  # checkpointing gives them only once
+        saved = ctx.saved_tensors  # checkpointing gives them only once
+        query, key, value, mask = saved[:4]
         by_query, by_key, by_value, by_mask = ctx.needs_input_grad[:4]
-        rows, keys = math.prod(query.shape[:-1]), key.shape[-2]
+        by_scores = by_query or by_key or by_mask
+        rows = math.prod(query.shape[:-1])
+        keys = key.shape[-2]
+        # Each of the two products runs once more for each of its factors that needs a gradient.
         macs = (by_query + by_key) * pricing.product(rows, query.shape[-1], keys)
-        macs += ((by_query or by_key or by_mask) + by_value) * pricing.product(rows, keys, value.shape[-1])
+        macs += (by_scores + by_value) * pricing.product(rows, keys, value.shape[-1])
         call = Invocation(operator_of(_aten._scaled_dot_product_efficient_attention_backward.default), (), {})
         work = Work(Kind.OTHER, tensors_in([gradient, saved]), macs=macs, skipped=ctx.skipped)
         with ctx.gpu.one_kernel(call, work) as results:
-            results += map(_heads_inside, (query, key, value))
-            results += [mask.new_zeros(*query.shape[:-1], keys)] if by_mask else []
+            results += map(_zeros_by_position, (query, key, value))
+            if by_mask:
+                results.append(mask.new_zeros(*query.shape[:-1], keys))
         return *results[:3], results[3] if by_mask else None, None, None, None
 
 
@@ -87,19 +93,25 @@ class _FusedRmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
-        saved, call = ctx.saved_tensors, Invocation(operator_of(_aten._fused_rms_norm_backward.default), (), {})
+        saved = ctx.saved_tensors
+        call = Invocation(operator_of(_aten._fused_rms_norm_backward.default), (), {})
         with ctx.gpu.one_kernel(call, Work(Kind.OTHER, tensors_in([gradient, saved]))) as results:
             pairs = zip(saved[:2], ctx.needs_input_grad, strict=False)
-            gradients = [each.new_zeros(each.shape) if needed else None for each, needed in pairs]
+            gradients = [tensor.new_zeros(tensor.shape) if needed else None for tensor, needed in pairs]
             results += tensors_in(gradients)
         return *gradients, None, None
 
 
 class GpuKernels:
-    """Each kernel returns NotImplemented where a GPU would do as a CPU does."""
+    """Replaces the CPU's kernels during a recorded step, and notes where it did.
+
+    Each stand-in returns NotImplemented where a GPU would do as a CPU does.
+    """
 
     def __init__(self, interceptor: Interceptor, recorder: StepRecorder, capability: float | None) -> None:
-        self._interceptor, self.recorder, self._capability = interceptor, recorder, capability
+        self._interceptor = interceptor
+        self.recorder = recorder
+        self._capability = capability
         self.unfused: dict[str, None] = {}  # the modules whose attention has no fused kernel
         self.differing: set[str] = set()  # where a real step on a CPU would hold more
         self.recurrent: list[Node] = []  # each layer as the one operator that it is on a GPU
@@ -107,6 +119,7 @@ class GpuKernels:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        """Puts the stand-ins in place of torch's kernels while the context lasts."""
         kernels: dict[str, Callable[..., Any]] = {
             "dropout": self._dropout,
             "scaled_dot_product_attention": self._attention,
@@ -125,7 +138,7 @@ class GpuKernels:
     def one_kernel(
         self, call: Invocation, work: Work | None = None, skipped: float = 0
     ) -> Iterator[list[torch.Tensor]]:
-        """All that runs inside is one node, whose results are put in the list."""
+        """Records all that runs inside as one node. The caller puts its results in the list that this yields."""
         with self._interceptor.unrecorded():
             yield call.outputs
         with torch_private.outside_the_pass():
@@ -133,8 +146,12 @@ class GpuKernels:
             self.recorder.record_kernel(call, work._replace(skipped=skipped or work.skipped))
 
     def _product(self, func: Any, *args: Any, **kwargs: Any) -> Any:
-        """torch spells some without a product, as `einsum` over axes of size 1. They cost what they do in a profile."""
-        call, first = Invocation(operator_of(func), args, kwargs), len(self.recorder.nodes)
+        """Runs `einsum` or `vecdot`, and gives it the MACs that it has in a profile.
+
+        torch spells some without a product, as `einsum` over axes of size 1.
+        """
+        call = Invocation(operator_of(func), args, kwargs)
+        first = len(self.recorder.nodes)
         expansion = call.operator.entry.expansion
         if expansion and (run_as_parts := expansion(call, self.recorder.value_of)):
             return run_as_parts(call)
@@ -143,15 +160,18 @@ class GpuKernels:
         return call.outputs[0]
 
     def _dropout(self, _: Any, data: torch.Tensor, p: float, train: bool) -> Any:
+        """Runs dropout with a mask of one byte an element, where a CPU's has the data's dtype."""
         if not (train and 0 < p < 1 and _is_dense(data)):
             return NotImplemented
         self.differing.add("dropout")
         return torch.native_dropout(data, p, train)[0]
 
     def _attention(self, func: Any, *args: Any, **others: Any) -> Any:
+        """Runs `scaled_dot_product_attention` as one kernel if the card has one, and otherwise by products."""
         given = Invocation(operator_of(func), args, others)
         described = describe_attention(given)
-        factors = query, _, value = args[:3]
+        factors = args[:3]
+        query, _, value = factors
         if described is None or not _suit_attention(factors):
             return NotImplemented
         mask, p, is_causal = given["attn_mask"], given["dropout_p"], given["is_causal"]
@@ -172,8 +192,8 @@ class GpuKernels:
         return result.squeeze(0) if is_unbatched else result
 
     def _flex(self, query: Any, key: Any, value: Any, _: Any, block_mask: Any, *__: Any) -> Any:
-        """As `torch.compile` fuses it. Its result leaves out the mask and the change to the scores."""
-        factors = query, *(each.expand(len(query), -1, -1, -1) for each in (key, value))
+        """Runs `flex_attention` as `torch.compile` fuses it. The result leaves out the mask and `score_mod`."""
+        factors = query, *(tensor.expand(len(query), -1, -1, -1) for tensor in (key, value))
         func = _aten.scaled_dot_product_attention.default
         call = Invocation(operator_of(func), (*factors, None, 0.0, False), {"enable_gqa": True})
         statistics = query.new_zeros(query.shape[:-1], dtype=torch.float32)
@@ -183,6 +203,7 @@ class GpuKernels:
         return result, statistics, statistics
 
     def _rms_norm(self, func: Any, data: Any, shape: list[int], weight: Any = None, eps: float | None = None) -> Any:
+        """Runs `rms_norm` as one kernel, if this release of torch has one for CUDA."""
         has_kernel = torch_private.operator_named("_fused_rms_norm_backward") is not None
         if not has_kernel or not _is_dense(data) or (weight is not None and weight.dtype != data.dtype):
             return NotImplemented
@@ -190,14 +211,17 @@ class GpuKernels:
         return _FusedRmsNorm.apply(data, weight, Invocation(operator_of(func), (data, shape, weight, eps), {}), self)
 
     def _recurrent(self, func: Any, *args: Any) -> Any:
-        """As a loop of products, since what oneDNN and cuDNN keep is their own secret."""
+        """Runs a recurrent layer as a loop of products, since what oneDNN and cuDNN keep is their own secret."""
         with patched({"torch.backends.mkldnn.enabled": lambda _: False}):
             results = by_parts(func, *args)
-        call, recorder = Invocation(operator_of(func), args, {}), self.recorder
+        call = Invocation(operator_of(func), args, {})
+        recorder = self.recorder
         with torch_private.outside_the_pass():
             sequence = (recorder.number_of(results[0]),)
             for layer, work in enumerate(works_of(call)):
-                inputs = sequence * (layer > 0) + tuple(map(recorder.number_of, work.inputs))
+                inputs = tuple(map(recorder.number_of, work.inputs))
+                if layer > 0:  # it reads the layer below, whose result has the shape of the last one's
+                    inputs = sequence + inputs
                 where = recorder.modules.stack[-1], None
                 self.recurrent.append(
                     Node(call.name, work.kind, inputs, (), (), (), sequence, work.macs, work.settings, *where)

@@ -14,7 +14,9 @@ _MOST_GROWTH = 3
 
 def trained_dtype(steps: Steps) -> str | None:
     """Returns the dtype in which most of the trained weights are kept between steps."""
-    built = steps.turn.model.traces["forward"]  # the step's own trace has them as FSDP's mixed precision casts them
+    built = steps.iteration.model.traces[
+        "forward"
+    ]  # the step's own trace has them as FSDP's mixed precision casts them
     elements: Counter[str] = Counter()
     for value in built.values:
         if value.parameter is not None and built.parameters[value.parameter].trainable:
@@ -27,10 +29,11 @@ def needs_with_masters(steps: Steps, needs: Needs) -> Needs | None:
 
     `needs` are those of the step as it is.
     """
-    dtype, settings = trained_dtype(steps), steps.turn.settings
+    dtype = trained_dtype(steps)
+    settings = steps.iteration.settings
     if dtype not in AMP_DTYPES or not needs.fits or _MOST_GROWTH * needs.total <= needs.memory_bytes:
         return None
-    mixed = replace(steps.turn, settings=settings._replace(amp=settings.amp or dtype), dtype="float32")
+    mixed = replace(steps.iteration, settings=settings._replace(amp=settings.amp or dtype), dtype="float32")
     try:
         with_masters = steps.timeline(mixed).needs(needs.memory_bytes)
     except DlDepthError:  # the model does not run in mixed precision

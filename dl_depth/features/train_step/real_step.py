@@ -16,7 +16,7 @@ from dl_depth.features.train_step.turn import Turn
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.units import show_bytes
 
-_RATE = 1e-8  # too small for made-up data to drive the weights to NaN
+_LEARNING_RATE = 1e-8  # too small for made-up data to drive the weights to NaN
 _OPTIMIZERS: dict[str, Any] = {
     "adamw": functools.partial(torch.optim.AdamW, foreach=True),
     "fused-adamw": functools.partial(torch.optim.AdamW, fused=True),
@@ -24,33 +24,38 @@ _OPTIMIZERS: dict[str, Any] = {
 }
 
 
-def measure_step(turn: Turn, device: torch.device, predicted: int) -> MeasuredStep:
+def measure_step(iteration: Turn, device: torch.device, predicted: int) -> MeasuredStep:
+    """Returns the peak memory of a real step. `predicted` is the recorded peak, to check for room and for errors."""
     try:
         with isolation.global_state_restored(device), torch.inference_mode(False), torch.enable_grad():
-            return MeasuredStep(str(device), _peak_of_second_iteration(turn, device, predicted))
+            return MeasuredStep(str(device), _peak_of_second_iteration(iteration, device, predicted))
     except (MemoryError, torch.OutOfMemoryError) as error:
         raise DlDepthError(
-            f"A real training step of {turn.model.name} ran out of memory on {device}; its tensors alone take "
+            f"A real training step of {iteration.model.name} ran out of memory on {device}; its tensors alone take "
             f"{show_bytes(predicted)}. Leave --device out, or try a smaller batch."
         ) from error
 
 
-def _peak_of_second_iteration(turn: Turn, device: torch.device, predicted: int) -> int:
-    module, given = turn.model.ready_to_run(device, "A training step with --device", needed=predicted)
-    arguments = turn.inputs(module, given=given).to(device)
+def _peak_of_second_iteration(iteration: Turn, device: torch.device, predicted: int) -> int:
+    """Takes two steps, since the first makes the optimizer's state, and returns the peak of the second."""
+    module, given = iteration.model.ready_to_run(device, "A training step with --device", needed=predicted)
+    arguments = iteration.inputs(module, given=given).to(device)
     del given
     set_mode(module, training=True)
     module.zero_grad()
     trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    optimizer = _OPTIMIZERS[turn.settings.optimizer](trainable, _RATE)
+    optimizer = _OPTIMIZERS[iteration.settings.optimizer](trainable, _LEARNING_RATE)
 
     def step() -> None:
-        for _ in range(min(turn.settings.accumulate, 2)):  # a third takes no more than the second
-            turn.run(module, arguments, device)
+        for _ in range(min(iteration.settings.accumulate, 2)):  # a third takes no more than the second
+            iteration.run(module, arguments, device)
         optimizer.step()
         optimizer.zero_grad()
 
-    with turn.model.running_on(device), checkpointed(modules_matching(module, turn.settings.checkpoint), set()):
+    with (
+        iteration.model.running_on(device),
+        checkpointed(modules_matching(module, iteration.settings.checkpoint), set()),
+    ):
         step()
         held = [*snapshots.own_tensors(module), *find_tensors([arguments, list(optimizer.state.values())])]
         storages = {part.untyped_storage() for tensor in held for part in torch_private.stored_tensors(tensor)}

@@ -1,7 +1,7 @@
 """Records one training step of a built model, at any batch size."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -23,13 +23,15 @@ from dl_depth.features.train_step.checkpointing import checkpointed, modules_mat
 from dl_depth.features.train_step.gpu_kernels import GpuKernels
 from dl_depth.features.train_step.losses import label_kinds
 from dl_depth.features.train_step.recorder import StepInterceptor, StepRecorder
-from dl_depth.features.train_step.turn import Turn, no_gradient, scores_of
+from dl_depth.features.train_step.turn import Turn, first_output_shape, no_gradient_error
 from dl_depth.support.errors import DlDepthError, listed
 
 _NEGLIGIBLE = 1000  # what an iteration leaves behind matters from one part in this many of its peak
 
 
 class Recording(NamedTuple):
+    """One recorded step: its trace, and what was noticed on the way."""
+
     trace: Trace
     batch: int | None
     checkpointed: list[str]
@@ -39,104 +41,140 @@ class Recording(NamedTuple):
     loss_kind: str
 
 
-def first_step(turn: Turn, build: Build, batch: int | None = None) -> Recording:
-    """Also finds labels that the model accepts. If it wants another kind, such as boxes, it gets none."""
-    model, module = turn.model, build.module
+def first_step(iteration: Turn, build: Build, batch: int | None = None) -> Recording:
+    """Records a step, and leaves in `iteration` the kind of labels and the draws that later steps are to use.
+
+    It tries each kind of labels that may suit the model. If the model wants another, such as boxes, it gets none.
+    """
+    model = iteration.model
+    module = build.module
     with model.prepared(build, lambda: model.make_inputs(module, model.fills)) as given:
-        candidates = label_kinds(module, model.parameters_of(module), given, scores_of(model))
-    for turn.labels in candidates:
+        candidates = label_kinds(module, model.parameters_of(module), given, first_output_shape(model))
+    for kind in candidates:
+        iteration.label_kind = kind
         try:
-            return _longest_step(turn, build, batch)
+            return _longest_step(iteration, build, batch)
         except RefusedByAutocast:
             raise  # without labels, the step would only leave out the loss that CUDA refuses
         except PassFailed:
             continue
-    turn.labels = None
-    return _longest_step(turn, build, batch)
+    iteration.label_kind = None
+    return _longest_step(iteration, build, batch)
 
 
-def _longest_step(turn: Turn, build: Build, batch: int | None) -> Recording:
-    """Where chance decides which layers run, the step that runs most."""
-    steps, failures = {}, []
-    for turn.draws_high in (True, False):
+def _longest_step(iteration: Turn, build: Build, batch: int | None) -> Recording:
+    """Records a step. Where chance decides which layers run, it returns the step that runs most."""
+    steps = {}
+    failures = []
+    for draws_high in (True, False):
+        iteration.draws_high = draws_high
         try:
-            steps[turn.draws_high] = record_step(turn, build, batch)
+            steps[draws_high] = record_step(iteration, build, batch)
         except PassFailed as failure:
             failures.append(failure)
-        if not turn.has_drawn:
+        if not iteration.has_drawn:
             break
     if not steps:
         raise failures[0]
-    turn.draws_high = max(steps, key=lambda high: (steps[high].trace.macs, len(steps[high].trace.nodes)))
-    return steps[turn.draws_high]
+    iteration.draws_high = max(steps, key=lambda high: (steps[high].trace.macs, len(steps[high].trace.nodes)))
+    return steps[iteration.draws_high]
 
 
-def record_step(turn: Turn, build: Build, batch: int | None = None) -> Recording:
+def record_step(iteration: Turn, build: Build, batch: int | None = None) -> Recording:
     """Records one iteration, and a second if tensors survive the first."""
-    model, module = turn.model, build.module
-    with _weights_cast(turn, build), turn.prepared(build, batch) as arguments:
-        if turn.settings.fit_bytes:  # or the next step, if it read running statistics, would have to compute this one
-            build.runner.protect(it for it in module.buffers() if not build.runner.lacks_values(it))
+    model = iteration.model
+    module = build.module
+    with _weights_cast(iteration, build), iteration.prepared(build, batch) as arguments:
+        if (
+            iteration.settings.fit_bytes
+        ):  # or the next step, if it read running statistics, would have to compute this one
+            build.runner.protect(tensor for tensor in module.buffers() if not build.runner.lacks_values(tensor))
         recorder = StepRecorder(module, model.sources)
-        step = _record_iteration(turn, build, arguments, recorder)
+        step = _record_iteration(iteration, build, arguments, recorder)
         left_behind = sum(size for _, size in recorder.survivors())
         if left_behind * _NEGLIGIBLE > peak_bytes(step.trace) + weight_bytes(step.trace):
             gc.collect()  # what only garbage holds, as after an import in the pass, does not survive for long
-            step = _record_iteration(turn, build, arguments, StepRecorder(module, model.sources, recorder))
-    if turn.settings.checkpoint and not step.checkpointed:
+            step = _record_iteration(iteration, build, arguments, StepRecorder(module, model.sources, recorder))
+    if iteration.settings.checkpoint and not step.checkpointed:
         raise DlDepthError(
-            f"No module that matches --checkpoint {listed(turn.settings.checkpoint, 'or')} is called in a "
+            f"No module that matches --checkpoint {listed(iteration.settings.checkpoint, 'or')} is called in a "
             "training step. Name the modules inside it, or one around it."
         )
     return step
 
 
 @contextmanager
-def _weights_cast(turn: Turn, build: Build) -> Iterator[None]:
-    """--dtype comes before --lora, and so leaves the adapters as they are."""
-    spares_adapters = turn.model.lora and turn.weight_dtype != turn.settings.amp
-    tensors = (*build.module.parameters(), *build.module.buffers()) if turn.weight_dtype else ()
-    floats = (it for it in tensors if it.is_floating_point() and not (spares_adapters and it.requires_grad))
+def _weights_cast(iteration: Turn, build: Build) -> Iterator[None]:
+    """Casts the build's weights to the iteration's dtype, if it has one, and restores them afterwards.
+
+    --dtype comes before --lora, and so leaves the adapters as they are.
+    """
+    if not iteration.weight_dtype:
+        yield
+        return
+    dtype = getattr(torch, iteration.weight_dtype)
+    spares_adapters = iteration.model.lora and iteration.weight_dtype != iteration.settings.amp
+    tensors = (*build.module.parameters(), *build.module.buffers())
+    floats = (
+        tensor for tensor in tensors if tensor.is_floating_point() and not (spares_adapters and tensor.requires_grad)
+    )
     kept = [(tensor, tensor.data, tensor.grad) for tensor in floats]
     try:
         with Interceptor(build.runner).intercepting():
             for tensor, data, _ in kept:
-                tensor.grad, tensor.data = None, data.to(getattr(torch, str(turn.weight_dtype)))
+                tensor.grad = None
+                tensor.data = data.to(dtype)
         yield
     finally:
         for tensor, data, gradient in kept:
-            tensor.data, tensor.grad = data, gradient
+            tensor.data = data
+            tensor.grad = gradient
 
 
-def _record_iteration(turn: Turn, build: Build, arguments: Arguments, recorder: StepRecorder) -> Recording:
-    module, name, called = build.module, turn.model.name, set[str]()
-    draws = PinnedDraws(high=turn.draws_high)
+def _record_iteration(iteration: Turn, build: Build, arguments: Arguments, recorder: StepRecorder) -> Recording:
+    """Runs both passes once into this recorder, with a GPU's kernels, and leaves no gradients behind."""
+    module = build.module
+    draws = PinnedDraws(high=iteration.draws_high)
     interceptor = StepInterceptor(build.runner, recorder, [draws])
-    kernels = GpuKernels(interceptor, recorder, turn.model.capability)
+    kernels = GpuKernels(interceptor, recorder, iteration.model.capability)
     _clear_gradients(module, arguments)
     noting = patched({"torch.autograd.function.BackwardCFunction.apply": recorder.noting_functions})
-    recomputing = checkpointed(modules_matching(module, turn.settings.checkpoint), called)
+    called: set[str] = set()
+    recomputing = checkpointed(modules_matching(module, iteration.settings.checkpoint), called)
     try:
         with noting, recomputing, kernels.applied(), draws.applied():
             loss, loss_kind = interceptor.record(
-                recorder, arguments, lambda: turn.run(module, arguments, CPU, lambda it: setattr(recorder, "phase", it))
+                recorder, arguments, lambda: iteration.run(module, arguments, CPU, recorder.enter_phase)
             )
     finally:
-        turn.has_drawn = draws.by_python or bool(draws.by_torch and recorder.has_read)
+        iteration.has_drawn = draws.by_python or bool(draws.by_torch and recorder.has_read)
+
     weights = [(torch_private.public_path(path), weight) for path, weight in module.named_parameters()]
-    for path, weight in weights:
-        if weight.grad is not None and weight.grad.is_sparse and turn.settings.optimizer != "sgd":
-            raise DlDepthError(
-                f"{name} cannot take a step with AdamW: the gradient of {path} is sparse. "
-                "Use --optimizer sgd, or build it with sparse=False."
-            )
+    if iteration.settings.optimizer != "sgd":
+        _refuse_sparse_gradients(iteration.model.name, weights)
     trace = recorder.finish_step(loss, weights)
     if not trace.gradients:
-        raise no_gradient(name, module)
+        raise no_gradient_error(iteration.model.name, module)
     _clear_gradients(module, arguments)
-    paths = [path for path in trace.module_types if path in called]
-    batch, differing = batch_of(arguments, turn.axis), sorted(kernels.differing)
-    return Recording(trace, batch, paths, differing, kernels.recurrent, list(kernels.unfused), loss_kind)
+    return Recording(
+        trace=trace,
+        batch=batch_of(arguments, iteration.batch_axis),
+        checkpointed=[path for path in trace.module_types if path in called],
+        differs_on_cpu=sorted(kernels.differing),
+        recurrent=kernels.recurrent,
+        unfused_attention=list(kernels.unfused),
+        loss_kind=loss_kind,
+    )
+
+
+def _refuse_sparse_gradients(model_name: str, weights: Sequence[tuple[str, torch.Tensor]]) -> None:
+    """Raises if a weight has a sparse gradient, which AdamW cannot take."""
+    sparse = [path for path, weight in weights if weight.grad is not None and weight.grad.is_sparse]
+    if sparse:
+        raise DlDepthError(
+            f"{model_name} cannot take a step with AdamW: the gradient of {sparse[0]} is sparse. "
+            "Use --optimizer sgd, or build it with sparse=False."
+        )
 
 
 def _clear_gradients(module: torch.nn.Module, arguments: Arguments) -> None:

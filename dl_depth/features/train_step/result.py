@@ -11,6 +11,8 @@ from dl_depth.support.records import Record
 
 
 class Optimizer(NamedTuple):
+    """What an optimizer keeps and moves for each trained parameter."""
+
     label: str
     states: int  # tensors for each parameter
     passes: int  # how many tensors of a parameter's size its operators read and write
@@ -30,7 +32,8 @@ MOST = 2**20  # shards, batches to accumulate, and the rank of an adapter
 
 
 def optimizer_name(text: object) -> str:
-    """
+    """Returns the key in `OPTIMIZERS` that the text spells, or the text itself if there is none.
+
     >>> optimizer_name(" Fused_AdamW"), optimizer_name("AdamW8bit")
     ('fused-adamw', 'adamw-8bit')
     """
@@ -38,6 +41,7 @@ def optimizer_name(text: object) -> str:
 
 
 def check_count(option: str, count: object, what: str) -> None:
+    """Raises unless the option's value is a whole number in range. `what` says what it counts."""
     if type(count) is not int or not 1 <= count <= MOST:
         raise DlDepthError(f"{option} is {what}, from 1 to {MOST:,}, not {count!r}.")
 
@@ -52,9 +56,11 @@ class StepSettings(Record, frozen=True):
     chunked_loss: bool = False
 
     def is_like(self, other: "StepSettings") -> bool:
+        """Returns whether both describe the same step, whatever memory it was to fit in."""
         return self._replace(fit_bytes=None) == other._replace(fit_bytes=None)
 
     def check(self) -> None:
+        """Raises if a setting has no valid value."""
         if self.optimizer not in OPTIMIZERS:
             raise DlDepthError(f"--optimizer is {listed(OPTIMIZERS, 'or', 4)}, not {self.optimizer!r}.")
         if self.amp is not None and self.amp not in AMP_DTYPES:

@@ -14,41 +14,61 @@ from dl_depth.features.train_step.turn import Turn
 from dl_depth.support.errors import DlDepthError
 
 
+def second_batch(given: int) -> int:
+    """Returns the batch for a second recording, which shows what changes with it. It is never 1, for batch norm."""
+    return given // 2 if given > 3 else given + 1
+
+
 class Steps:
-    def __init__(self, turn: Turn, build: Build, blocks: Blocks) -> None:
-        self.turn, self.build, self.blocks = turn, build, blocks
-        self.memory = turn.settings.fit_bytes or 0
-        axis = 0 if turn.model.loaded.default_inputs else batch_axis(turn.model, build)  # a library's has it first
-        turn.axis, self.has_batch = axis or 0, axis is not None
-        self.first = first_step(turn, build)
-        self._recordings = {self._key(turn, self.first.batch): self.first}
-        own, built = self.first.trace.parameters, turn.model.traces["forward"].parameters
-        # The first step, with its weights as they are before FSDP's mixed precision casts them.
-        self.uncast = self.first.trace._replace(parameters=(*built, *own[len(built) :]) if turn.weight_dtype else own)
-        if turn.settings.chunked_loss and not heads_of(self.first.trace):
+    """Records the given step, which is the `first`, and on demand its variants with other settings or batches."""
+
+    def __init__(self, iteration: Turn, build: Build, blocks: Blocks) -> None:
+        self.iteration = iteration
+        self.build = build
+        self.blocks = blocks
+        self.memory = iteration.settings.fit_bytes or 0
+
+        model = iteration.model
+        axis = 0 if model.loaded.default_inputs else batch_axis(model, build)  # a library's model has it first
+        self.has_batch = axis is not None
+        iteration.batch_axis = axis or 0
+
+        self.first = first_step(iteration, build)
+        self._recordings = {self._key(iteration, self.first.batch): self.first}
+        # The first step's trace, with its weights as they are before FSDP's mixed precision casts them.
+        self.uncast = self.first.trace
+        if iteration.weight_dtype:
+            built = model.traces["forward"].parameters
+            self.uncast = self.uncast._replace(parameters=(*built, *self.uncast.parameters[len(built) :]))
+        if iteration.settings.chunked_loss and not heads_of(self.first.trace):
             raise DlDepthError(
-                f"--chunked-loss divides a linear head and its cross-entropy into chunks, and {turn.model.name} has "
+                f"--chunked-loss divides a linear head and its cross-entropy into chunks, and {model.name} has "
                 "none. Leave it out."
             )
-        self.first_timeline = self.timeline(turn)
+        self.first_timeline = self.timeline(iteration)
 
-    def recording(self, turn: Turn, batch: int | None = None) -> Recording:
-        key = self._key(turn, batch or self.first.batch)
+    def recording(self, iteration: Turn, batch: int | None = None) -> Recording:
+        """Returns the step of this iteration at this batch, by default the given one."""
+        key = self._key(iteration, batch or self.first.batch)
         if key not in self._recordings:
-            with turn.model.within_memory(f"A training step of {turn.model.name}"):
-                self._recordings[key] = record_step(turn, self.build, batch)
+            with iteration.model.within_memory(f"A training step of {iteration.model.name}"):
+                self._recordings[key] = record_step(iteration, self.build, batch)
         return self._recordings[key]
 
-    def timeline(self, turn: Turn, batch: int | None = None) -> Timeline:
-        masters = self._masters(turn) if turn.settings.shards > 1 and turn.settings.amp else ()
-        return Timeline(self.recording(turn, batch).trace, turn.settings, self.blocks, turn.model.capability, masters)
+    def timeline(self, iteration: Turn, batch: int | None = None) -> Timeline:
+        """Returns the memory over that step."""
+        masters = self._master_weights(iteration) if iteration.settings.shards > 1 and iteration.settings.amp else ()
+        return Timeline(
+            self.recording(iteration, batch).trace, iteration.settings, self.blocks, iteration.model.capability, masters
+        )
 
-    def needs(self, turn: Turn, batch: int | None = None) -> Needs:
-        return self.timeline(turn, batch).needs(self.memory)
+    def needs(self, iteration: Turn, batch: int | None = None) -> Needs:
+        """Returns what that step needs of the memory that --fit names."""
+        return self.timeline(iteration, batch).needs(self.memory)
 
-    def _masters(self, turn: Turn) -> tuple[Parameter, ...]:
+    def _master_weights(self, iteration: Turn) -> tuple[Parameter, ...]:
         """Returns the parameters as FSDP's shards keep them, whatever the passes cast them to."""
-        if turn.dtype != "float32":
+        if iteration.dtype != "float32":
             return self.uncast.parameters
         return tuple(
             parameter._replace(element_bytes=4, unpacking_bytes=0) if parameter.trainable else parameter
@@ -56,6 +76,12 @@ class Steps:
         )
 
     @staticmethod
-    def _key(turn: Turn, batch: int | None) -> tuple[Any, ...]:
-        """The other settings change no operator."""
-        return turn.weight_dtype, turn.settings.amp, *turn.settings.checkpoint, batch, turn.model.settings.symbol_value
+    def _key(iteration: Turn, batch: int | None) -> tuple[Any, ...]:
+        """Returns all that a recording depends on. The other settings change no operator."""
+        return (
+            iteration.weight_dtype,
+            iteration.settings.amp,
+            *iteration.settings.checkpoint,
+            batch,
+            iteration.model.settings.symbol_value,
+        )

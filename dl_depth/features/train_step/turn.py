@@ -22,67 +22,82 @@ from dl_depth.features.train_step.result import StepSettings
 
 @dataclass
 class Turn:
+    """One iteration of the training loop for a model: its inputs and labels, its forward pass and its backward pass."""
+
     model: OpenModel
     settings: StepSettings
     dtype: str | None = None  # to cast the built model to, as --dtype would have
     # What the first recording finds out.
-    axis: int = 0  # of the batch
-    labels: str | None = None  # their kind
-    draws_high: bool = True
+    batch_axis: int = 0
+    label_kind: str | None = None  # one of `losses.label_kinds`
+    draws_high: bool = True  # which way `PinnedDraws` sets the model's random choices
     has_drawn: bool = False  # the latest iteration may have chosen by chance
 
     @property
     def weight_dtype(self) -> str | None:
-        """FSDP's mixed precision gathers the weights in 16 bits, and needs no autocast."""
-        return (self.settings.shards > 1 and self.settings.amp) or self.dtype
+        """The dtype that the weights are cast to for the passes, or None if they stay as they were built."""
+        if self.settings.shards > 1 and self.settings.amp:
+            return self.settings.amp  # FSDP's mixed precision gathers the weights in 16 bits, and needs no autocast
+        return self.dtype
 
     def inputs(self, module: nn.Module, batch: int | None = None, given: Arguments | None = None) -> Arguments:
-        """With labels, at this batch. Unless the plain ones are `given`, it makes them."""
-        accepted, given = self.model.parameters_of(module), given or self.model.make_inputs(module, self.model.fills)
+        """Returns the model's inputs with labels, at this batch. Unless the plain ones are `given`, it makes them."""
+        accepted = self.model.parameters_of(module)
+        given = given or self.model.make_inputs(module, self.model.fills)
         plain = cast_floats(given, getattr(torch, self.weight_dtype)) if self.weight_dtype else given
 
         def scores() -> Shape:
             if self.model.settings.symbol_value is None:
-                return scores_of(self.model)
+                return first_output_shape(self.model)
             with torch.no_grad():
                 return tuple(find_tensors(self.model.forward(module, plain))[0].shape)
 
-        added = losses.labels_of(self.labels, module, accepted, plain, scores) if self.labels else {}
+        added = losses.labels_of(self.label_kind, module, accepted, plain, scores) if self.label_kind else {}
         # A module that ran twice would add to the cache twice, so transformers turns it off too.
         if self.settings.checkpoint and "use_cache" in accepted and losses.is_from_transformers(module):
             added["use_cache"] = plain.kwargs.get("use_cache", False)
         arguments = Arguments(plain.args, plain.kwargs | added)
-        return with_batch(arguments, batch, self.axis) if batch and batch != batch_of(given, self.axis) else arguments
+        if batch and batch != batch_of(given, self.batch_axis):
+            return with_batch(arguments, batch, self.batch_axis)
+        return arguments
 
     def prepared(self, build: Build, batch: int | None) -> AbstractContextManager[Arguments]:
+        """Returns a context in which the build is in training mode, and which gives its inputs at this batch."""
         return self.model.prepared(build, lambda: self.inputs(build.module, batch), training=True, again=True)
 
     def run(
-        self, module: nn.Module, arguments: Arguments, device: torch.device, enter: Callable[[Phase], Any] = bool
+        self,
+        module: nn.Module,
+        arguments: Arguments,
+        device: torch.device,
+        enter: Callable[[Phase], Any] = lambda phase: None,
     ) -> tuple[torch.Tensor, str]:
-        """Both passes. Returns the loss and its kind, and tells `enter` of each phase after the first."""
+        """Runs both passes, and returns the loss and its kind. It tells `enter` of each phase after the first."""
         amp = None if self.weight_dtype == self.settings.amp else self.settings.amp
         failing = f"{self.model.name} cannot take a training step. Its"
         with amp_block(device, amp) if amp else nullcontext():
-            with self.model.blamed(f"{failing} forward pass", lambda error: self._remedy(error, False)):
+            with self.model.blamed(f"{failing} forward pass", lambda error: self._advice(error, is_backward=False)):
                 output = self.model.call(module, arguments)
             enter(Phase.LOSS)
             loss, kind = losses.loss_of(output, module)
             del output
         if loss is None:
-            raise no_gradient(self.model.name, module)
+            raise no_gradient_error(self.model.name, module)
         enter(Phase.BACKWARD)
-        with self.model.blamed(f"{failing} backward pass", lambda error: self._remedy(error, True)):
+        with self.model.blamed(f"{failing} backward pass", lambda error: self._advice(error, is_backward=True)):
             torch_private.backward_with_modes(loss)
         return loss, kind
 
-    def _remedy(self, error: BaseException, is_backward: bool) -> str:
+    def _advice(self, error: BaseException, *, is_backward: bool) -> str:
+        """Returns what the user can do about an error in one of the passes."""
         text = str(error)
         if is_about_one_sample(error):
             return "Batch norm cannot train on one sample. Give a batch of 2 or more with -i."
         if "inplace" in text or "in-place" in text:
-            remedy = "Make that operation out of place, as with inplace=False, or x = x + y for x += y."
-            return remedy + (" A checkpointed module may not change its input." if self.settings.checkpoint else "")
+            advice = "Make that operation out of place, as with inplace=False, or x = x + y for x += y."
+            if self.settings.checkpoint:
+                advice += " A checkpointed module may not change its input."
+            return advice
         if is_backward and self.settings.checkpoint:
             return "A module must do the same when it is run again. Try another --checkpoint pattern."
         if is_backward:
@@ -95,13 +110,14 @@ class Turn:
         )
 
 
-def scores_of(model: OpenModel) -> Shape:
-    """The shape of its first output in eval mode."""
+def first_output_shape(model: OpenModel) -> Shape:
+    """Returns the shape of the model's first output in eval mode."""
     forward = model.traces["forward"]
     return forward.values[forward.outputs[0]].shape if forward.outputs else ()
 
 
-def no_gradient(name: str, module: nn.Module) -> PassFailed:
+def no_gradient_error(name: str, module: nn.Module) -> PassFailed:
+    """Returns the error for a step in which no parameter gets a gradient, with the cause."""
     if not any(parameter.requires_grad for parameter in module.parameters()):
         cause = "it has no trainable parameters. Unfreeze some with requires_grad_(True), or add adapters"
     else:

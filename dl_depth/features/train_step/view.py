@@ -21,30 +21,41 @@ _LEFT_OUT = "These are tensors alone. --fit CARD adds the allocator's slack, ker
 
 
 def describe(settings: StepSettings) -> str:
+    """Returns the step's recipe in a few words, as in `AdamW, bfloat16 autocast`."""
     parts = [OPTIMIZERS[settings.optimizer].label]
-    parts += [f"{settings.amp} {'autocast' if settings.shards == 1 else 'mixed precision'}"] if settings.amp else []
-    parts += [f"sharded over {settings.shards:,} GPUs"] if settings.shards > 1 else []
-    parts += [f"{settings.accumulate:,} batches a step"] if settings.accumulate > 1 else []
-    parts += ["chunked loss"] if settings.chunked_loss else []
+    if settings.amp:
+        parts.append(f"{settings.amp} {'autocast' if settings.shards == 1 else 'mixed precision'}")
+    if settings.shards > 1:
+        parts.append(f"sharded over {settings.shards:,} GPUs")
+    if settings.accumulate > 1:
+        parts.append(f"{settings.accumulate:,} batches a step")
+    if settings.chunked_loss:
+        parts.append("chunked loss")
     return ", ".join(parts)
 
 
 def step_blocks(step: TrainStep) -> list[Block]:
+    """Returns the section of a report on its training step."""
     loss = listed(_LOSSES[kind] for kind in step.loss.split(" + "))
     heading = Text(f"Training step: {describe(step.settings)}, {loss}", "heading")
-    footnote = [] if step.fit or step.roofline else [Text(_LEFT_OUT, "faint")]
-    return [heading, _facts(step), _peak_table(step), *footnote, memory_chart(step)]
+    blocks: list[Block] = [heading, _facts(step), _peak_table(step)]
+    if not step.fit and not step.roofline:
+        blocks.append(Text(_LEFT_OUT, "faint"))
+    return [*blocks, memory_chart(step)]
 
 
 def _macs(count: int) -> str:
+    """Returns a count with its unit, as in `4.09 G-MACs`."""
     return f"{show_count(count).partition(' ')[0]} {macs_unit(count)}"
 
 
 def _facts(step: TrainStep) -> Facts:
-    macs, memory = step.macs, step.memory
+    macs = step.macs
+    memory = step.memory
     passes = {"forward": macs.forward, "backward": macs.backward, "recomputed": macs.recomputed}
-    cost = f"{_macs(macs.total)}: " + ", ".join(f"{show_count(n)} {name}" for name, n in passes.items() if n)
-    cost = cost.removesuffix(": ")
+    cost = _macs(macs.total)
+    if any(passes.values()):
+        cost += ": " + ", ".join(f"{show_count(count)} {name}" for name, count in passes.items() if count)
     rows: list[tuple[str, str | Text]] = [("Compute", Text(f"at least {cost}", "warning") if macs.uncounted else cost)]
     if macs.per_sample is not None and not step.fit:
         per_token = "" if macs.per_token is None else f", or {_macs(macs.per_token)} per token"
@@ -63,24 +74,25 @@ def _facts(step: TrainStep) -> Facts:
 
 
 def peak_parts(step: TrainStep) -> str:
-    """In one line, without those under 1%."""
+    """Returns what the peak is made of, in one line, without parts under 1%."""
     peak = step.memory.at_peak
     sizes = sorted(((getattr(peak, part), part) for part in _PARTS), reverse=True)
     return ", ".join(f"{show_bytes(nbytes)} {part}" for nbytes, part in sizes if 100 * nbytes >= peak.total)
 
 
 def _peak_table(step: TrainStep) -> Table:
-    peak, timeline = step.memory.at_peak, step.memory.timeline
-    most = {part: max(getattr(moment, part) for moment in (peak, *timeline)) for part in _PARTS}
+    peak = step.memory.at_peak
+    most = {part: max(getattr(moment, part) for moment in (peak, *step.memory.timeline)) for part in _PARTS}
     rows: list[list[Cell]] = []
     for part, label in _PARTS.items():
-        own = getattr(peak, part)
-        share = Number(show_share(own, peak.total), own)
-        rows.append([label, size(own), share, Bar(own / max(peak.total, 1)), size(most[part])])
+        nbytes = getattr(peak, part)
+        share = Number(show_share(nbytes, peak.total), nbytes)
+        rows.append([label, size(nbytes), share, Bar(nbytes / max(peak.total, 1)), size(most[part])])
     return Table(["Memory", "At the peak", "Share", "", "At most"], rows, ["Total", size(peak.total), "", "", ""])
 
 
 def memory_chart(step: TrainStep) -> Chart:
+    """Returns a chart of the memory over the step, with its parts stacked."""
     timeline = step.memory.timeline
     prefix, scale = prefix_for(step.memory.peak_bytes)
 

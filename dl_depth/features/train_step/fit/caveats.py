@@ -11,16 +11,17 @@ from dl_depth.features.train_step.turn import Turn
 from dl_depth.support.units import show_bytes
 
 
-def caveats_of(steps: Steps, turn: Turn, recording: Recording) -> list[str]:
-    """Returns a sentence for each side effect of going from the given step to this turn, which made this recording."""
-    given, settings = steps.turn.settings, turn.settings
+def caveats_of(steps: Steps, iteration: Turn, recording: Recording) -> list[str]:
+    """Returns a sentence for each side effect of going from the given step to this iteration and its recording."""
+    given = steps.iteration.settings
+    settings = iteration.settings
     caveats = []
     if recording.batch != steps.first.batch:
         settings = settings._replace(accumulate=max(settings.accumulate, 2))
         caveats += _of_smaller_batches(recording)
     if settings.checkpoint != given.checkpoint and uses_batch_statistics(recording.trace, Phase.RECOMPUTED):
         caveats.append("Under --checkpoint, batch norm updates its running statistics twice a step.")
-    caveats += _of_precision(steps, turn)
+    caveats += _of_precision(steps, iteration)
     if settings.optimizer != given.optimizer and OPTIMIZERS[settings.optimizer].is_8bit:
         caveats.append("adamw-8bit is bitsandbytes' optimizer, and rounds its state.")
     if settings.shards > given.shards:
@@ -43,13 +44,13 @@ def _of_smaller_batches(recording: Recording) -> list[str]:
     return caveats
 
 
-def _of_precision(steps: Steps, turn: Turn) -> list[str]:
+def _of_precision(steps: Steps, iteration: Turn) -> list[str]:
     """Returns what training in 16 bits risks or needs."""
     caveats = []
-    if turn.settings.amp == "float16" and not steps.turn.settings.amp:
+    if iteration.settings.amp == "float16" and not steps.iteration.settings.amp:
         caveats.append("--amp float16 needs a GradScaler.")
-    if turn.dtype and not turn.model.lora:  # adapters stay in float32
-        caveats.append(f"--dtype {turn.dtype} keeps no float32 master weights, so small updates are rounded away.")
+    if iteration.dtype and not iteration.model.lora:  # adapters stay in float32
+        caveats.append(f"--dtype {iteration.dtype} keeps no float32 master weights, so small updates are rounded away.")
     elif trained_dtype(steps) in AMP_DTYPES:
         caveats.append("No float32 master weights are counted: --dtype float32 with --amp adds them.")
     return caveats

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from dl_depth.engine.graph.settings import Flip, Mix, Roll
 from dl_depth.engine.graph.trace import REARRANGING, Flow, Kind, Node, Phase, Trace
-from dl_depth.features.train_step.steps import Steps
+from dl_depth.features.train_step.steps import Steps, second_batch
 from dl_depth.support.errors import DlDepthError
 
 _FORWARD = (Phase.FORWARD, Phase.LOSS)
@@ -39,7 +39,7 @@ def where_samples_meet(steps: Steps) -> str | None:
     if batch == 1:
         return None
     try:
-        other = steps.recording(steps.turn, batch // 2 if batch > 3 else batch + 1)  # as the search records
+        other = steps.recording(steps.iteration, second_batch(batch))
     except DlDepthError:
         return None
     trace = steps.first.trace

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -25,6 +25,8 @@ _CONTAINERS = ("Sequential", "ModuleList")
 
 
 class _Change(NamedTuple):
+    """One change to the step: the options that the user would type, and the settings or the dtype that they set."""
+
     options: list[str]
     settings: dict[str, Any]
     dtype: str | None = None
@@ -39,20 +41,23 @@ def find_remedies(steps: Steps, *, may_accumulate: bool) -> list[Remedy]:
     if may_accumulate and (steps.first.batch or 1) > 1:
         kinds.append([_ACCUMULATE])
     kinds = [changes for changes in (*kinds, _optimizers(steps)) if changes]  # a remedy takes at most one of each
-    on_the_same = _fewest(steps, kinds, more_gpus=False)
-    shorter = min((len(remedy.options) for remedy in on_the_same), default=len(kinds) + 2)
-    return on_the_same[:_MOST_SHOWN] + _fewest(steps, kinds, more_gpus=True, most=shorter - 1)[:1]
+    on_same_gpus = _fewest_changes(steps, kinds, more_gpus=False)
+    shortest = min((len(remedy.options) for remedy in on_same_gpus), default=len(kinds) + 2)
+    return on_same_gpus[:_MOST_SHOWN] + _fewest_changes(steps, kinds, more_gpus=True, most=shortest - 1)[:1]
 
 
-def _fewest(steps: Steps, kinds: list[list[_Change]], *, more_gpus: bool, most: int = 99) -> list[Remedy]:
-    for count in range(not more_gpus, min(len(kinds), most) + 1):
-        found: list[Remedy] = []
+def _fewest_changes(steps: Steps, kinds: list[list[_Change]], *, more_gpus: bool, most: int = 99) -> list[Remedy]:
+    """Returns all remedies with the fewest changes that any has, up to `most`, the cheapest first."""
+    least = 0 if more_gpus else 1  # more GPUs may be enough by themselves
+    for count in range(least, min(len(kinds), most) + 1):
+        remedies = []
         for chosen in itertools.combinations(kinds, count):
             for changes in itertools.product(*chosen):
                 with suppress(DlDepthError):  # the model does not run so
-                    found += itertools.islice(_tried(steps, changes, more_gpus), 1)
-        if found:
-            return sorted(found, key=lambda remedy: (round(remedy.extra_macs, 2), remedy.needs.total))
+                    if remedy := _try_changes(steps, changes, more_gpus=more_gpus):
+                        remedies.append(remedy)
+        if remedies:
+            return sorted(remedies, key=lambda remedy: (round(remedy.extra_macs, 2), remedy.needs.total))
     return []
 
 
@@ -63,18 +68,18 @@ def _precisions(steps: Steps) -> list[_Change]:
         by_dtype[weight.dtype] += weight.nbytes
     if max(by_dtype, key=by_dtype.__getitem__) != "float32":
         return []
-    half = "bfloat16" if (steps.turn.model.capability or RECENT) >= 8 else "float16"
+    half = "bfloat16" if (steps.iteration.model.capability or RECENT) >= 8 else "float16"
     changes = []
     if half == "bfloat16":  # weights in float16 diverge
         changes.append(_Change([f"--dtype {half}"], {}, half))
-    if not steps.turn.settings.amp:
+    if not steps.iteration.settings.amp:
         changes.append(_Change([f"--amp {half}"], {"amp": half}))
     return changes
 
 
 def _checkpoints(steps: Steps) -> list[_Change]:
     """Returns the change that checkpoints the repeated blocks, if there are some and nothing is checkpointed yet."""
-    patterns = [] if steps.turn.settings.checkpoint else _repeated_blocks(steps)
+    patterns = [] if steps.iteration.settings.checkpoint else _repeated_blocks(steps)
     if not patterns:
         return []
     return [_Change([" ".join(map(_checkpoint_option, patterns))], {"checkpoint": patterns})]
@@ -85,14 +90,14 @@ def _chunked_losses(steps: Steps) -> list[_Change]:
     trace = steps.first.trace
     heads = [trace.nodes[index] for index in heads_of(trace)]
     are_linear = all(any(trace.values[factor].is_weight for factor in head.inputs) for head in heads)
-    if steps.turn.settings.chunked_loss or not heads or not are_linear:
+    if steps.iteration.settings.chunked_loss or not heads or not are_linear:
         return []
     return [_Change(["--chunked-loss"], {"chunked_loss": True})]
 
 
 def _optimizers(steps: Steps) -> list[_Change]:
     """Returns the lighter forms of AdamW that can run on these weights."""
-    settings = steps.turn.settings
+    settings = steps.iteration.settings
     if any(weight.gradient and "complex" in weight.dtype for weight in weights_of(steps.first.trace)):
         return []
     names = []
@@ -104,67 +109,92 @@ def _optimizers(steps: Steps) -> list[_Change]:
 
 
 def _repeated_blocks(steps: Steps) -> list[str]:
-    """Their stack if they have one, or else their classes, unless other modules have those too."""
-    types, blocks = steps.first.trace.module_types, steps.blocks.blocks
-    sizes = Counter(block.stack for block in blocks.values() if block.stack)
-    stacks = [stack for stack, count in sizes.items() if count > 1]
-    classes = {types.get(path, ""): None for path, block in blocks.items() if block.stack in stacks}
-    are_apart = classes.keys().isdisjoint(_CONTAINERS) and all(
-        path in blocks for path in types if types[path] in classes
-    )
-    if are_apart and len(classes) < len(stacks):
+    """Returns patterns for --checkpoint that match the repeated blocks.
+
+    These are the blocks' classes, if that takes fewer patterns and matches nothing else, and otherwise their stacks.
+    """
+    types = steps.first.trace.module_types
+    blocks = steps.blocks.blocks
+    stack_sizes = Counter(block.stack for block in blocks.values() if block.stack)
+    stacks = [stack for stack, count in stack_sizes.items() if count > 1]
+    classes = dict.fromkeys(types.get(path, "") for path, block in blocks.items() if block.stack in stacks)
+    match_only_blocks = all(path in blocks for path in types if types[path] in classes)
+    if match_only_blocks and classes.keys().isdisjoint(_CONTAINERS) and len(classes) < len(stacks):
         return list(classes)
-    ends = (".".join(stack.split(".")[-2:]) for stack in stacks)
-    return [
-        end if sum(f".{it}".endswith(f".{end}") for it in sizes) == 1 else stack
-        for end, stack in zip(ends, stacks, strict=True)
-    ]
+    return [_shortened(stack, stack_sizes) for stack in stacks]
+
+
+def _shortened(stack: str, all_stacks: Iterable[str]) -> str:
+    """Returns the last two parts of a stack's path, or all of it if another stack ends in the same way."""
+    end = ".".join(stack.split(".")[-2:])
+    is_unique = sum(f".{other}".endswith(f".{end}") for other in all_stacks) == 1
+    return end if is_unique else stack
 
 
 def _checkpoint_option(pattern: str) -> str:
     return f"--checkpoint {pattern if pattern.isidentifier() else repr(pattern)}"
 
 
-def _tried(steps: Steps, changes: tuple[_Change, ...], more_gpus: bool) -> Iterator[Remedy]:
-    """With the fewest GPUs first."""
-    given = steps.turn
-    settings = given.settings._replace(**{key: it for change in changes for key, it in change.settings.items()})
-    dtype = next((change.dtype for change in changes if change.dtype), None)
-    options = [option for change in changes for option in change.options]
+def _try_changes(steps: Steps, changes: tuple[_Change, ...], *, more_gpus: bool) -> Remedy | None:
+    """Returns the remedy that these changes make, on as few GPUs as it takes, or None if the step does not fit so."""
+    given = steps.iteration
+    settings = given.settings
+    options = []
+    dtype = None
+    for change in changes:
+        settings = settings._replace(**change.settings)
+        options += change.options
+        dtype = dtype or change.dtype
     if dtype and more_gpus and settings.amp:
-        return
+        return None
     # bitsandbytes cannot step on the DTensors of `fully_shard`. One who shards with it already has been warned.
     if OPTIMIZERS[settings.optimizer].is_8bit and more_gpus and given.settings.shards == 1:
         if settings.optimizer != given.settings.optimizer:
-            return
+            return None
         settings = settings._replace(optimizer="fused-adamw")
         options.append("--optimizer fused-adamw")
+
+    counts = _larger_shard_counts(steps) if more_gpus else [settings.shards]
+    candidates = [replace(given, settings=settings._replace(shards=count), dtype=dtype) for count in counts]
+    candidates = [iteration for iteration in candidates if _may_fit(steps, iteration)]
+    accumulates = _ACCUMULATE in changes
+    if not candidates or not _remedy_if_fits(steps, candidates[-1], accumulates, quickly=True):
+        return None
+    for iteration in candidates:
+        if remedy := _remedy_if_fits(steps, iteration, accumulates):
+            options += remedy.options
+            if more_gpus:
+                options.append(f"--shards {iteration.settings.shards}")
+            return remedy._replace(options=options)
+    return None
+
+
+def _larger_shard_counts(steps: Steps) -> list[int]:
+    """Returns the numbers of GPUs to try beyond the given one.
+
+    Past the rows of a weight, such as its number of experts, more shards only add padding.
+    """
     weights = weights_of(steps.uncast)
-    # Past the rows of a weight, such as its number of experts, more shards only add padding.
-    more = (count for count in _SHARDS if count > settings.shards and not is_padded(weights, count))
-    counts = list(more) if more_gpus else [settings.shards]
-    turns = [replace(given, settings=settings._replace(shards=count), dtype=dtype) for count in counts]
-    turns = [turn for turn in turns if _may_fit(steps, turn)]
-    if not turns or not _fitted(steps, turns[-1], _ACCUMULATE in changes, quickly=True):
-        return
-    for turn in turns:
-        if remedy := _fitted(steps, turn, _ACCUMULATE in changes):
-            yield remedy._replace(options=options + remedy.options + [f"--shards {turn.settings.shards}"] * more_gpus)
+    return [count for count in _SHARDS if count > steps.iteration.settings.shards and not is_padded(weights, count)]
 
 
-def _may_fit(steps: Steps, turn: Turn) -> bool:
-    """Spares a recording if the weights, gradients and optimizer state are too large already."""
-    _, weights, gradients, optimizer = resident_of(steps.uncast, turn.settings)
-    weights, others = (nbytes // (2 if turn.dtype else 1) for nbytes in (weights, gradients + optimizer))
-    return needs_within(steps.memory, weights + others, weights, cards=turn.settings.shards).fits
+def _may_fit(steps: Steps, iteration: Turn) -> bool:
+    """Returns whether the weights, gradients and optimizer state fit. If they do not, a recording is spared."""
+    resident = resident_of(steps.uncast, iteration.settings)
+    weights = resident.weight_bytes
+    state = resident.gradient_bytes + resident.optimizer_bytes
+    if iteration.dtype:  # from float32 to 16 bits
+        weights //= 2
+        state //= 2
+    return needs_within(steps.memory, weights + state, weights, cards=iteration.settings.shards).fits
 
 
-def _room_for_whole_gradients(steps: Steps, turn: Turn, accumulates: bool) -> int:
+def _room_for_whole_gradients(steps: Steps, iteration: Turn, accumulates: bool) -> int:
     """Returns the bytes to leave free, so that the step fits in a loop that keeps whole gradients between batches."""
-    settings = turn.settings._replace(accumulate=2) if accumulates else turn.settings
+    settings = iteration.settings._replace(accumulate=2) if accumulates else iteration.settings
     if settings.shards == 1 or settings.accumulate == 1:
         return 0
-    trace = steps.recording(turn, _least_batch(steps) if accumulates else None).trace
+    trace = steps.recording(iteration, _least_batch(steps) if accumulates else None).trace
     return round((1 + SLACK) * (whole_gradient_bytes(trace, settings) or 0))
 
 
@@ -174,22 +204,47 @@ def _least_batch(steps: Steps) -> int:
     return min(least, steps.first.batch or 1)
 
 
-def _fitted(steps: Steps, turn: Turn, accumulates: bool, *, quickly: bool = False) -> Remedy | None:
-    """With `quickly`, it does not look for the largest batch to accumulate."""
-    whole = batch = steps.first.batch or 1
-    options, memory = [], steps.memory - _room_for_whole_gradients(steps, turn, accumulates)
+def _remedy_if_fits(steps: Steps, iteration: Turn, accumulates: bool, *, quickly: bool = False) -> Remedy | None:
+    """Returns this iteration as a remedy if it fits, or else None. Its only option is --accumulate, if that is used.
+
+    With `quickly`, it accumulates the smallest batch, and does not look for the largest that fits.
+    """
+    whole = steps.first.batch or 1
+    memory = steps.memory - _room_for_whole_gradients(steps, iteration, accumulates)
+    batch = whole
+    options = []
     if accumulates:
-        low = steps.needs(turn, batch := _least_batch(steps)).total
-        if low <= memory and not quickly:
-            # Memory is convex in the batch, so the line between two sizes never lies below it.
-            growth = max(steps.needs(turn, whole).total - low, 1) / max(whole - batch, 1)
-            fitting = min(batch + int((memory - low) / growth), whole - 1)
-            divisor = next((size for size in range(fitting, max(fitting // 2, 1), -1) if whole % size == 0), None)
-            batch = divisor or math.ceil(whole / math.ceil(whole / max(fitting, 1)))
-        options = [f"--accumulate {math.ceil(whole / batch) * steps.turn.settings.accumulate}"]
-    if (needs := steps.needs(turn, batch)).total > memory:
+        batch = _least_batch(steps) if quickly else _batch_to_accumulate(steps, iteration, memory)
+        options.append(f"--accumulate {math.ceil(whole / batch) * steps.iteration.settings.accumulate}")
+    needs = steps.needs(iteration, batch)
+    if needs.total > memory:
         return None
-    recording = steps.recording(turn, batch)
-    extra = recording.trace.macs / batch / (steps.first.trace.macs / whole or 1) - 1
-    caveats = caveats_of(steps, turn, recording)
-    return Remedy(options, batch if steps.first.batch else None, needs, round(max(extra, 0), 4), caveats)
+    recording = steps.recording(iteration, batch)
+    extra_macs = recording.trace.macs / batch / (steps.first.trace.macs / whole or 1) - 1
+    return Remedy(
+        options=options,
+        batch=batch if steps.first.batch else None,
+        needs=needs,
+        extra_macs=round(max(extra_macs, 0), 4),
+        caveats=caveats_of(steps, iteration, recording),
+    )
+
+
+def _batch_to_accumulate(steps: Steps, iteration: Turn, memory: int) -> int:
+    """Returns a large part of the given batch that fits in this memory, or the least batch if none does.
+
+    It is a divisor of the given batch if one is large enough. Otherwise the parts are as even as they can be.
+    """
+    whole = steps.first.batch or 1
+    least = _least_batch(steps)
+    least_bytes = steps.needs(iteration, least).total
+    if least_bytes > memory:
+        return least
+    # Memory is convex in the batch, so the line between two sizes never lies below it.
+    bytes_per_sample = max(steps.needs(iteration, whole).total - least_bytes, 1) / max(whole - least, 1)
+    fitting = min(least + int((memory - least_bytes) / bytes_per_sample), whole - 1)
+    for size in range(fitting, max(fitting // 2, 1), -1):
+        if whole % size == 0:
+            return size
+    parts = math.ceil(whole / max(fitting, 1))
+    return math.ceil(whole / parts)
