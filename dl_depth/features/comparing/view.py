@@ -66,7 +66,7 @@ def _title(comparison: Comparison) -> str:
 
 
 def _swept_model_in_title(comparison: Comparison) -> str:
-    """Returns the name of the one swept model if the rows have no room for it, so that the title gives it, or ""."""
+    """Returns the name of the one swept model if the rows have no room for it, and otherwise an empty text."""
     names = {point.model for point in comparison.sweep.values()}
     if len(names) == 1 and max(map(len, comparison.sweep)) > _ROOM_FOR_A_NAME:
         return names.pop()
