@@ -47,7 +47,7 @@ def find_routing(trace: Trace) -> Routing:
     if not choices:
         return Routing(trace, 0, total_parameters)
 
-    flow = _Dataflow(trace)
+    flow = _TraceWalker(trace)
     # Of two choices among one router's scores, the first routes.
     routers = {router.node: router for router in map(flow.router_of, reversed(choices)) if router}
     nodes = list(trace.nodes)
@@ -70,7 +70,7 @@ def find_routing(trace: Trace) -> Routing:
     return Routing(trace, masked_macs, total_parameters - int(idle_parameters))
 
 
-class _Dataflow:
+class _TraceWalker:
     """A trace with the readers of each value, so that it can be walked both ways."""
 
     def __init__(self, trace: Trace) -> None:
@@ -223,7 +223,7 @@ class _Dataflow:
 class _Mixture:
     """The experts of one router."""
 
-    def __init__(self, flow: _Dataflow, router: _Router) -> None:
+    def __init__(self, flow: _TraceWalker, router: _Router) -> None:
         self._flow = flow
         self._router = router
         self._nodes = flow.trace.nodes
