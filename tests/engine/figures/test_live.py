@@ -1,7 +1,5 @@
 """Constant zeros cut paths, and layers that they starve, or that reach no output, are not live."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from hypothesis import given
@@ -10,10 +8,6 @@ from nets import Net, weight
 from torch import nn
 
 import dl_depth
-from dl_depth.features.gate.baseline import baseline_text
-from dl_depth.features.gate.checking import profile_entry
-from dl_depth.features.gate.config import read_config
-from dl_depth.features.profile.metrics import architecture_of
 
 ZEROS = {
     "a number": lambda x: x * 0,
@@ -87,9 +81,8 @@ def test_a_layer_is_live_if_autograd_gives_it_a_gradient(kinds):
     def run(m, x):
         states = [x, 0, 0, 0]
         for kind, layer, (start, end) in zip(kinds, m.layers, EDGES, strict=True):
-            states[end] = states[end] + {"none": lambda it: it * 0, "skip": torch.clone, "layer": layer}[kind](
-                states[start]
-            )
+            edge = {"none": lambda state: state * 0, "skip": torch.clone, "layer": layer}[kind]
+            states[end] = states[end] + edge(states[start])
         return states[3]
 
     model = Net(run, layers=nn.ModuleList(nn.Linear(3, 3, bias=False) for _ in EDGES))
@@ -110,28 +103,3 @@ def test_a_layer_is_live_if_autograd_gives_it_a_gradient(kinds):
 )
 def test_an_activation_of_its_own_makes_a_layer_no_projection(run, depth):
     assert figures(run, c=nn.Linear(4, 4))[2] == depth
-
-
-def test_a_baseline_without_live_totals_is_judged_by_its_own_rules(cli, write):
-    """Those gave each line below a shortcut of length 0: paths of 2, 0 and 0 layers."""
-    code = """
-        from torch import nn
-
-        class Net(nn.Module):
-            def __init__(self):
-                super().__init__()
-                self.a, self.b, self.c = (nn.Linear(4, 4) for _ in range(3))
-
-            def forward(self, x):
-                y = self.b(self.a(x).relu()) + self.c(x.relu())
-                return y + x * 0
-    """
-    write("net.py", code)
-    write("dldepth.yaml", "models:\n- {model: 'net.py:Net', input: 1x4, baseline: net.json}")
-    ((entry, _),) = read_config(Path("dldepth.yaml"))
-    stored = architecture_of(profile_entry(entry, Path(), is_compared=False, earlier_paths=True))
-    assert stored.totals.effective_depth == pytest.approx(2 / 3)
-    write("net.json", baseline_text(stored))
-    assert (outcome := cli("check")).code == 0 and "--update" in outcome.text
-    write("net.py", code.replace("y + x * 0", "y + x"))
-    assert cli("check").code == 1

@@ -1,3 +1,5 @@
+"""Receptive fields, against published figures and against the pixels that gradients really reach."""
+
 import itertools
 import math
 import pkgutil
