@@ -8,9 +8,11 @@ import msgspec
 
 from dl_depth.support.records import Record
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 1  # of the layout of stored files
 # Of the rules by which figures are worked out. 2 takes the receptive field of the widest output, and not of the last.
+# Whoever raises it says in `features.profile.age` what an older file can no longer be compared on.
 RULES_VERSION = 2
+_NOT_ASCII = re.compile(r"[^\0-\x7f]+")
 
 
 class Result(Record, frozen=True, kw_only=True):
@@ -20,22 +22,26 @@ class Result(Record, frozen=True, kw_only=True):
     view: ClassVar[str]  # the module whose `document_of` shows it, which is imported only when it is shown
 
     def to_json(self) -> str:
+        """Returns the text that --json prints, which is all ASCII."""
         try:
             text = msgspec.json.format(msgspec.json.encode(self)).decode()
         except UnicodeEncodeError:  # a file's name that is not UTF-8
             text = json.dumps(msgspec.to_builtins(self), indent=2)
-        return (text if text.isascii() else re.sub(r"[^\0-\x7f]+", lambda it: json.dumps(it[0])[1:-1], text)) + "\n"
+        if not text.isascii():
+            text = _NOT_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], text)
+        return text + "\n"
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the JSON as plain Python values."""
         return dict(json.loads(self.to_json()))
 
     def __repr__(self) -> str:
-        return self._shown_as("table")
+        return self._render("table")
 
     def _repr_html_(self) -> str:
-        return self._shown_as("notebook")
+        return self._render("notebook")
 
-    def _shown_as(self, format: str) -> str:
+    def _render(self, format: str) -> str:
         from dl_depth.output.rendering import render
 
         return render(self, format)

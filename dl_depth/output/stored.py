@@ -13,21 +13,12 @@ T = TypeVar("T")
 
 
 def load_stored(kind: type[T], path: Path, what: str) -> T:
+    """Returns the file as a record of this kind. `what` names the kind in errors, as in "a baseline"."""
     return parse_stored(kind, read_json(path), path, what)
 
 
-def check_version(data: Any, path: Path, what: str) -> None:
-    version = data.get("schema_version") if isinstance(data, dict) else None
-    if not isinstance(version, int | float):
-        hint = " For a Hugging Face config, pass hf:FOLDER." if isinstance(data, dict) and "model_type" in data else ""
-        raise DlDepthError(f"{path} has no schema_version: it is not {what}.{hint}")
-    if version > SCHEMA_VERSION:
-        raise DlDepthError(
-            f"{path} has schema version {version}, and this dldepth reads up to {SCHEMA_VERSION}. Upgrade dldepth."
-        )
-
-
 def parse_stored(kind: type[T], data: Any, path: Path, what: str) -> T:
+    """Returns JSON that was read from `path` as a record of this kind. If it is none, the error says what it is."""
     check_version(data, path, what)
     try:
         return msgspec.convert(data, kind)
@@ -38,3 +29,16 @@ def parse_stored(kind: type[T], data: Any, path: Path, what: str) -> T:
         if "protocol" in data and "protocol" not in fields:
             raise DlDepthError(f"{path} holds training results, not {what}. `dldepth compare` reads them.") from error
         raise DlDepthError(f"{path} is damaged, or is not {what} ({error}). Write it again with dldepth.") from error
+
+
+def check_version(data: Any, path: Path, what: str) -> None:
+    """Raises unless the JSON has a `schema_version` that this release can read."""
+    fields = data if isinstance(data, dict) else {}
+    version = fields.get("schema_version")
+    if not isinstance(version, int | float):
+        hint = " For a Hugging Face config, pass hf:FOLDER." if "model_type" in fields else ""
+        raise DlDepthError(f"{path} has no schema_version: it is not {what}.{hint}")
+    if version > SCHEMA_VERSION:
+        raise DlDepthError(
+            f"{path} has schema version {version}, and this dldepth reads up to {SCHEMA_VERSION}. Upgrade dldepth."
+        )

@@ -1,62 +1,88 @@
 """Pairs the layers of two models by what they are. Names only choose among layers that are alike."""
 
-import itertools
-
 from dl_depth.engine.figures.layers import Layer
-from dl_depth.features.diff.ordering import Pair, all_facts, role_of
+from dl_depth.features.diff.facts import NEW, OLD, Pair, all_facts, role_of
 
-_CONTEXT = 64
+_CONTEXT = 64  # equal layers before and after the differences, which are aligned with those
 
 
 def align(old: list[Layer], new: list[Layer]) -> list[Pair]:
-    """Every layer of both, in order: paired, or with None where the other model lacks it."""
-    start = _shared_run(old, new)
-    end = _shared_run(old[start:][::-1], new[start:][::-1])
+    """Returns every layer of both models, in order: paired, or with None where the other model lacks it."""
+    start = _common_prefix(old, new)
     if start == len(old) == len(new):
         return list(zip(old, new, strict=True))
     from dl_depth.features.diff.gotoh import best_pairs  # equal models need no numpy
 
-    start, end = max(start - _CONTEXT, 0), max(end - _CONTEXT, 0)
-    first, second = old[start : len(old) - end], new[start : len(new) - end]
-    middle = best_pairs(first, second)
-    for side in (0, 1):
-        middle = _modules_kept_together(_modules_kept_together(middle, side)[::-1], side)[::-1]
-    middle = _moved_norms_apart(middle)
-    tail = zip(old[len(old) - end :], new[len(new) - end :], strict=True)
-    return [*zip(old[:start], new, strict=False), *middle, *tail]
+    end = _common_prefix(old[start:][::-1], new[start:][::-1])
+    start = max(start - _CONTEXT, 0)
+    end = max(end - _CONTEXT, 0)
+    old_stop, new_stop = len(old) - end, len(new) - end
+    middle = best_pairs(old[start:old_stop], new[start:new_stop])
+    for side in (OLD, NEW):
+        middle = _keep_modules_together(middle, side)
+        middle = _keep_modules_together(middle[::-1], side)[::-1]
+    head = zip(old[:start], new[:start], strict=True)
+    tail = zip(old[old_stop:], new[new_stop:], strict=True)
+    return [*head, *_unpair_moved_norms(middle), *tail]
 
 
-def _moved_norms_apart(pairs: list[Pair]) -> list[Pair]:
-    """From pre-norm to post-norm, each norm takes the place of the next, which would hide that all have moved."""
-    names = [{layer.name for pair in pairs if (layer := pair[side])} for side in (0, 1)]
+def _common_prefix(old: list[Layer], new: list[Layer]) -> int:
+    """Returns how many layers at the start are the same in both, names included."""
+    for count, (before, after) in enumerate(zip(old, new, strict=False)):
+        if before.name != after.name or all_facts(before) != all_facts(after):
+            return count
+    return min(len(old), len(new))
+
+
+def _unpair_moved_norms(pairs: list[Pair]) -> list[Pair]:
+    """Returns the pairs, with two norms parted if each of them stands elsewhere in the other model.
+
+    From pre-norm to post-norm, each norm takes the place of the next, which would hide that all have moved.
+    """
+    old_names = {old.name for old, _ in pairs if old}
+    new_names = {new.name for _, new in pairs if new}
+
+    def have_moved(old: Layer, new: Layer) -> bool:
+        return old.kind == "norm" and role_of(old) != role_of(new) and old.name in new_names and new.name in old_names
+
     found: list[Pair] = []
     for old, new in pairs:
-        is_other = old and new and old.kind == "norm" and role_of(old) != role_of(new)
-        has_moved = is_other and old and new and old.name in names[1] and new.name in names[0]
-        found += [(old, None), (None, new)] if has_moved else [(old, new)]
+        if old and new and have_moved(old, new):
+            found += [(old, None), (None, new)]
+        else:
+            found.append((old, new))
     return found
 
 
-def _modules_kept_together(pairs: list[Pair], side: int) -> list[Pair]:
-    """One gap is cheaper than two, so a module's last layers may have been paired with their twins in a later one."""
-    pairs, last = list(pairs), 0
+def _keep_modules_together(pairs: list[Pair], side: int) -> list[Pair]:
+    """Returns the pairs, mended where one module of the other model is paired with parts of two on this side.
+
+    One gap is cheaper than two, so a module's last layers may have been paired with their twins in a later one.
+    """
+    pairs = list(pairs)
+    last_paired = 0
     for at, pair in enumerate(pairs):
-        own, other = pair[side], pair[1 - side]
-        if not own or not other:
+        layer, partner = pair[side], pair[1 - side]
+        if not layer or not partner:
             continue
-        before, other_before = pairs[last][side], pairs[last][1 - side]
-        gap, last = range(last + 1, at), at
-        if not before or not other_before or other_before.holder != other.holder or before.holder == own.holder:
+        previous, previous_partner = pairs[last_paired][side], pairs[last_paired][1 - side]
+        gap = range(last_paired + 1, at)
+        last_paired = at
+        if not previous or not previous_partner:
             continue
-        for place in itertools.takewhile(lambda place: pairs[place][side], gap):
+        if previous_partner.holder != partner.holder or previous.holder == layer.holder:
+            continue
+        for place in gap:
             twin = pairs[place][side]
-            if twin and twin.holder == before.holder and all_facts(twin) == all_facts(own):
-                pairs[place], pairs[at] = ((twin, other), (own, None)) if side == 0 else ((other, twin), (None, own))
-                last = place
+            if not twin:
+                break
+            if twin.holder == previous.holder and all_facts(twin) == all_facts(layer):
+                pairs[place] = _pair(side, twin, partner)
+                pairs[at] = _pair(side, layer, None)
+                last_paired = place
                 break
     return pairs
 
 
-def _shared_run(old: list[Layer], new: list[Layer]) -> int:
-    are_equal = (a.name == b.name and all_facts(a) == all_facts(b) for a, b in zip(old, new, strict=False))
-    return sum(itertools.takewhile(bool, are_equal))
+def _pair(side: int, layer: Layer, partner: Layer | None) -> Pair:
+    return (layer, partner) if side == OLD else (partner, layer)

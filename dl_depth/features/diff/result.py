@@ -4,7 +4,10 @@ from dl_depth.support.records import Record
 
 
 class Change(Record, frozen=True):
-    """`kind` is added, removed, changed, renamed or rewired. `module` is the new path, unless it was removed."""
+    """One edit, with its shares of the change in parameters, MACs and depth.
+
+    `kind` is added, removed, changed, renamed or rewired. `module` is the new path, unless it was removed.
+    """
 
     kind: str
     module: str

@@ -1,4 +1,4 @@
-"""The baseline file: a model's totals, and a line for each layer with that layer's own facts and edges."""
+"""Writes and reads the baseline file: a model's totals, and a line for each layer with its own facts and edges."""
 
 import json
 import re
@@ -12,7 +12,8 @@ from dl_depth.engine.figures.layers import Layer, input_name
 from dl_depth.engine.figures.traits import NO_TRAITS, Output, Traits
 from dl_depth.engine.graph.module_paths import ancestors, is_within
 from dl_depth.engine.graph.shapes import Input
-from dl_depth.features.diff.ordering import plain_settings
+from dl_depth.features.diff.facts import plain_settings
+from dl_depth.features.profile.age import age_of
 from dl_depth.features.profile.behaviour import Behaviour, TrainingPass
 from dl_depth.features.profile.metrics import METRICS, Architecture, Totals, architecture_of
 from dl_depth.features.profile.report import Report
@@ -24,11 +25,15 @@ from dl_depth.support.errors import DlDepthError
 from dl_depth.support.files import MAX_JSON_BYTES, read_bytes, read_json
 from dl_depth.support.records import Record
 
-_AS_IN_LAYER = ("name", "type", "kind", "op", "params", "macs", "length", "fused_with", "traits")
+_SHARED_FIELDS = ("name", "type", "kind", "op", "params", "macs", "length", "fused_with", "traits")  # with `Layer`
+_MOST_ITEMS_ON_A_LINE = 8
+_START_OF_A_BASELINE = re.compile(rb'"schema_version":[^{}]*"kind":\s*"baseline"')
 _REMEDY = "Restore it, or write it again with `dldepth check --update`."
 
 
-class _Line(Record, frozen=True):
+class _StoredLayer(Record, frozen=True):
+    """A layer's line in the file. Fields that have their default are left out of it."""
+
     name: str
     type: str
     kind: str
@@ -40,24 +45,28 @@ class _Line(Record, frozen=True):
     settings: dict[str, int | bool | list[int]] = {}
     length: int | None = None
     fused_with: str | None = None
-    inputs: list[str] = []
+    inputs: list[str] = []  # as `_EdgeNames` writes them
     traits: Traits | None = None
 
 
-class _Training(Record, frozen=True):
-    layers: list[str | _Line]  # a name stands for that line of eval mode
+class _StoredTraining(Record, frozen=True):
+    """A `TrainingPass` in the file."""
+
+    layers: list[str | _StoredLayer]  # a name stands for that line of eval mode
     outputs: list[str]
     returned: list[Output]
     gradient_rules: list[GradientRule]
     without_gradient: list[str]
 
 
-class _File(Record, frozen=True):
+class _BaselineFile(Record, frozen=True):
+    """The whole file. A field with a default may be missing from an older one."""
+
     schema_version: int
     kind: Literal["baseline"]
     inputs: list[Input]
     totals: Totals
-    layers: list[_Line]
+    layers: list[_StoredLayer]
     outputs: list[str]
     returned: list[Output] | None = None
     buffer_bytes: int = 0
@@ -65,126 +74,197 @@ class _File(Record, frozen=True):
     hardware: str | None = None
     state: dict[str, list[int]] | None = None
     can_train: bool | None = None
-    training: _Training | None = None
+    training: _StoredTraining | None = None
     args: dict[str, str] | None = None  # those for forward
     rules_version: int = 1
 
 
-class _Edges:
-    """An edge names a module, and means the latest layer in it, so a block's edits stay out of the next one's lines."""
+class _EdgeNames:
+    """Translates between the names of layers and the edges in the file, as layers are added in the order they ran.
 
-    def __init__(self, inputs: int) -> None:
-        self._latest = {name: name for name in map(input_name, range(inputs))}
-        self._modules: dict[str, str] = {}
+    An edge names a module, and means the latest layer in it, so a block's edits stay out of the next block's lines.
+    Where a name would be taken for that of a module, `=name` means the layer itself.
+    """
+
+    def __init__(self, input_count: int) -> None:
+        self._latest = {name: name for name in map(input_name, range(input_count))}  # the layer that each edge means
+        self._modules: dict[str, str] = {}  # by the name of the layer
 
     def add(self, layer: Layer) -> None:
         self._modules[layer.name] = layer.module
-        self._latest.update(dict.fromkeys((layer.name, f"={layer.name}", *ancestors(layer.module)[:-1]), layer.name))
+        for edge in (layer.name, f"={layer.name}", *ancestors(layer.module)[:-1]):
+            self._latest[edge] = layer.name
 
-    def written(self, name: str, reader: str | None) -> str:
+    def edge_to(self, name: str, reader: str | None) -> str:
+        """Returns the edge by which the module `reader`, or with None the model's output, reads this layer."""
         around = ancestors(self._modules.get(name, ""))[:-1]
-        outside = [path for path in around if reader is None or not is_within(reader, path)]
-        return next((edge for edge in (*reversed(outside), name) if self._latest.get(edge) == name), f"={name}")
+        outside_reader = [path for path in around if reader is None or not is_within(reader, path)]
+        for edge in (*reversed(outside_reader), name):
+            if self._latest.get(edge) == name:
+                return edge
+        return f"={name}"
 
-    def read(self, edge: str) -> str:
+    def layer_at(self, edge: str) -> str:
+        """Returns the name of the layer that the edge means. Raises KeyError if there is none."""
         return self._latest[edge]
 
 
 def _module_in(name: str) -> str:
+    """Returns the module that a layer's name starts with."""
     return re.split("[:#]", name)[0]
 
 
-def _without_defaults(item: Any) -> dict[str, Any]:
-    blank = (_Line("\0", "\0", "\0") if isinstance(item, _Line) else NO_TRAITS)._asdict()
-    return {key: value for key, value in item._asdict().items() if key not in blank or value != blank[key]}
+def baseline_text(model: Architecture) -> str:
+    """Returns the contents of the model's baseline file."""
+    lines, outputs = _store_graph(model.layers, model.outputs, len(model.inputs))
+    file = _BaselineFile(
+        schema_version=SCHEMA_VERSION,
+        kind="baseline",
+        inputs=model.inputs,
+        totals=model.totals._replace(latency=None),  # it would differ at each update
+        layers=lines,
+        outputs=outputs,
+        returned=model.returned or [],
+        buffer_bytes=model.buffer_bytes,
+        step=model.step,
+        hardware=model.hardware,
+        args=for_forward(model.args) or None,
+        rules_version=model.age.rules_version,
+    )
+    if behaviour := model.behaviour:
+        file = file._replace(state=behaviour.state, can_train=behaviour.can_train)
+        if behaviour.training:
+            file = file._replace(training=_store_training(behaviour.training, lines, len(model.inputs)))
+    return _to_text(file) + "\n"
 
 
-def _lines(layers: list[Layer], outputs: list[str], inputs: int) -> tuple[list[_Line], list[str]]:
-    edges, lines = _Edges(inputs), []
+def _store_graph(layers: list[Layer], outputs: list[str], input_count: int) -> tuple[list[_StoredLayer], list[str]]:
+    """Returns the layers and the outputs as the file holds them."""
+    edges = _EdgeNames(input_count)
+    lines = []
     for layer in layers:
-        line = _Line(
-            **{key: getattr(layer, key) for key in _AS_IN_LAYER},
+        line = _StoredLayer(
+            **{field: getattr(layer, field) for field in _SHARED_FIELDS},
             module=None if layer.module == _module_in(layer.name) else layer.module,
             shape=layer.output_shape,
             settings=plain_settings(layer),
-            inputs=[edges.written(name, layer.module) for name in layer.inputs],
+            inputs=[edges.edge_to(name, layer.module) for name in layer.inputs],
         )
         lines.append(line)
         edges.add(layer)
-    return lines, [edges.written(name, None) for name in outputs]
+    return lines, [edges.edge_to(name, None) for name in outputs]
 
 
-def _layers(lines: list[_Line], outputs: list[str], inputs: int) -> tuple[list[Layer], list[str]]:
-    edges, layers = _Edges(inputs), []
-    for line in lines:
-        own = {key: getattr(line, key) for key in (*_AS_IN_LAYER, "settings")}
-        module = _module_in(line.name) if line.module is None else line.module
-        layers.append(Layer(**own, module=module, output_shape=line.shape, inputs=list(map(edges.read, line.inputs))))
-        edges.add(layers[-1])
-    return layers, list(map(edges.read, outputs))
+def _store_training(training: TrainingPass, eval_lines: list[_StoredLayer], input_count: int) -> _StoredTraining:
+    """Returns the training pass, with a name alone for each line that is the same in eval mode."""
+    in_eval = {line.name: line for line in eval_lines}
+    lines, outputs = _store_graph(training.layers, training.outputs, input_count)
+    shortened = [line.name if in_eval.get(line.name) == line else line for line in lines]
+    return _StoredTraining(shortened, outputs, training.returned, training.gradient_rules, training.without_gradient)
 
 
-def _text(value: Any, indent: str = "\n") -> str:
-    """JSON with a line for each layer, output and key, so that an edit changes few lines."""
-    if isinstance(value, _File | _Training | Totals | dict):
-        named = value if isinstance(value, dict) else value._asdict()
-        parts = [f"{json.dumps(key)}: {_text(item, indent + '  ')}" for key, item in named.items()]
-    elif isinstance(value, list) and value and (isinstance(value[0], _Line | Output | GradientRule) or len(value) > 8):
-        parts = [_text(item) for item in value]
-    else:
-        return json.dumps(value, default=_without_defaults, separators=(",", ":"))
-    opening, closing = "[]" if isinstance(value, list) else "{}"
-    return f"{opening}{indent}  {f',{indent}  '.join(parts)}{indent}{closing}"
+def _to_text(value: Any, indent: str = "\n") -> str:
+    """Returns JSON with a line for each layer, output and key, so that an edit changes few lines."""
+    inner = indent + "  "
+    if isinstance(value, _BaselineFile | _StoredTraining | Totals):
+        value = value._asdict()
+    if isinstance(value, dict):
+        parts = [f"{json.dumps(key)}: {_to_text(item, inner)}" for key, item in value.items()]
+        return "{" + inner + f",{inner}".join(parts) + indent + "}"
+    if _needs_a_line_each(value):
+        return "[" + inner + f",{inner}".join(map(_to_text, value)) + indent + "]"
+    return json.dumps(value, default=_without_defaults, separators=(",", ":"))
 
 
-def baseline_text(model: Architecture) -> str:
-    lines, outputs = _lines(model.layers, model.outputs, len(model.inputs))
-    totals = model.totals._replace(latency=None)  # it would differ at each update
-    file = _File(SCHEMA_VERSION, "baseline", model.inputs, totals, lines, outputs, model.returned or [])
-    file = file._replace(buffer_bytes=model.buffer_bytes, step=model.step, hardware=model.hardware)
-    file = file._replace(args=for_forward(model.args) or None, rules_version=model.rules_version)
-    if model.behaviour:
-        file = file._replace(state=model.behaviour.state, can_train=model.behaviour.can_train)
-    if own := model.behaviour and model.behaviour.training:
-        in_eval = {line.name: line for line in lines}
-        lines, outputs = _lines(own.layers, own.outputs, len(model.inputs))
-        short = [line.name if in_eval.get(line.name) == line else line for line in lines]
-        file = file._replace(training=_Training(short, outputs, own.returned, own.gradient_rules, own.without_gradient))
-    return _text(file) + "\n"
+def _needs_a_line_each(value: Any) -> bool:
+    """Whether it is a list of records, or a long one."""
+    if not isinstance(value, list) or not value:
+        return False
+    return isinstance(value[0], _StoredLayer | Output | GradientRule) or len(value) > _MOST_ITEMS_ON_A_LINE
+
+
+_LAYER_DEFAULTS = _StoredLayer("\0", "\0", "\0")._asdict()  # no real name, type or kind equals these
+_TRAIT_DEFAULTS = NO_TRAITS._asdict()  # which an output shares
+
+
+def _without_defaults(record: Any) -> dict[str, Any]:
+    defaults = _LAYER_DEFAULTS if isinstance(record, _StoredLayer) else _TRAIT_DEFAULTS
+    return {key: value for key, value in record._asdict().items() if key not in defaults or value != defaults[key]}
 
 
 def read_baseline(path: Path) -> Architecture:
-    """A saved report serves too."""
+    """Returns the model that a baseline or a saved report describes. Raises if the file is missing or damaged."""
     name = f"the baseline {path}"
     if not path.exists():
         raise DlDepthError(f"There is no baseline {path}. Write it with `dldepth check --update`, and commit it.")
     data = read_json(path)
     if isinstance(data, dict) and "model" in data:
-        return architecture_of(parse_stored(Report, data, path, "a dldepth report"))._replace(name=name)
-    file = parse_stored(_File, data, path, "a baseline")
-    training = None
+        report = parse_stored(Report, data, path, "a dldepth report")
+        return architecture_of(report)._replace(name=name)
+    file = parse_stored(_BaselineFile, data, path, "a baseline")
     try:
-        layers, outputs = _layers(file.layers, file.outputs, len(file.inputs))
-        if own := file.training:
-            in_eval = {line.name: line for line in file.layers}
-            lines = [in_eval[line] if isinstance(line, str) else line for line in own.layers]
-            graph = _layers(lines, own.outputs, len(file.inputs))
-            training = TrainingPass(*graph, own.returned, own.gradient_rules, own.without_gradient)
+        layers, outputs = _restore_graph(file.layers, file.outputs, len(file.inputs))
+        training = _restore_training(file)
     except KeyError as error:
         raise DlDepthError(f"{path} is damaged: a layer reads {error}, which it lacks. {_REMEDY}") from error
-    paths = PathCount(layers, outputs)
-    sums = {name: sum(map(metric.in_layer, layers)) for name, metric in METRICS.items() if metric.in_layer}
-    if file.totals._replace(**sums, nominal_depth=paths.nominal, effective_depth=paths.effective) != file.totals:
+    if not _adds_up(layers, outputs, file.totals):
         raise DlDepthError(f"{path} is damaged: its layers do not add up to its totals, as after a merge. {_REMEDY}")
-    more = file.buffer_bytes, None if file.state is None else Behaviour(file.state, training, file.can_train), file.step
-    args = file.args or {}
+    behaviour = None if file.state is None else Behaviour(file.state, training, file.can_train)
     return Architecture(
-        name, file.inputs, file.totals, layers, outputs, file.returned, *more, file.hardware, args, file.rules_version
+        name=name,
+        inputs=file.inputs,
+        totals=file.totals,
+        layers=layers,
+        outputs=outputs,
+        returned=file.returned,
+        buffer_bytes=file.buffer_bytes,
+        behaviour=behaviour,
+        step=file.step,
+        hardware=file.hardware,
+        args=file.args or {},
+        age=age_of(file.rules_version, file.totals, returned=file.returned, behaviour=behaviour),
     )
 
 
+def _restore_graph(lines: list[_StoredLayer], outputs: list[str], input_count: int) -> tuple[list[Layer], list[str]]:
+    """Returns the layers and the outputs that the file's lines stand for."""
+    edges = _EdgeNames(input_count)
+    layers = []
+    for line in lines:
+        layer = Layer(
+            **{field: getattr(line, field) for field in _SHARED_FIELDS},
+            module=_module_in(line.name) if line.module is None else line.module,
+            output_shape=line.shape,
+            settings=line.settings,
+            inputs=[edges.layer_at(edge) for edge in line.inputs],
+        )
+        layers.append(layer)
+        edges.add(layer)
+    return layers, [edges.layer_at(edge) for edge in outputs]
+
+
+def _restore_training(file: _BaselineFile) -> TrainingPass | None:
+    stored = file.training
+    if stored is None:
+        return None
+    in_eval = {line.name: line for line in file.layers}
+    lines = [in_eval[line] if isinstance(line, str) else line for line in stored.layers]
+    layers, outputs = _restore_graph(lines, stored.outputs, len(file.inputs))
+    return TrainingPass(layers, outputs, stored.returned, stored.gradient_rules, stored.without_gradient)
+
+
+def _adds_up(layers: list[Layer], outputs: list[str], totals: Totals) -> bool:
+    """Whether the layers give the sums and the depths that the totals state."""
+    paths = PathCount(layers, outputs)
+    sums = {name: sum(map(metric.in_layer, layers)) for name, metric in METRICS.items() if metric.in_layer}
+    return bool(totals._replace(**sums, nominal_depth=paths.nominal, effective_depth=paths.effective) == totals)
+
+
 def read_to_replace(path: Path) -> Architecture | None:
-    """A missing or damaged baseline may be replaced, but no other file, and none from a newer dldepth."""
+    """Returns the baseline that --update is about to replace, or None if it is missing or damaged.
+
+    Raises for any other file, and for one from a newer dldepth, since those may not be replaced.
+    """
     data = None
     with suppress(DlDepthError):
         data = read_json(path)
@@ -193,6 +273,6 @@ def read_to_replace(path: Path) -> Architecture | None:
     with suppress(DlDepthError):
         return read_baseline(path)
     text = read_bytes(path, MAX_JSON_BYTES) if path.exists() else b""
-    if text.strip() and not re.search(rb'"schema_version":[^{}]*"kind":\s*"baseline"', text[:500]):
+    if text.strip() and not _START_OF_A_BASELINE.search(text[:500]):
         raise DlDepthError(f"{path} is not a baseline, so it is not overwritten. Move it, or name another baseline.")
     return None

@@ -19,31 +19,13 @@ from dl_depth.support.files import replacing
 from dl_depth.support.progress import ONE_AT_A_TIME, Progress, silent
 
 
-@contextmanager
-def _working_in(folder: Path) -> Iterator[None]:
-    with ONE_AT_A_TIME:
-        before = Path.cwd()
-        try:
-            os.chdir(folder)
-            yield
-        finally:
-            os.chdir(before)
-
-
-def profile_entry(entry: Entry, folder: Path, *, is_compared: bool = True) -> Report:
-    """Even if its shapes do not fit."""
-    options = entry.model_dump(include={"inputs_from", "dtype", "weights"}) | dict(entry.train_step or {})
-    options |= {"hardware": entry.hardware, "behaviour": is_compared}
-    metrics = [limit.metric for limit in entry.limits.parsed()]
-    with _working_in(folder):
-        report = examine(Plan(entry.model, entry.input, entry.args, **options, metrics=metrics))
-    return report._replace(model=entry.title)
-
-
 def check(
     config: str | Path = "dldepth.yaml", *, update: bool = False, base: str | None = None, progress: Progress = silent
 ) -> CheckResult:
-    """`update` first writes the baselines, all or none. With `base`, a git revision stands in for them."""
+    """Profiles each model in the config, and returns whether it keeps its limits and rules.
+
+    `update` writes the baselines, all or none. With `base`, a git revision stands in for them.
+    """
     path = Path(config)
     if update and base is not None:
         raise DlDepthError("--base needs no baseline, so there is nothing for --update to write. Keep one.")
@@ -56,23 +38,50 @@ def check(
     if base is not None:
         progress(base, 0, len(entries))
         pasts = profile_revision(base, path, [entry for entry, _ in entries])
-    checks, texts = [], {}
+
+    outcomes = []
+    baselines: dict[Path, str] = {}
     for done, ((entry, place), past) in enumerate(zip(entries, pasts, strict=True)):
         progress(entry.title, done, len(entries))
         judge = Judge(entry, place, path.parent, update=update)
         try:
             report = profile_entry(entry, path.parent, is_compared=bool(entry.baseline or base))
             if update and entry.baseline:
-                texts[path.parent / entry.baseline] = baseline_text(architecture_of(report.unbroken()))
-            outcome = judge.verdict(report, past)
-            checks.append(outcome)
+                baselines[path.parent / entry.baseline] = baseline_text(architecture_of(report.unbroken()))
+            outcomes.append(judge.verdict(report, past))
         except DlDepthError as error:
-            checks.append(judge.blank._replace(error=str(error)))
-    if any(outcome.error for outcome in checks):
-        texts = {}
-    with ExitStack() as stack:  # every file is whole before the first takes its place
+            outcomes.append(judge.failure(error))
+
+    if any(outcome.error for outcome in outcomes):
+        baselines = {}
+    _write_together(baselines)
+    written = [file.as_posix() for file in baselines]
+    return CheckResult(ok=all(outcome.ok for outcome in outcomes), models=outcomes, written=written)
+
+
+def profile_entry(entry: Entry, folder: Path, *, is_compared: bool = True) -> Report:
+    """Returns the report on an entry's model, even if its shapes do not fit. Its paths are relative to `folder`."""
+    options = entry.model_dump(include={"inputs_from", "dtype", "weights"}) | dict(entry.train_step or {})
+    options |= {"hardware": entry.hardware, "behaviour": is_compared}
+    metrics = [limit.metric for limit in entry.limits.parsed()]
+    with _working_in(folder):
+        report = examine(Plan(entry.model, entry.input, entry.args, **options, metrics=metrics))
+    return report._replace(model=entry.title)
+
+
+@contextmanager
+def _working_in(folder: Path) -> Iterator[None]:
+    with ONE_AT_A_TIME:
+        before = Path.cwd()
+        try:
+            os.chdir(folder)
+            yield
+        finally:
+            os.chdir(before)
+
+
+def _write_together(texts: dict[Path, str]) -> None:
+    """Writes the files so that every one is whole before the first takes its place."""
+    with ExitStack() as stack:
         for file, text in texts.items():
             stack.enter_context(replacing(file)).write_bytes(text.encode())
-    return CheckResult(
-        ok=all(outcome.ok for outcome in checks), models=checks, written=[file.as_posix() for file in texts]
-    )

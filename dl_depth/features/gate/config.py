@@ -1,4 +1,4 @@
-"""dldepth.yaml: the models to check, and their limits."""
+"""Reads dldepth.yaml: the models to check, and their limits."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -23,27 +23,34 @@ _Shapes = str | list[str | int | list[int]] | dict[str, str | list[int]]
 
 
 class Bounds(Section):
+    """The limits on one metric."""
+
     min: Annotated[Amount | None, Field(description="A floor, such as 14")] = None
     max: Annotated[Amount | None, Field(description="A ceiling, such as 4.2G")] = None
     max_increase: Annotated[Amount | None, Field(description="Growth over the baseline, such as 5% or 0")] = None
 
     @model_validator(mode="before")
     @classmethod
-    def _says_which(cls, data: Any) -> Any:
+    def _require_a_bound(cls, data: Any) -> Any:
         if not isinstance(data, dict) or not data:
             raise ValueError("give min, max or max_increase under it")
         return data
 
     @field_validator("min", "max", "max_increase", mode="plain", json_schema_input_type=Amount)
     @classmethod
-    def _readable(cls, value: Any, info: ValidationInfo) -> str:
+    def _check_amount(cls, value: Any, info: ValidationInfo) -> str:
+        """Returns the amount as text, once it is known to be one in the metric's units."""
         text = "" if value is None else str(value)
-        checked(parse_amount, info.context["metric"], text, is_growth=info.field_name == "max_increase")  # type: ignore[index]
+        metric = info.context["metric"]  # type: ignore[index]
+        checked(parse_amount, metric, text, is_growth=info.field_name == "max_increase")
         return text
 
     def limits(self, metric: Metric) -> list[Limit]:
-        growth = [parse_amount(metric, str(self.max_increase), is_growth=True)] if self.max_increase else []
-        return parse_range(metric, self.min, self.max) + growth  # type: ignore[arg-type]
+        """Returns these bounds as limits on the metric: the floor, the ceiling, and then growth."""
+        limits = parse_range(metric, self.min, self.max)  # type: ignore[arg-type]
+        if self.max_increase:
+            limits.append(parse_amount(metric, str(self.max_increase), is_growth=True))
+        return limits
 
 
 _FIELDS: dict[str, Any] = dict.fromkeys(METRICS, (Bounds | None, None))
@@ -51,30 +58,39 @@ _BoundsByMetric: Any = create_model("BoundsByMetric", __base__=Section, **_FIELD
 
 
 class Limits(_BoundsByMetric):
+    """The bounds on each metric."""
+
     @field_validator("*", mode="plain", json_schema_input_type=Bounds)
     @classmethod
-    def _in_the_metrics_units(cls, value: Any, info: ValidationInfo) -> Bounds:
+    def _read_bounds(cls, value: Any, info: ValidationInfo) -> Bounds:
         metric = METRICS[str(info.field_name)]
-        checked((bounds := Bounds.model_validate(value, context={"metric": metric})).limits, metric)
+        bounds = Bounds.model_validate(value, context={"metric": metric})
+        checked(bounds.limits, metric)
         return bounds
 
     def parsed(self) -> list[Limit]:
-        return [limit for name, bounds in self if bounds for limit in bounds.limits(METRICS[name])]
+        """Returns all the limits, in the order of the metrics."""
+        limits = []
+        for name, bounds in self:
+            if bounds:
+                limits += bounds.limits(METRICS[name])
+        return limits
 
 
-def _path(value: Any) -> Any:
+def _with_forward_slashes(value: Any) -> Any:
     return value.strip().replace("\\", "/") if isinstance(value, str) else value
 
 
-def _split(value: Any) -> list[Any]:
-    """A list, or names with commas between them."""
+def _as_names(value: Any) -> list[Any]:
+    """Returns the items of a list, or of a text that has commas between them."""
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else as_list(value)
 
 
-_AS_OPTIMIZER, _AS_DTYPE = BeforeValidator(optimizer_name), BeforeValidator(dtype_name)
+_AS_OPTIMIZER = BeforeValidator(optimizer_name)
+_AS_DTYPE = BeforeValidator(dtype_name)
 _Count = Annotated[int, Field(ge=1, le=MOST), BeforeValidator(no_truth_value)]
-Reference = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
-_Patterns = Annotated[list[str], BeforeValidator(_split, json_schema_input_type=str | list[str | float] | None)]
+Reference = Annotated[str, Field(min_length=1), BeforeValidator(_with_forward_slashes)]
+_Patterns = Annotated[list[str], BeforeValidator(_as_names, json_schema_input_type=str | list[str | float] | None)]
 
 
 class Step(Section):
@@ -111,25 +127,30 @@ class Entry(Section):
 
     @field_validator("input", mode="before", json_schema_input_type=_Shapes)
     @classmethod
-    def _shapes(cls, value: Any) -> list[str]:
-        is_one_shape = not isinstance(value, list) or (value and all(isinstance(size, int) for size in value))
-        named = [f"{name}={shape}" for name, shape in value.items()] if isinstance(value, dict) else None
-        texts = named if named is not None else [value] if is_one_shape else value
+    def _read_shapes(cls, value: Any) -> list[str]:
+        """Returns each input as -i takes it, from one shape, a list of shapes, or shapes by name."""
+        if isinstance(value, dict):
+            texts: list[Any] = [f"{name}={shape}" for name, shape in value.items()]
+        elif not isinstance(value, list) or (value and all(isinstance(size, int) for size in value)):
+            texts = [value]
+        else:
+            texts = value
         for text in texts:
             checked(parse_input, str(text))
         return list(map(str, texts))
 
     @field_validator("args", mode="before")
     @classmethod
-    def _as_on_the_command_line(cls, value: Any) -> Any:
+    def _read_arguments(cls, value: Any) -> Any:
+        """Reads each text among the values as --arg would."""
         if not isinstance(value, dict):
             return value or {}
         return {name: parse_value(item) if isinstance(item, str) else item for name, item in value.items()}
 
     @field_validator("fail_on", mode="before", json_schema_input_type=str | list[str] | None)
     @classmethod
-    def _known_rules(cls, value: Any) -> list[str]:
-        names = [fold_name(str(item)) for item in _split(value)]
+    def _read_rules(cls, value: Any) -> list[str]:
+        names = [fold_name(str(item)) for item in _as_names(value)]
         if unknown := next((name for name in names if name not in RULES), None):
             hint = did_you_mean(unknown, RULES, 1)
             raise ValueError(f"there is no rule {unknown!r}.{hint} Use {listed(RULES, 'or')}")
@@ -137,25 +158,26 @@ class Entry(Section):
 
     @field_validator("model")
     @classmethod
-    def _has_readable_arguments(cls, value: str) -> str:
+    def _check_reference(cls, value: str) -> str:
         checked(parse_reference, value)
         return value
 
     @field_validator("baseline")
     @classmethod
-    def _is_json(cls, value: str | None) -> str | None:
+    def _require_json(cls, value: str | None) -> str | None:
         if value is not None and not value.lower().endswith(".json"):
             raise ValueError(f"should be a .json file, not {value!r}")
         return value
 
     @model_validator(mode="after")
-    def _has_one_kind_of_input(self) -> "Entry":
+    def _require_one_kind_of_input(self) -> "Entry":
         if self.input and self.inputs_from:
             raise ValueError("give input or inputs_from, not both")
         return self
 
     @property
     def title(self) -> str:
+        """What the output calls this model."""
         return self.name or parse_reference(self.model, self._folder).label or self.model
 
 
@@ -166,14 +188,14 @@ class Config(Section):
 
     @field_validator("models", mode="before")
     @classmethod
-    def _has_something(cls, value: Any) -> Any:
+    def _require_a_model(cls, value: Any) -> Any:
         if not value:
             raise ValueError("there is nothing to check; add an entry such as `- model: net.py:Net`")
         return as_list(value)
 
     @field_validator("models")
     @classmethod
-    def _baselines_apart(cls, entries: list[Entry]) -> list[Entry]:
+    def _require_separate_baselines(cls, entries: list[Entry]) -> list[Entry]:
         paths = [Path(entry.baseline.lower()).resolve() for entry in entries if entry.baseline]
         if shared := next((path for path in paths if paths.count(path) > 1), None):
             raise ValueError(f"two entries share the baseline {shared.name}; give each its own")
@@ -181,7 +203,7 @@ class Config(Section):
 
 
 def read_config(path: Path) -> list[tuple[Entry, str]]:
-    """Each entry, with its file and line."""
+    """Returns each entry of the config, with its file and line."""
     if not path.exists():
         others = did_you_mean(str(path), map(str, path.parent.glob("*.y*ml")), 1)
         raise DlDepthError(

@@ -4,103 +4,165 @@ import os
 from pathlib import Path
 from typing import TypeVar
 
-from dl_depth.features.comparing.violations import require_same_inputs, violations, with_field_of
+from dl_depth.features.comparing.violations import require_same_inputs, violations
 from dl_depth.features.diff.changes import diff
+from dl_depth.features.diff.migration import migrate, outdated_figures
 from dl_depth.features.diff.result import Change
 from dl_depth.features.diff.weights import existing_weights
+from dl_depth.features.gate import rules
 from dl_depth.features.gate.baseline import read_baseline, read_to_replace
 from dl_depth.features.gate.config import Entry
-from dl_depth.features.gate.result import ModelCheck
-from dl_depth.features.gate.rules import any_change, broken_rules, doubtful_names, forbidden, lost_training, unloadable
+from dl_depth.features.gate.result import OUTDATED, ModelCheck
+from dl_depth.features.profile.limits import Limit
 from dl_depth.features.profile.metrics import Architecture, architecture_of
 from dl_depth.features.profile.report import Report, Violation
 from dl_depth.features.profile.warnings import warnings_about
 from dl_depth.features.shapes.merges import Problem, split_allowed
-from dl_depth.support.errors import DlDepthError
+from dl_depth.support.errors import DlDepthError, listed
 
+_DEPTHS = ("nominal_depth", "effective_depth", "shortest_depth", "gradient_depth")
 _Located = TypeVar("_Located", Change, Problem)
 # The model in another revision, why it could not be profiled there, or None without --base.
 Past = Architecture | DlDepthError | None
 
 
 class Judge:
+    """Gives the verdict on one entry. `place` is its file and line, and `folder` that of the config."""
+
     def __init__(self, entry: Entry, place: str, folder: Path, *, update: bool) -> None:
-        self._entry, self._place, self._folder, self._update = entry, place, folder, update
+        self._entry = entry
+        self._place = place
+        self._folder = folder
+        self._update = update
         self._limits = entry.limits.parsed()
         self._needs_past = any(limit.is_growth for limit in self._limits) or bool(entry.fail_on)
-        self._is_frozen = bool(entry.baseline) and not self._limits and not entry.fail_on
-        self.blank = ModelCheck(entry.title, place, False, list(map(str, self._limits)))
+        self._is_frozen = bool(entry.baseline) and not self._limits and not entry.fail_on  # so any change fails
+        self._unjudged = ModelCheck(entry.title, place, ok=False, limits=[str(limit) for limit in self._limits])
+
+    def failure(self, error: DlDepthError) -> ModelCheck:
+        """Returns the outcome for a model that could not be judged."""
+        return self._unjudged._replace(error=str(error))
 
     def verdict(self, report: Report, past: Past) -> ModelCheck:
-        entry, model = self._entry, architecture_of(report)
-        problems = self._from_here(split_allowed(report.shapes.problems, entry.allow)[0])
-        warnings = warnings_about(report) + doubtful_names(entry.forbid)
-        outcome = self.blank._replace(inputs=report.inputs, problems=problems, warnings=warnings)
+        """Returns the outcome for this profile of the entry's model. Raises if it cannot be judged."""
+        problems, _ = split_allowed(report.shapes.problems, self._entry.allow)
+        outcome = self._unjudged._replace(
+            inputs=report.inputs,
+            problems=self._with_sources_from_here(problems),
+            warnings=warnings_about(report) + rules.misspelling_warnings(self._entry.forbid),
+        )
         if report.mismatches:
             return outcome
-        checks_shapes = problems or "allow" in entry.model_fields_set
+        if not problems:
+            self._require_something_to_check()
+        model = architecture_of(report)
+        earlier = self._earlier_model(model, past)
+        if earlier is None:
+            outcome = outcome._replace(violations=violations(self._limits_to_apply(model), model))
+        else:
+            outcome = self._compare(outcome, earlier, model, is_against_file=past is None and not self._update)
+        found = outcome.violations + rules.forbidden_uses(self._entry.forbid, report) + rules.unloadable_weights(report)
+        return outcome._replace(
+            ok=not found and not problems, totals=model.totals, violations=found, checkpoint=report.checkpoint
+        )
+
+    def _require_something_to_check(self) -> None:
+        entry = self._entry
+        checks_shapes = "allow" in entry.model_fields_set
         if not (self._limits or entry.baseline or entry.fail_on or entry.forbid or entry.weights or checks_shapes):
             raise DlDepthError(
                 f"{self._place}: nothing to check. Add limits or a baseline, or `allow: []` to check shapes alone."
             )
-        before = self._before(model, past)
-        changes = self._from_here(diff(before, model)) if before else []
-        before = before and with_field_of(model, before, changes)
-        found = self._violations(model, before, changes) + forbidden(entry.forbid, report) + unloadable(report)
-        verdict, keys = existing_weights(before, model, changes) if before else (None, None)
-        lacks_facts = before and (before.behaviour is None)
-        is_against_file = before is not None and past is None and not self._update
-        return outcome._replace(
-            ok=not found and not problems,
-            totals=model.totals,
-            baseline=before.name if before else None,
-            is_outdated=is_against_file and bool(changes or lacks_facts),
-            baseline_totals=before.totals if before else None,
-            changes=changes,
-            violations=found,
-            existing_weights=verdict,
-            keys=keys,
-            checkpoint=report.checkpoint,
-        )
 
-    def _before(self, model: Architecture, past: Past) -> Architecture | None:
-        entry = self._entry
+    def _earlier_model(self, model: Architecture, past: Past) -> Architecture | None:
+        """Returns what the model is compared with: that of another revision, its baseline, or None."""
         if isinstance(past, DlDepthError):
             if self._needs_past or self._is_frozen:
                 raise past
             return None  # ceilings need no past, so a new model can be added
-        if past:
+        if past is not None:
             if self._needs_past:
                 require_same_inputs(past, model, "Change the input in a pull request of its own, with ceilings only.")
             return past
-        if not entry.baseline:
+        if not self._entry.baseline:
             if self._needs_past:
-                lack = "fail_on" if entry.fail_on else "max_increase"
+                key = "fail_on" if self._entry.fail_on else "max_increase"
                 raise DlDepthError(
-                    f"{self._place}: {lack} has nothing to compare with. Add a baseline, or pass --base REVISION."
+                    f"{self._place}: {key} has nothing to compare with. Add a baseline, or pass --base REVISION."
                 )
             return None
+        path = self._folder / self._entry.baseline
         if self._update:
-            return read_to_replace(self._folder / entry.baseline)
-        before = read_baseline(self._folder / entry.baseline)
-        require_same_inputs(before, model, "If that is meant, run `dldepth check --update` and commit the baseline.")
-        return before
+            return read_to_replace(path)
+        baseline = read_baseline(path)
+        require_same_inputs(baseline, model, "If that is meant, run `dldepth check --update` and commit the baseline.")
+        return baseline
 
-    def _violations(self, model: Architecture, before: Architecture | None, changes: list[Change]) -> list[Violation]:
+    def _compare(
+        self, outcome: ModelCheck, stored: Architecture, model: Architecture, *, is_against_file: bool
+    ) -> ModelCheck:
+        """Returns the outcome with what has changed since the stored model, and the limits and rules that it breaks."""
+        changes = self._with_sources_from_here(diff(stored, model))
+        before = migrate(stored, model, changes)
+        outdated = outdated_figures(stored, before) if is_against_file else []
+        found = self._violations(model, before, changes)
+        for metric in outdated:
+            found = self._without_outdated_bounds(found, metric, stored, before)
+        weights, keys = existing_weights(before, model, changes)
+        warnings = outcome.warnings
+        if outdated:
+            warnings = [*warnings, f"{OUTDATED} {listed(outdated)}. Run `dldepth check --update` on unchanged code."]
+        return outcome._replace(
+            baseline=before.name,
+            is_outdated=is_against_file and bool(changes or outdated or not stored.age.has_behaviour),
+            baseline_totals=before.totals,
+            changes=changes,
+            violations=found,
+            warnings=warnings,
+            existing_weights=weights,
+            keys=keys,
+        )
+
+    def _limits_to_apply(self, model: Architecture) -> list[Limit]:
+        """Returns the entry's limits. --update accepts any growth, but raises if the next check could not judge it."""
+        if not self._update:
+            return self._limits
+        violations(self._limits, model, model)
+        return [limit for limit in self._limits if not limit.is_growth]
+
+    def _violations(self, model: Architecture, before: Architecture, changes: list[Change]) -> list[Violation]:
         if self._update:
-            violations(self._limits, model, model)  # raises if the next check could not judge them
-            return violations([limit for limit in self._limits if not limit.is_growth], model, before, changes)
-        lost = lost_training(before, model) if before else []
+            return violations(self._limits_to_apply(model), model, before, changes)
+        lost_training = rules.lost_training(before, model)
         if self._is_frozen:
-            return lost or any_change(model, changes)
-        broken = broken_rules(self._entry.fail_on, before, model, changes) if before else []
-        return violations(self._limits, model, before, changes) + lost + broken
+            return lost_training or rules.any_change(model, changes)
+        broken_rules = rules.broken_rules(self._entry.fail_on, before, model, changes)
+        return violations(self._limits, model, before, changes) + lost_training + broken_rules
 
-    def _from_here(self, items: list[_Located]) -> list[_Located]:
-        """Source lines were found relative to the config."""
+    def _without_outdated_bounds(
+        self, found: list[Violation], metric: str, stored: Architecture, migrated: Architecture
+    ) -> list[Violation]:
+        """Returns the violations, less a floor or ceiling on a depth that only the new rules for paths have broken.
+
+        That is one which the stored figure keeps, while the model's is the same as the stored one counted again.
+        """
+        if metric not in _DEPTHS:
+            return found
+        stored_figure = getattr(stored.totals, metric)
+        bounds = [limit for limit in self._limits if limit.metric.name == metric and not limit.is_growth]
+        kept = {limit.text for limit in bounds if not limit.is_past(stored_figure, limit.amount)}
+        recounted = getattr(migrated.totals, metric)
         return [
-            item._replace(source=Path(os.path.normpath(self._folder / item.source)).as_posix())
-            if item.source and (self._folder / item.source.rpartition(":")[0]).exists()
-            else item
-            for item in items
+            violation
+            for violation in found
+            if not (violation.metric == metric and violation.limit in kept and violation.value == recounted)
         ]
+
+    def _with_sources_from_here(self, items: list[_Located]) -> list[_Located]:
+        """Returns the items with their source lines relative to the working directory, and not to the config."""
+        moved = []
+        for item in items:
+            if item.source and (self._folder / item.source.rpartition(":")[0]).exists():
+                item = item._replace(source=Path(os.path.normpath(self._folder / item.source)).as_posix())
+            moved.append(item)
+        return moved

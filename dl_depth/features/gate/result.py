@@ -10,9 +10,12 @@ from dl_depth.features.shapes.merges import Problem
 from dl_depth.output.result import Result
 from dl_depth.support.records import Record
 
+# The start of the warning about stored figures that cannot be compared as they stand.
+OUTDATED = "The baseline was measured by earlier rules, so these of its figures are outdated:"
+
 
 class ModelCheck(Record, frozen=True):
-    """With an `error`, the model could not be judged."""
+    """The outcome for one entry of the config. With an `error`, the model could not be judged."""
 
     model: str
     place: str  # the file and line of its entry
@@ -34,6 +37,8 @@ class ModelCheck(Record, frozen=True):
 
 
 class CheckResult(Result, frozen=True, kw_only=True):
+    """The outcome for each model, and the baselines that were written."""
+
     ok: bool
     models: list[ModelCheck]
     written: list[str]

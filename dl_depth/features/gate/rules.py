@@ -1,7 +1,8 @@
-"""The rules of dldepth.yaml that are no numbers: `fail_on` and `forbid`."""
+"""The checks of dldepth.yaml that are no numbers: `fail_on`, `forbid`, `weights`, and that a model can still train."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from dl_depth.features.checkpoints.keys import owner
 from dl_depth.features.diff.details import is_cut_off, output_changes
@@ -11,113 +12,163 @@ from dl_depth.features.profile.metrics import Architecture
 from dl_depth.features.profile.report import Report, Violation
 from dl_depth.support.errors import DlDepthError, did_you_mean, listed
 
-# Each gives the modules that break it, and a message. No modules means that it is kept.
-Finding = tuple[list[str], str]
+
+class Breach(NamedTuple):
+    """The modules that break a rule, where "" is the model itself, and what to tell the user."""
+
+    modules: list[str]
+    message: str
+
+    def as_violation(self, rule: str, model: str, limit: str = "0") -> Violation:
+        return Violation(rule, model, limit, len(self.modules), 0, None, self.modules, self.message)
 
 
 def _places(modules: Sequence[str]) -> str:
     return listed(dict.fromkeys(module or "the model's own forward" for module in modules), most=3)
 
 
-def _lost_shortcut(before: Architecture, after: Architecture, changes: Sequence[Change]) -> Finding:
+def _lost_shortcut(before: Architecture, after: Architecture, changes: Sequence[Change]) -> Breach | None:
     modules = [change.module for change in changes if change.loses_shortcut]
-    return modules, f"A shortcut is lost in {_places(modules)}, and the layers that it went around are still there."
+    if not modules:
+        return None
+    return Breach(
+        modules, f"A shortcut is lost in {_places(modules)}, and the layers that it went around are still there."
+    )
 
 
-def _cut_off_layer(before: Architecture, after: Architecture, changes: Sequence[Change]) -> Finding:
-    was, now = ([layer.module for layer in model.layers if is_cut_off(layer)] for model in (before, after))
-    known = set(was)
-    modules = ([module for module in now if module not in known] or now) if len(now) > len(was) else []
-    return modules, f"No output depends on {_places(modules)}. Use its result, or remove it."
+def _cut_off_layer(before: Architecture, after: Architecture, changes: Sequence[Change]) -> Breach | None:
+    cut_off_before = [layer.module for layer in before.layers if is_cut_off(layer)]
+    cut_off_now = [layer.module for layer in after.layers if is_cut_off(layer)]
+    if len(cut_off_now) <= len(cut_off_before):
+        return None
+    known = set(cut_off_before)
+    modules = [module for module in cut_off_now if module not in known] or cut_off_now
+    return Breach(modules, f"No output depends on {_places(modules)}. Use its result, or remove it.")
 
 
-def _changed_outputs(before: Architecture, after: Architecture, changes: Sequence[Change]) -> Finding:
-    found = output_changes(before.returned or [], after.returned or [])
-    return [""] if found else [], f"The outputs have changed: {'; '.join(found[:3])}."
+def _changed_outputs(before: Architecture, after: Architecture, changes: Sequence[Change]) -> Breach | None:
+    differences = output_changes(before.returned or [], after.returned or [])
+    if not differences:
+        return None
+    return Breach([""], f"The outputs have changed: {'; '.join(differences[:3])}.")
 
 
-def _silent_change(before: Architecture, after: Architecture, changes: Sequence[Change]) -> Finding:
+def _silent_change(before: Architecture, after: Architecture, changes: Sequence[Change]) -> Breach | None:
     modules = [change.module for change in silent_changes(before, after, changes)]
-    return modules, f"The model computes something else in {_places(modules)}, and no weight differs to show it."
+    if not modules:
+        return None
+    return Breach(
+        modules, f"The model computes something else in {_places(modules)}, and no weight differs to show it."
+    )
 
 
-RULES = {rule.__name__[1:]: rule for rule in (_lost_shortcut, _cut_off_layer, _changed_outputs, _silent_change)}
-
-
-def _violation(rule: str, model: str, limit: str, finding: Finding) -> Violation:
-    modules, message = finding
-    return Violation(rule, model, limit, len(modules), 0, None, modules, message)
+# What `fail_on` may name.
+RULES: dict[str, Callable[[Architecture, Architecture, Sequence[Change]], Breach | None]] = {
+    "lost_shortcut": _lost_shortcut,
+    "cut_off_layer": _cut_off_layer,
+    "changed_outputs": _changed_outputs,
+    "silent_change": _silent_change,
+}
 
 
 def broken_rules(
     rules: Sequence[str], before: Architecture, after: Architecture, changes: Sequence[Change]
 ) -> list[Violation]:
-    if (rules and before.returned is None) or ("silent_change" in rules and before.behaviour is None):
+    """Returns those of these `fail_on` rules that the changes break. Raises if the baseline is too old to tell."""
+    if (rules and not before.age.has_traits) or ("silent_change" in rules and not before.age.has_behaviour):
         raise DlDepthError(
             f"{before.name} lacks what fail_on needs. On unchanged code, run `dldepth check --update`, and commit it."
         )
-    findings = ((rule, RULES[rule](before, after, changes)) for rule in rules)
-    return [_violation(rule, after.name, "0", finding) for rule, finding in findings if finding[0]]
+    found = []
+    for rule in rules:
+        if breach := RULES[rule](before, after, changes):
+            found.append(breach.as_violation(rule, after.name))
+    return found
 
 
 def lost_training(before: Architecture, after: Architecture) -> list[Violation]:
+    """Returns a violation if the model could train and now cannot. Raises if this machine is too small to tell."""
     if not (before.behaviour and before.behaviour.training and after.behaviour and after.behaviour.error):
         return []
     if after.behaviour.can_train is None:
         raise DlDepthError(f"{before.name} has a training pass, which cannot be recorded here. {after.behaviour.error}")
-    return [_violation("training", after.name, "0", ([""], f"It could train, and now cannot. {after.behaviour.error}"))]
+    breach = Breach([""], f"It could train, and now cannot. {after.behaviour.error}")
+    return [breach.as_violation("training", after.name)]
 
 
-def unloadable(report: Report) -> list[Violation]:
-    if not (file := report.checkpoint) or not file.keys.count:
+def unloadable_weights(report: Report) -> list[Violation]:
+    """Returns a violation if the checkpoint under `weights` does not load."""
+    checkpoint = report.checkpoint
+    if not checkpoint or not checkpoint.keys.count:
         return []
-    modules = [owner(key) for key in (*file.keys.missing, *(it.key for it in file.keys.resized))] or [""]
-    return [_violation("weights", report.model, file.file, (modules, f"{file.file} no longer loads."))]
+    keys = [*checkpoint.keys.missing, *(resized.key for resized in checkpoint.keys.resized)]
+    breach = Breach([owner(key) for key in keys] or [""], f"{checkpoint.file} no longer loads.")
+    return [breach.as_violation("weights", report.model, checkpoint.file)]
 
 
 def any_change(model: Architecture, changes: Sequence[Change]) -> list[Violation]:
+    """Returns a violation if anything but names has changed. This is the rule for a baseline without limits."""
     edited = [change.module for change in changes if change.kind != "renamed"]
+    if not edited:
+        return []
     message = "The architecture differs from its baseline, and with no limits given, only names may change."
-    return [_violation("changes", model.name, "0", (edited, message))] if edited else []
+    return [Breach(edited, message).as_violation("changes", model.name)]
 
 
-def _folded(name: str) -> str:
-    """
-    >>> _folded("nn.LayerNorm"), _folded("aten::layer_norm.default"), _folded("F.interpolate")
+def forbidden_uses(patterns: Sequence[str], report: Report) -> list[Violation]:
+    """Returns a violation for each pattern under `forbid` that matches something that runs."""
+    if not patterns:
+        return []
+    uses = [(_normalise(name), module) for name, module in _uses(report)]
+    found = []
+    for pattern in patterns:
+        normalised = _normalise(pattern)
+        modules = list(dict.fromkeys(module for name, module in uses if fnmatchcase(name, normalised)))
+        if modules:
+            breach = Breach(modules, f"{pattern} is forbidden, and is used in {_places(modules)}.")
+            found.append(breach.as_violation("forbid", report.model, pattern))
+    return found
+
+
+def _normalise(name: str) -> str:
+    """Returns the name of a class or an operator without its case, underscores and prefix.
+
+    >>> _normalise("nn.LayerNorm"), _normalise("aten::layer_norm.default"), _normalise("F.interpolate")
     ('layernorm', 'layernorm', 'upsample*')
     """
-    bare = name.strip().removesuffix(".default").replace("::", ".").rpartition(".")[2].replace("_", "").lower()
+    unprefixed = name.strip().removesuffix(".default").replace("::", ".").rpartition(".")[2]
+    bare = unprefixed.replace("_", "").lower()
     return "upsample*" if bare in ("interpolate", "upsample") else bare
 
 
 def _uses(report: Report) -> Iterator[tuple[str, str]]:
-    """The type of each module that runs, and each operator, with where."""
-    yield from ((layer.type, layer.module) for layer in report.layers if layer.kind != "unused")
-    yield from ((module.type, path) for path, module in report.modules.items() if module.output_shape is not None)
+    """Yields the type of each module that runs, and the name of each operator, with the module where it does."""
+    for layer in report.layers:
+        if layer.kind != "unused":
+            yield layer.type, layer.module
+    for path, module in report.modules.items():
+        if module.output_shape is not None:
+            yield module.type, path
     yield from report.operators.items()
 
 
-def forbidden(patterns: Sequence[str], report: Report) -> list[Violation]:
-    found, uses = [], [(_folded(name), module) for name, module in _uses(report)] if patterns else []
-    for pattern in patterns:
-        folded = _folded(pattern)
-        if modules := list(dict.fromkeys(module for name, module in uses if fnmatchcase(name, folded))):
-            message = f"{pattern} is forbidden, and is used in {_places(modules)}."
-            found.append(_violation("forbid", report.model, pattern, (modules, message)))
-    return found
+def misspelling_warnings(patterns: Sequence[str]) -> list[str]:
+    """Returns a warning for each name under `forbid` that torch lacks, and that is close to one of torch's.
 
-
-def doubtful_names(patterns: Sequence[str]) -> list[str]:
-    """A misspelt name would forbid nothing. But it may be a class of the user's, so this only warns."""
+    A misspelt name would forbid nothing. But it may be a class of the user's, so it is no error.
+    """
     if not patterns:
         return []
     import torch
 
     from dl_depth.engine.operators.registry import ENTRIES
 
-    names = [*dir(torch.nn), *dir(torch.nn.functional), *ENTRIES]
-    known = set(map(_folded, [*names, *dir(torch), *dir(torch.fft), *dir(torch.linalg), *dir(torch.Tensor)]))
-    hints = ((pattern, did_you_mean(pattern, names, 1)) for pattern in patterns if _folded(pattern) not in known)
-    return [
-        f"torch has no {pattern}, which is forbidden.{hint}" for pattern, hint in hints if hint and "*" not in pattern
-    ]
+    suggestions = [*dir(torch.nn), *dir(torch.nn.functional), *ENTRIES]
+    known = set(map(_normalise, [*suggestions, *dir(torch), *dir(torch.fft), *dir(torch.linalg), *dir(torch.Tensor)]))
+    warnings = []
+    for pattern in patterns:
+        if "*" in pattern or _normalise(pattern) in known:
+            continue
+        if hint := did_you_mean(pattern, suggestions, 1):
+            warnings.append(f"torch has no {pattern}, which is forbidden.{hint}")
+    return warnings

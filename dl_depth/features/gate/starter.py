@@ -10,6 +10,7 @@ from dl_depth.features.gate.checking import check
 from dl_depth.features.gate.result import CheckResult
 from dl_depth.features.profile.plan import Plan
 from dl_depth.features.profile.profiling import examine
+from dl_depth.features.profile.report import Report
 from dl_depth.support.arguments import parse_value
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.files import write_text
@@ -34,45 +35,56 @@ models:
 
 def starter_baseline(config: Path, plan: Plan) -> Path:
     """Returns where the starter config keeps this model's baseline."""
-    model = plan.model
-    stem = Path(model.rpartition(":")[0] if ".py:" in model else model.rpartition(":")[2]).stem.lower() or "model"
+    before_colon, _, after_colon = plan.model.rpartition(":")
+    file_or_name = before_colon if ".py:" in plan.model else after_colon
+    stem = Path(file_or_name).stem.lower() or "model"
     return config.parent / "baselines" / f"{stem}.json"
 
 
 def start_config(config: Path, plan: Plan) -> CheckResult:
+    """Writes a config for the plan's model, and its baseline. If the baseline cannot be written, neither is left."""
     if config.exists():
         raise DlDepthError(f"{config} exists already. Add the model to it by hand, or choose another --config.")
-    report, model, inputs_from = examine(plan).unbroken(), plan.model, plan.inputs_from
+    report = examine(plan).unbroken()
     baseline = starter_baseline(config, plan)
     if baseline.exists():
         raise DlDepthError(f"{baseline} exists already. Move it away, or write {config} by hand.")
-    shapes = [] if inputs_from else plan.inputs or list(map(str, report.inputs))
-    arguments = {name: parse_value(text) for name, text in report.args.items()} if plan.positional else plan.args
-    entry = {
-        "model": _relative(model, config.parent),
-        "name": plan.label,
-        "input": shapes[0] if len(shapes) == 1 else shapes,
-        "inputs_from": inputs_from and _relative(inputs_from, config.parent),
-        "args": {name: _as_yaml(value) for name, value in arguments.items()},
-        "baseline": f"baselines/{baseline.name}",
-    }
-    text = yaml.safe_dump([{key: value for key, value in entry.items() if value}], sort_keys=False, allow_unicode=True)
-    write_text(config, _STARTER.format(entry="".join(f"  {line}\n" for line in text.splitlines())))
+    entry = _entry_for(plan, report, config.parent) | {"baseline": f"baselines/{baseline.name}"}
+    lines = yaml.safe_dump([entry], sort_keys=False, allow_unicode=True).splitlines()
+    write_text(config, _STARTER.format(entry="".join(f"  {line}\n" for line in lines)))
     try:
         result = check(config, update=True)
     finally:
         if not baseline.exists():
             config.unlink()
-    return result._replace(written=[config.as_posix(), *result.written] if result.written else [])
+    if not result.written:
+        return result
+    return result._replace(written=[config.as_posix(), *result.written])
+
+
+def _entry_for(plan: Plan, report: Report, folder: Path) -> dict[str, Any]:
+    """Returns the keys that name the model and its inputs, for a config in this folder."""
+    entry: dict[str, Any] = {"model": _relative(plan.model, folder), "name": plan.label}
+    if plan.inputs_from:
+        entry["inputs_from"] = _relative(plan.inputs_from, folder)
+    else:
+        shapes = plan.inputs or [str(tensor) for tensor in report.inputs]
+        entry["input"] = shapes[0] if len(shapes) == 1 else shapes
+    arguments = plan.args
+    if plan.positional:  # the report has found their names
+        arguments = {name: parse_value(text) for name, text in report.args.items()}
+    entry["args"] = {name: _as_yaml(value) for name, value in arguments.items()}
+    return {key: value for key, value in entry.items() if value}
 
 
 def _as_yaml(value: Any) -> Any:
+    """Returns the value in a form that the config reads back as the same."""
     is_plain = isinstance(value, int | float) or (isinstance(value, str) and parse_value(value) == value)
     return value if is_plain else repr(value)
 
 
 def _relative(reference: str, folder: Path) -> str:
-    """The same MODEL, with its file named from this folder."""
+    """Returns the same MODEL, with its file named from this folder."""
     for path in (reference, reference.rpartition(":")[0], reference.removeprefix("hf:")):
         if path and Path(path).exists() and (Path(path).is_file() or reference == f"hf:{path}"):
             return reference.replace(path, Path(os.path.relpath(path, folder)).as_posix(), 1)

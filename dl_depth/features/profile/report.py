@@ -27,8 +27,12 @@ from dl_depth.output.result import Result
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.records import Record
 
+_ARGUMENTS_IN_NAME = re.compile(r"(?<! )[(].*[)]$")  # as in `net.py:Net(width=8)`
+
 
 class Params(Record, frozen=True):
+    """The model's parameters, counted in elements."""
+
     total: int
     trainable: int
     unused: int
@@ -37,11 +41,13 @@ class Params(Record, frozen=True):
     from_constants: bool = False  # those of frozen TorchScript, which no longer says what was a parameter
     active: int | None = None  # the total, less the experts that one token is not routed to
     live: int | None = None  # without those of layers that reach no output, or that only zeros feed
-    unused_parts: list[str] = []  # `unused_names`, with a module in place of its own where nothing of it is used
+    unused_parts: list[str] = []  # `unused_names`, with a module named instead where nothing of it is used
     ties: Ties = {}
 
 
 class Macs(Record, frozen=True):
+    """The multiply-accumulates of one forward pass."""
+
     total: int
     complete: bool  # if not, `total` is a lower bound
     uncounted: list[str]
@@ -55,6 +61,8 @@ class Macs(Record, frozen=True):
 
 
 class Memory(Record, frozen=True):
+    """The bytes that one forward pass holds."""
+
     weight_bytes: int
     buffer_bytes: int
     peak_activation_bytes: int
@@ -72,6 +80,8 @@ class Module(Record, frozen=True):
 
 
 class Difference(Record, frozen=True):
+    """One known reason why another tool's total is not ours."""
+
     reason: str
     amount: int  # theirs less ours
 
@@ -89,6 +99,8 @@ class Opinion(Record, frozen=True):
 
 
 class ContextFit(Record, frozen=True):
+    """The longest context with which decoding fits a budget of memory."""
+
     budget_bytes: int
     longest_context: int | None  # tokens in each sequence; None if the cache stops growing before it is too large
     bytes: int  # of the weights and that cache
@@ -98,6 +110,8 @@ class ContextFit(Record, frozen=True):
 
 
 class Decode(Record, frozen=True):
+    """What it costs to generate one more token."""
+
     macs: int  # for one new token in each sequence
     cache_bytes: int  # the cache or recurrent state before that token
     complete: bool = True  # if not, `macs` is a lower bound
@@ -107,7 +121,10 @@ class Decode(Record, frozen=True):
 
 
 class Violation(Record, frozen=True):
-    """`value` is past `allowed`, the ceiling or floor that `limit` comes to. `modules` caused most of it."""
+    """A limit or a rule that is broken.
+
+    `value` is past `allowed`, the ceiling or floor that `limit` comes to. `modules` caused most of it.
+    """
 
     metric: str
     model: str
@@ -165,12 +182,18 @@ class Report(Result, frozen=True, kw_only=True):
 
     @property
     def variant(self) -> str:
-        """The model, with all that it was built and run with. `args` include those that its name gives."""
-        arguments = ", ".join(map("=".join, self.args.items()))
-        name = f"{re.sub(r'(?<! )[(].*[)]$', '', self.model)} ({arguments})" if arguments else self.model
-        name += f" in {self.dtype}" if self.dtype else ""
-        name += f" under {self.amp} autocast" if self.amp else ""
-        return name + (f" with LoRA of rank {self.lora}" if self.lora else "")
+        """The model's name, with all that it was built and run with. `args` include those that the name gives."""
+        name = self.model
+        if self.args:
+            arguments = ", ".join(f"{key}={value}" for key, value in self.args.items())
+            name = f"{_ARGUMENTS_IN_NAME.sub('', name)} ({arguments})"
+        if self.dtype:
+            name += f" in {self.dtype}"
+        if self.amp:
+            name += f" under {self.amp} autocast"
+        if self.lora:
+            name += f" with LoRA of rank {self.lora}"
+        return name
 
     @property
     def containers(self) -> dict[str, str]:
@@ -179,9 +202,11 @@ class Report(Result, frozen=True, kw_only=True):
 
     @property
     def mismatches(self) -> list[Problem]:
+        """The problems with shapes that stop the forward pass, as against those that run."""
         return [problem for problem in self.shapes.problems if problem.kind == "mismatch"]
 
     def unbroken(self) -> "Report":
+        """Returns the report itself, or raises `BrokenModel` if the forward pass fails on shapes."""
         if self.mismatches:
             raise BrokenModel(self)
         return self
@@ -195,6 +220,8 @@ class BrokenModel(DlDepthError):
         lines = [f"The forward pass of {report.model} fails on {', '.join(map(str, report.inputs))}."]
         for problem, (heading, *details) in explain_each(report.mismatches):
             advice, *code = fix_lines(problem.fix)
-            lines += [heading, *(f"  {line}" for text in (*details, advice) for line in textwrap.wrap(text, 78))]
+            lines.append(heading)
+            for paragraph in (*details, advice):
+                lines += (f"  {line}" for line in textwrap.wrap(paragraph, 78))
             lines += (f"    {line}" for line in code)
         super().__init__("\n".join(lines))

@@ -126,7 +126,8 @@ def real_results(file):
                 tensor.data, tensor.grad = torch.rand(tensor.shape) - 0.4 * tensor.requires_grad, None
         outputs = model.train(is_training)(torch.randn(4, 6))
         sum((output * torch.randn_like(output)).sum() for output in outputs).backward()
-        found += [*outputs, *(torch.zeros_like(it) if it.grad is None else it.grad for it in model.parameters())]
+        found += outputs
+        found += (torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in model.parameters())
     return torch.cat([tensor.detach().flatten() for tensor in found])
 
 
@@ -147,7 +148,7 @@ def test_the_verdict_is_what_real_passes_show(old, new):
 def test_the_verdict_opens_the_output_and_names_the_keys():
     found = edited("self.head, self.aux, self.side = nn.Linear(18, 6), nn.Linear(6, 6), nn.Linear(6, 6)", "self.head, self.aux, self.side = nn.Linear(18, 6, False), nn.Linear(6, 6), nn.Linear(6, 2)")  # fmt: skip
     assert str(found).splitlines()[2] == "Existing weights no longer load."
-    assert (found.keys.unexpected, [it.key for it in found.keys.resized]) == (
+    assert (found.keys.unexpected, [resized.key for resized in found.keys.resized]) == (
         ["head.bias"],
         ["side.weight", "side.bias"],
     )
