@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import yaml
 from nets import Net
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import dl_depth
 from dl_depth.features.hardware import calibrating, latency
@@ -21,6 +22,7 @@ from dl_depth.features.hardware.fitting import Measurement, Term, TimingModel
 from dl_depth.output.document import Detail
 from dl_depth.output.rendering import document_of
 
+H100_RUNS = Path(__file__).parents[3] / "benchmarks" / "h100.jsonl"
 NETS = """
     from torch import nn
     def net(width=64): return nn.Sequential(nn.Linear(1000, width, bias=False))
@@ -35,18 +37,49 @@ def calibration(**changes):
     return "board.yaml"
 
 
-def linear_ms(rows, width):
-    return 1000 * math.hypot(2 * rows * 1000 * width / 4e9, 4 * (1000 * (rows + width) + rows * width) / 1e9) + 0.01
-
-
 def forecast(model, shape, hardware="rtx4090", **options):
     return dl_depth.profile(model, [shape], hardware=hardware, **options).forecast
 
 
 def test_a_kernel_takes_between_the_longer_of_its_two_times_and_their_sum():
-    found = forecast(nn.Linear(1000, 64, bias=False), "8x1000", calibration())
-    assert (found.ms, found.samples_per_second) == pytest.approx((linear_ms(8, 64), 8000 / linear_ms(8, 64)))
+    """Its work is what torch's own counter finds, and its bytes are those of the tensors of a real call."""
+    layer, data = nn.Linear(1000, 64, bias=False), torch.ones(8, 1000)
+    with FlopCounterMode(display=False) as counter:
+        result = layer(data)
+    computing_ms = counter.get_total_flops() / 4e6
+    moving_ms = (data.nbytes + layer.weight.nbytes + result.nbytes) / 1e6
+
+    def kernel_ms(work, nbytes):
+        speeds = {kind: {"work": work, "bytes": nbytes} for kind in KINDS}
+        return forecast(layer, "8x1000", calibration(float32=speeds, kernel_us=0)).ms
+
+    assert kernel_ms(4, 10**9) == pytest.approx(computing_ms)
+    assert kernel_ms(10**9, 1) == pytest.approx(moving_ms)
+    assert 1.2 * max(computing_ms, moving_ms) < kernel_ms(4, 1) < 0.8 * (computing_ms + moving_ms)
+    found = forecast(layer, "8x1000", calibration())
+    assert (found.ms, found.samples_per_second) == pytest.approx((kernel_ms(4, 1) + 0.01, 8000 / found.ms), rel=1e-5)
     assert found.low_ms * found.high_ms == pytest.approx(found.ms**2) and found.low_ms < found.ms
+
+
+# The least and the most error of each kind of run, from "On a real GPU" in docs/benchmarks.md, before rounding.
+H100_ERRORS = {"batch of 1": (-0.345, 0.085), "forward": (-0.345, 0.035), "step": (-0.485, 0.365)}
+
+
+@pytest.mark.parametrize("model", ["alexnet", "squeezenet1_1", "mnasnet1_0", "resnext50_32x4d"])
+def test_the_forecast_is_near_what_an_h100_took(model):
+    pytest.importorskip("torchvision")
+    rows = map(json.loads, H100_RUNS.read_text(encoding="utf-8").splitlines())
+    timed = [row for row in rows if row["model"] == model and "ms" in row]
+    assert len(timed) == 3
+    for row in timed:
+        is_step = row["run"] == "step"
+        shape = f"{row['batch']}x{row['sample']}"
+        report = dl_depth.profile(f"torchvision:{model}", [shape], hardware="h100", amp=row["amp"], train_step=is_step)
+        found = report.train_step.forecast if is_step else report.forecast
+        least, most = H100_ERRORS["batch of 1" if row["batch"] == 1 else row["run"]]
+        assert least <= found.ms / row["ms"] - 1 <= most, row
+        if not is_step:  # the range held every forward pass
+            assert found.low_ms <= row["ms"] <= found.high_ms, row
 
 
 def test_a_slow_host_sets_the_time():
@@ -104,7 +137,9 @@ def test_the_range_widens_where_nothing_was_measured():
 
 def test_under_amp_the_forward_pass_is_under_autocast_too(refused):
     options = {"hardware": "rtx4090", "amp": "float16"}
-    both, alone = (dl_depth.profile("resnet18", ["256x3x224x224"], **options, train_step=it) for it in (None, False))
+    both, alone = (
+        dl_depth.profile("resnet18", ["256x3x224x224"], **options, train_step=step) for step in (None, False)
+    )
     assert both.forecast.ms == alone.forecast.ms < both.train_step.forecast.ms / 2
     assert (alone.train_step, alone.amp, alone.roofline.rates) == (None, "float16", ["float16"])
     assert both.memory == dl_depth.profile("resnet18", ["256x3x224x224"]).memory != alone.memory
@@ -113,8 +148,8 @@ def test_under_amp_the_forward_pass_is_under_autocast_too(refused):
 
 def test_accumulation_repeats_all_but_the_optimizer():
     one, four = (
-        dl_depth.profile(nn.Linear(1000, 64), ["8x1000"], hardware=calibration(), accumulate=it).train_step.forecast
-        for it in (1, 4)
+        dl_depth.profile(nn.Linear(1000, 64), ["8x1000"], hardware=calibration(), accumulate=count).train_step.forecast
+        for count in (1, 4)
     )
     assert one.optimizer_ms == pytest.approx(20 * 4 * 64_064 / 1e6 + 0.01)
     assert four.ms - four.optimizer_ms == pytest.approx(4 * (one.ms - one.optimizer_ms))
@@ -226,12 +261,14 @@ def test_bottleneck_ranks_and_prices_by_the_forecast():
 
 def test_a_sweep_keeps_what_is_within_a_budget_and_draws_the_rest(write, refused):
     write("nets.py", NETS)
-    budget = linear_ms(8, 100)
+    budget, *dropped = (
+        forecast(nn.Linear(1000, width, bias=False), "8x1000", calibration()).ms for width in (100, 128, 256)
+    )
     options = {"sweep": {"width": [64, 128, 256]}, "keep": [f"forecast:{1000 * budget}us"], "hardware": calibration()}
     found = dl_depth.compare(["nets.py:net"], ["8x1000"], **options)
     assert [report.args["width"] for report in found.models] == ["64"]
     series = {each.name: each.points for each in document_of(found, Detail()).charts[0].series}
-    assert [y for _, y in series["dropped"]] == pytest.approx([linear_ms(8, 128), linear_ms(8, 256)])
+    assert [y for _, y in series["dropped"]] == pytest.approx(dropped)
     assert [y for _, y in series["budget"]] == pytest.approx([budget] * 2)
     assert "needs a device" in refused("compare", "lenet", "--keep", "forecast:1ms")
 
@@ -285,7 +322,7 @@ def test_a_wrong_calibration_is_named_with_its_line(refused, changes, says):
 def test_the_fit_finds_the_speeds_that_made_the_times():
     sizes = [(work, moved) for work in (1, 10, 100) for moved in (1, 10, 100)]
     terms = [Term(work, moved, ("work", None), ("bytes", None)) for work, moved in sizes]
-    measurements = [Measurement(math.hypot(3 * it[0], 0.5 * it[1]) + 2, [it], 2) for it in terms]
+    measurements = [Measurement(math.hypot(3 * term[0], 0.5 * term[1]) + 2, [term], 2) for term in terms]
     found = TimingModel(measurements, {None: (1, 100), "work": (1, 0), "bytes": (1, 0)}).solve([1] * 9)
     assert (found["work"], found["bytes"]) == pytest.approx((3, 0.5), rel=0.001)
 
