@@ -1,7 +1,5 @@
 """A training step: its figures, and what the peak is made of."""
 
-import itertools
-
 from dl_depth.features.train_step.result import OPTIMIZERS, Moment, StepSettings, TrainStep
 from dl_depth.output.document import Bar, Block, Cell, Chart, Facts, Number, Series, Table, Text, size
 from dl_depth.support.errors import listed
@@ -100,11 +98,12 @@ def memory_chart(step: TrainStep) -> Chart:
         return 100 * moment.operator / max(timeline[-1].operator, 1)
 
     # Each area reaches from zero to the top of its part, and is drawn over the one above it.
-    tops = zip(
-        *(itertools.accumulate(getattr(each, part) / scale for part in _PARTS) for each in timeline), strict=True
-    )
-    curves = ([*zip(map(position, timeline), top, strict=True)] for top in tops)
-    series = [Series(name, next(curves), "area", index) for index, name in enumerate(_PARTS.values())][::-1]
+    positions = [position(moment) for moment in timeline]
+    tops = [0.0] * len(timeline)
+    series: list[Series] = []
+    for colour, (part, name) in enumerate(_PARTS.items()):
+        tops = [top + getattr(moment, part) / scale for top, moment in zip(tops, timeline, strict=True)]
+        series.insert(0, Series(name, list(zip(positions, tops, strict=True)), "area", colour))
     starts = {moment.phase: position(moment) for moment in reversed(timeline)}
     caption = f"Backward starts at {starts.get('backward', 0):.0f}%, and the optimizer at {starts['optimizer']:.0f}%."
     unit = f"{prefix}B".replace("KB", "kB")

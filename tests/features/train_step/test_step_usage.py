@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dl_depth
+from dl_depth.features.train_step.view import memory_chart
 from dl_depth.support.search import largest_within
 
 NETS = """
@@ -231,3 +232,9 @@ def test_every_command_casts_the_model(cli, command):
 def test_a_step_of_a_built_in_needs_no_compiler():
     script = "import sys, dl_depth; dl_depth.profile('resnet50', ['64x3x224x224'], train_step=True)\n"
     subprocess.run([sys.executable, "-c", script + "sys.exit('torch._dynamo' in sys.modules)"], check=True)
+
+
+def test_the_chart_of_memory_follows_the_step():
+    step = dl_depth.profile("lenet", ["64x1x28x28"], train_step=True).train_step
+    top = memory_chart(step).series[0].points  # the stack's upper edge, in MB
+    assert [1e6 * height for _, height in top] == pytest.approx([moment.total for moment in step.memory.timeline])
