@@ -96,12 +96,36 @@ def test_scores_of_pairs_are_no_head_to_chunk():
 
 @pytest.mark.parametrize(("norm", "is_said"), [(nn.BatchNorm1d, True), (nn.InstanceNorm1d, False)])
 def test_batch_norm_is_named_where_a_remedy_changes_it(norm, is_said):
-    blocks = (nn.Sequential(nn.Conv1d(4, 4, 1), norm(4), nn.Tanh(), nn.Conv1d(4, 4, 1), nn.Tanh()) for _ in range(6))
-    report = too_large(nn.Sequential(*blocks), ["16x4x256"])
+    report = too_large(point_net(norm), ["16x4x256"])
     assert {"--accumulate", "--checkpoint"} <= {options.split()[0] for options in offered(report)}
     assert ("batch norm sees only the smaller batch" in words(report)) == is_said
     assert ("running statistics twice" in words(report)) == is_said
     assert "if your loss compares samples" in words(report) and "no float32 master weights" in words(report)
+
+
+def point_net(norm):
+    blocks = (nn.Sequential(nn.Conv1d(4, 4, 1), norm(4), nn.Tanh(), nn.Conv1d(4, 4, 1), nn.Tanh()) for _ in range(6))
+    return nn.Sequential(*blocks)
+
+
+class FrozenBatchNorm(nn.BatchNorm1d):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+@pytest.mark.parametrize(("batch", "share"), [(32, 0.1), (32, 0.3), (20, 0.47), (12, 0.8), (8, 0.6), (4, 0.6)])
+def test_no_remedy_leaves_batch_norm_fewer_than_8_samples(batch, share):
+    remedies = too_large(point_net(nn.BatchNorm1d), [f"{batch}x4x256"], share).train_step.fit.remedies
+    assert remedies and all(remedy.batch >= min(batch, 8) for remedy in remedies)
+
+
+def test_batch_norm_may_accumulate_8_samples():
+    assert "--accumulate 4" in offered(too_large(point_net(nn.BatchNorm1d), ["32x4x256"], 0.3))
+
+
+@pytest.mark.parametrize("norm", [nn.InstanceNorm1d, FrozenBatchNorm])
+def test_a_norm_without_batch_statistics_may_accumulate_fewer(norm):
+    assert "--accumulate 16" in offered(too_large(point_net(norm), ["32x4x256"], 0.1))
 
 
 def tower(dtype=torch.float32):

@@ -9,8 +9,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from dl_depth.engine.graph.card import RECENT
+from dl_depth.engine.graph.trace import Phase
 from dl_depth.features.hardware.needs import SLACK, needs_within
 from dl_depth.features.train_step.fit.caveats import caveats_of
+from dl_depth.features.train_step.fit.mixing import uses_batch_statistics
 from dl_depth.features.train_step.memory import resident_of, weights_of, whole_gradient_bytes
 from dl_depth.features.train_step.recipes import heads_of
 from dl_depth.features.train_step.result import OPTIMIZERS, Remedy
@@ -21,6 +23,8 @@ from dl_depth.support.errors import DlDepthError
 
 _MOST_SHOWN = 4
 _SHARDS = [2**power for power in range(1, 11)]
+# Batch norm trains badly on the statistics of fewer samples: with 2, a PointNet's accuracy fell from 100% to 75%.
+_FEWEST_FOR_BATCH_NORM = 8
 _CONTAINERS = ("Sequential", "ModuleList")
 
 
@@ -38,7 +42,7 @@ _ACCUMULATE = _Change([], {"accumulate": 2})  # how often is found later
 def find_remedies(steps: Steps, *, may_accumulate: bool) -> list[Remedy]:
     """Returns sets of options that make the batch fit: on the same GPUs first, then one with more of them."""
     kinds = [_precisions(steps), _checkpoints(steps), _chunked_losses(steps)]
-    if may_accumulate and (steps.first.batch or 1) > 1:
+    if may_accumulate and (steps.first.batch or 1) > _fewest_samples(steps):
         kinds.append([_ACCUMULATE])
     kinds = [changes for changes in (*kinds, _optimizers(steps)) if changes]  # a remedy takes at most one of each
     on_same_gpus = _fewest_changes(steps, kinds, more_gpus=False)
@@ -198,10 +202,15 @@ def _room_for_whole_gradients(steps: Steps, iteration: Turn, accumulates: bool) 
     return round((1 + SLACK) * (whole_gradient_bytes(trace, settings) or 0))
 
 
+def _fewest_samples(steps: Steps) -> int:
+    """Returns the fewest samples that a remedy may leave in a batch without harm to training."""
+    return _FEWEST_FOR_BATCH_NORM if uses_batch_statistics(steps.first.trace, Phase.FORWARD) else 1
+
+
 def _least_batch(steps: Steps) -> int:
-    """Returns the smallest batch to accumulate. Batch norm may need two samples."""
+    """Returns the smallest batch to record for accumulating. Any kind of batch norm gets at least two samples."""
     least = 2 if any("batch_norm" in node.op for node in steps.first.trace.nodes) else 1
-    return min(least, steps.first.batch or 1)
+    return min(max(least, _fewest_samples(steps)), steps.first.batch or 1)
 
 
 def _remedy_if_fits(steps: Steps, iteration: Turn, accumulates: bool, *, quickly: bool = False) -> Remedy | None:
@@ -215,6 +224,8 @@ def _remedy_if_fits(steps: Steps, iteration: Turn, accumulates: bool, *, quickly
     options = []
     if accumulates:
         batch = _least_batch(steps) if quickly else _batch_to_accumulate(steps, iteration, memory)
+        if batch < _fewest_samples(steps):  # as when 12 samples would be two batches of 6
+            return None
         options.append(f"--accumulate {math.ceil(whole / batch) * steps.iteration.settings.accumulate}")
     needs = steps.needs(iteration, batch)
     if needs.total > memory:
@@ -243,7 +254,7 @@ def _batch_to_accumulate(steps: Steps, iteration: Turn, memory: int) -> int:
     # Memory is convex in the batch, so the line between two sizes never lies below it.
     bytes_per_sample = max(steps.needs(iteration, whole).total - least_bytes, 1) / max(whole - least, 1)
     fitting = min(least + int((memory - least_bytes) / bytes_per_sample), whole - 1)
-    for size in range(fitting, max(fitting // 2, 1), -1):
+    for size in range(fitting, max(fitting // 2, least - 1, 1), -1):
         if whole % size == 0:
             return size
     parts = math.ceil(whole / max(fitting, 1))
