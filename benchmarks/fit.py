@@ -79,7 +79,9 @@ def with_slack(pair, slack):
 def best_slack(pairs):
     """The least at which at most 3% are wrongly said to fit, since that is the costlier error."""
     slacks = (percent / 100 for percent in range(100))
-    return next(it for it in slacks if sum(with_slack(pair, it)[1].fits for pair in pairs) <= 0.03 * len(pairs))
+    return next(
+        slack for slack in slacks if sum(with_slack(pair, slack)[1].fits for pair in pairs) <= 0.03 * len(pairs)
+    )
 
 
 def show(what, pairs):
@@ -99,7 +101,9 @@ def image_models(folder):
     without = {left: best_slack([pair for family, pair in measured if family != left]) for left in families}
     print(f"Slack: {best_slack([pair for _, pair in measured])} from all {len(families)} families, {SLACK} in use")
     show("Each family left out of the fit", [with_slack(pair, without[family]) for family, pair in measured])
-    bare = [[needs._replace(slack_bytes=0, workspace_bytes=0, context_bytes=0) for needs in it] for _, it in measured]
+    bare = [
+        [needs._replace(slack_bytes=0, workspace_bytes=0, context_bytes=0) for needs in pair] for _, pair in measured
+    ]
     show("Tensors alone", bare)
 
 

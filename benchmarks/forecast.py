@@ -91,8 +91,8 @@ def single_kernels():
     for row in csv.DictReader(Path("kernels.csv").read_text().splitlines()):
         if float(row["ms"]) > 0.3 and row["operator"] in ("linear", "bmm", "ln", "softmax", "add", "relu"):
             rows[row["hardware"], row["operator"]].append(row)
-    for (_, op), own in rows.items():
-        for row in random.Random(0).sample(own, min(len(own), 60 if op in ("linear", "bmm") else 12)):
+    for (_, op), op_rows in rows.items():
+        for row in random.Random(0).sample(op_rows, min(len(op_rows), 60 if op in ("linear", "bmm") else 12)):
             sizes = tuple(map(int, row["sizes"].split("x")))
             shapes, macs = [sizes] * (3 if op == "add" else 2), 0
             if len(sizes) == 4:
@@ -144,27 +144,30 @@ def priors(measurements):
 def of_other_cards(constants, cards):
     """For each unit, the median slowdown of these cards and of those with a published one for tensor cores."""
     known = [
-        (unit, 1 / share) for own in CONSTANTS["published"].values() for unit, share in own.items() if unit == "tensor"
+        (unit, 1 / share)
+        for shares in CONSTANTS["published"].values()
+        for unit, share in shares.items()
+        if unit == "tensor"
     ]
     known += [(name[1], slowdown) for name, slowdown in constants.items() if name and name[0] in cards]
-    return {unit: statistics.median(it for own, it in known if own == unit) for unit, _ in known}
+    return {unit: statistics.median(slowdown for name, slowdown in known if name == unit) for unit, _ in known}
 
 
 def show(title, rows, forecasts):
     print(f"\n| {title} | Rows | Median error | Mean | Nine in ten within | In range |\n| --- |{' ---: |' * 5}")
     for suite in sorted({row["suite"] for row in rows} - {"kernels", "h100-parts"}):
-        own = [
-            (row, max(1000 * it, row["host_ms"]))
-            for row, it in zip(rows, forecasts, strict=True)
+        timed = [
+            (row, max(1000 * seconds, row["host_ms"]))
+            for row, seconds in zip(rows, forecasts, strict=True)
             if row["suite"] == suite
         ]
-        errors = sorted(abs(ms / float(row["ms"]) - 1) for row, ms in own)
+        errors = sorted(abs(ms / float(row["ms"]) - 1) for row, ms in timed)
         spreads = CONSTANTS["spreads"]
         others = (spreads["card"], spreads["dtype"] / 2) if "Card" in title else ()
         covered = statistics.mean(
             abs(math.log(ms / float(row["ms"])))
             <= math.log1p(math.hypot(spreads["step" if row["mode"] == "train" else "pass"], *others))
-            for row, ms in own
+            for row, ms in timed
         )
         figures = (statistics.median(errors), statistics.mean(errors), errors[int(0.9 * len(errors))], covered)
         print(f"| {suite} | {len(errors)} | {' | '.join(f'{figure:.1%}' for figure in figures)} |")
@@ -182,7 +185,7 @@ def write(constants, cards):
 
     lines.append("cards:")
     lines += [
-        f"  {card}: {shares({it[1]: constants[it] for it in constants if it and it[0] == card})}" for card in cards
+        f"  {card}: {shares({key[1]: constants[key] for key in constants if key and key[0] == card})}" for card in cards
     ]
     lines.append(f"other_cards: {shares(of_other_cards(constants, cards))}\n")
     path = Path(speeds.__file__).with_name("kernels.yaml")
@@ -203,7 +206,9 @@ def main():
 
     families = [family for family, _ in Counter(row["family"] for row in rows).most_common() if family]
     folds = [families[start::FOLDS] for start in range(FOLDS)]
-    by_family = {it: found for fold in folds if (found := problem.predict(solved("family", fold))) for it in fold}
+    by_family = {
+        family: found for fold in folds if (found := problem.predict(solved("family", fold))) for family in fold
+    }
     show("Family left out", rows, each_row("family", by_family))
     by_card = {}
     for card in cards:

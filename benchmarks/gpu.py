@@ -256,10 +256,10 @@ def judge(path, card):
         errors[run].append((ours / real - 1, is_right))
         print(f"{run:20}{case:48}{real:8.1f}{ours:8.1f}{ours / real - 1:+8.1%}{' !'[not is_right]} {more}", flush=True)
     print("\n| Run | Cases | Median error | Least | Most | In range, or trains |\n| --- |" + " ---: |" * 5)
-    for run, own in errors.items():
-        signed = [error for error, _ in own]
+    for run, cases in errors.items():
+        signed = [error for error, _ in cases]
         figures = f"{statistics.median(map(abs, signed)):.1%} | {min(signed):+.1%} | {max(signed):+.1%}"
-        print(f"| {run} | {len(own)} | {figures} | {sum(is_right for _, is_right in own)} |")
+        print(f"| {run} | {len(cases)} | {figures} | {sum(is_right for _, is_right in cases)} |")
 
 
 if __name__ == "__main__":

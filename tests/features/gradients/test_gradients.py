@@ -137,7 +137,7 @@ def test_layer_norms_are_those_of_an_ordinary_backward_pass():
             encoder.linear2.weight,
         )
     ]
-    expected = [math.hypot(*(tensor.grad.norm() for tensor in own)) for own in weights]
+    expected = [math.hypot(*(tensor.grad.norm() for tensor in layer_weights)) for layer_weights in weights]
     assert [layer.norm for layer in found.layers] == pytest.approx(expected, rel=1e-4)
     assert (found.gradient_depth.paths_measured, found.setup.loss) == (int(found.depth.paths), "projection")
 

@@ -258,7 +258,8 @@ def test_amp_is_a_real_step_where_the_devices_agree():
 @pytest.mark.parametrize("activation", [nn.SiLU, nn.Mish])
 def test_a_derivative_with_a_kernel_of_its_own_makes_one_tensor(activation):
     ours, plain = (
-        step_of(nn.Sequential(nn.Linear(8, 64), it(), nn.Linear(64, 2)), "512x8") for it in (activation, nn.GELU)
+        step_of(nn.Sequential(nn.Linear(8, 64), layer_class(), nn.Linear(64, 2)), "512x8")
+        for layer_class in (activation, nn.GELU)
     )
     assert ours.memory.peak_bytes == plain.memory.peak_bytes
 

@@ -34,11 +34,11 @@ def mlp(*widths):
 @pytest.mark.parametrize(
     ("outputs", "loss", "layers"),
     [
-        (lambda it, x: (it.head(x), it.gate(x).square().mean()), "own + cross-entropy", 2),
-        (lambda it, x: {"loss": it.gate(x).sum(), "maps": it.head(x)[None]}, "own + mean-square", 2),
-        (lambda it, x: (it.head(x), it.scale.exp()), "cross-entropy", 1),
-        (lambda it, x: ((scores := it.head(x)).t(), scores.sum()), "own", 1),
-        (lambda it, x: (it.head(x), it.gate(x)[None]), "cross-entropy + mean-square", 2),
+        (lambda net, x: (net.head(x), net.gate(x).square().mean()), "own + cross-entropy", 2),
+        (lambda net, x: {"loss": net.gate(x).sum(), "maps": net.head(x)[None]}, "own + mean-square", 2),
+        (lambda net, x: (net.head(x), net.scale.exp()), "cross-entropy", 1),
+        (lambda net, x: ((scores := net.head(x)).t(), scores.sum()), "own", 1),
+        (lambda net, x: (net.head(x), net.gate(x)[None]), "cross-entropy + mean-square", 2),
     ],
 )
 def test_each_output_that_no_scalar_depends_on_adds_a_term(outputs, loss, layers):
@@ -72,10 +72,10 @@ def test_prompt_tuning_keeps_its_own_loss(write):
     assert step_of("hf:prompt", "2x16").loss == "own"
 
 
-def looped(it, x):
+def looped(net, x):
     state = None
     for row in x:
-        state = it.cell(row, state)
+        state = net.cell(row, state)
     return state
 
 
@@ -88,9 +88,9 @@ def looped(it, x):
         (lambda: nn.LSTM(8, 4), 1),
         (lambda: nn.GRU(8, 4, batch_first=True), 0),
         (lambda: Net(looped, cell=nn.GRUCell(8, 4)), 1),
-        (lambda: Net(lambda it, x: torch.stack([it.layer(sample) for sample in x]), layer=nn.Linear(8, 4)), 0),
-        (lambda: Net(lambda it, x: it.layer(x.permute(1, 2, 0)), layer=nn.Conv1d(8, 4, 3)), 1),
-        (lambda: Net(lambda it, x: it.layer(x).mean(0), layer=nn.Linear(8, 4)), 1),
+        (lambda: Net(lambda net, x: torch.stack([net.layer(sample) for sample in x]), layer=nn.Linear(8, 4)), 0),
+        (lambda: Net(lambda net, x: net.layer(x.permute(1, 2, 0)), layer=nn.Conv1d(8, 4, 3)), 1),
+        (lambda: Net(lambda net, x: net.layer(x).mean(0), layer=nn.Linear(8, 4)), 1),
         (lambda: nn.Sequential(nn.Linear(8, 4), nn.Flatten(0, 1), nn.BatchNorm1d(4)), 0),
     ],
 )
@@ -116,9 +116,9 @@ def test_the_largest_batch_of_time_first_inputs():
     ],
 )
 def test_layer_drop_gets_the_step_that_drops_nothing(drops, skipping):
-    def body(it, x):
-        for block in it.blocks:
-            x = x if it.training and drops() else x + F.dropout(block(x), 0.1, it.training)
+    def body(net, x):
+        for block in net.blocks:
+            x = x if net.training and drops() else x + F.dropout(block(x), 0.1, net.training)
         return x
 
     blocks = nn.ModuleList(nn.Linear(8, 8) for _ in range(24))
@@ -210,8 +210,8 @@ def test_autocast_keeps_no_dense_copy_of_packed_weights(write):
     assert cast.saved_bytes - same.saved_bytes == pytest.approx(head, rel=0.2)
 
 
-def attend(it, x):
-    return F.scaled_dot_product_attention(*it.qkv(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)).square().mean()
+def attend(net, x):
+    return F.scaled_dot_product_attention(*net.qkv(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)).square().mean()
 
 
 @pytest.mark.parametrize(
@@ -235,8 +235,8 @@ def test_attention_is_fused_where_the_card_would_fuse_it(head, dtype, card, is_f
 def test_flex_attention_trains_as_a_fused_kernel():
     from torch.nn.attention.flex_attention import flex_attention
 
-    def flex(it, x):
-        heads = it.qkv(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+    def flex(net, x):
+        heads = net.qkv(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
         return flex_attention(*heads, score_mod=lambda score, *_: 2 * score).square().mean()
 
     ours, plain = (step_of(Net(body, qkv=nn.Linear(8, 96)), "1x128x8") for body in (flex, attend))

@@ -12,7 +12,9 @@ from dl_depth.engine.operators.registry import ENTRIES, operator_of
 
 PARTS = "native_batch_norm native_layer_norm native_dropout _scaled_dot_product_flash_attention_for_cpu _grouped_mm"
 LAYOUTS = {
-    name: it.layout for name, it in ENTRIES.items() if it.layout and ("backward" in name or name in PARTS.split())
+    name: entry.layout
+    for name, entry in ENTRIES.items()
+    if entry.layout and ("backward" in name or name in PARTS.split())
 }
 
 
