@@ -12,7 +12,7 @@ from dl_depth.engine.capture.skipping import prediction
 from dl_depth.engine.capture.skipping.runners import SkippingRunner
 from dl_depth.engine.operators.invocation import substitute, tensors_in
 
-SKIP_ALL = prediction.Limits(computed=-1, drawn=-1, multiplied=-1, before_rule=-1)
+SKIP_ALL = prediction.SizeLimits(computed=-1, drawn=-1, multiplied=-1, before_rule=-1)
 
 
 @contextmanager

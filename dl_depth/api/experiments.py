@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from dl_depth.api.profiling import Args, Inputs, Model
-from dl_depth.features.gradients.options import Options
+from dl_depth.features.gradients.options import GradientOptions
 from dl_depth.features.gradients.result import Gradients
 from dl_depth.features.profile.plan import Plan, check_threads
 from dl_depth.features.profile.protocol import OUT, SEEDS, Protocol
@@ -25,11 +25,11 @@ def gradients(
     *,
     batch: int | None = None,
     data: str | None = None,
-    init: str = Options.init,
+    init: str = GradientOptions.init,
     weights: str | Path | None = None,
     training: bool = True,
-    seed: int = Options.seed,
-    max_paths: int = Options.max_paths,
+    seed: int = GradientOptions.seed,
+    max_paths: int = GradientOptions.max_paths,
     progress: Progress = silent,
     **options: Any,
 ) -> Gradients:
@@ -39,16 +39,16 @@ def gradients(
     An input shape that starts with 1 gets a batch of 8, unless `batch` sets another.
     """
     plan = Plan.of("gradients", model, inputs, args, device, options)
-    settings = Options(batch, data, init.strip().lower(), weights, training, seed, max_paths)
+    settings = GradientOptions(batch, data, init.strip().lower(), weights, training, seed, max_paths)
     if plan.is_saved:
         raise DlDepthError(_NO_WEIGHTS)
-    from dl_depth.engine.loaders.loading import Fit, open_model
+    from dl_depth.engine.loaders.loading import Adjustments, open_model
     from dl_depth.features.gradients.measuring import measure_gradients
     from dl_depth.features.training.images import find_data
 
     images = find_data(data) if data else None
     classes = len(images.classes) if images and not weights else None  # saved weights fix the size of the head
-    with open_model(plan.request, Fit(classes, batch=settings.batch_for)) as opened:
+    with open_model(plan.request, Adjustments(classes, batch=settings.batch_for)) as opened:
         draw_images = functools.partial(images.batch_for, opened.name) if images else None
         return measure_gradients(opened, settings, draw_images, progress)
 

@@ -1,7 +1,6 @@
 """Gives each command the options that it shares with others, and its page of help."""
 
 import functools
-import importlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
@@ -39,11 +38,6 @@ class GroupedHelp(TyperCommand):
         questions = {title: claim(names.split()) for title, names in options.QUESTIONS.items()}
         debug_and_help = claim([parameter.name for parameter in parameters if parameter.is_eager])
         return {"Arguments:": arguments, "Options:": list(unclaimed.values()), **questions, "Other:": debug_and_help}
-
-
-def command_named(name: str) -> Any:
-    """Returns a command's function, which has the same name as its file."""
-    return getattr(importlib.import_module(f"dl_depth.cli.{name}"), name)
 
 
 def command(

@@ -99,9 +99,9 @@ def _screening_job(
     **other_options: Any,
 ) -> "Job":
     from dl_depth.features.comparing.screening.job import Job
-    from dl_depth.features.profile.limits import known
+    from dl_depth.features.profile.limits import parse_metric_name
 
-    sort_key = known(sort, "sort by") if sort else None
+    sort_key = parse_metric_name(sort, "sort by") if sort else None
     return Job(model, inputs, args, device, keep, columns, sort_key, other_options)
 
 

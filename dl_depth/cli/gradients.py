@@ -7,7 +7,7 @@ from dl_depth.cli import options
 from dl_depth.cli.commands import command
 from dl_depth.cli.options import number, switch, text
 from dl_depth.cli.printing import Printer, progress_bar
-from dl_depth.features.gradients.options import Options
+from dl_depth.features.gradients.options import GradientOptions
 from dl_depth.output.document import Detail
 
 _OPTIONS = {
@@ -22,7 +22,7 @@ _OPTIONS = {
 }
 
 
-@command(_OPTIONS, Options, plots=True)
+@command(_OPTIONS, GradientOptions, plots=True)
 def gradients(printer: Printer, model: options.ModelArgument, *, eval_mode: bool, layers: bool, **given: Any) -> None:
     """Gradient norms by layer, and the gradient-weighted depth."""
     from dl_depth.api import experiments

@@ -8,7 +8,8 @@ import typer
 
 import dl_depth
 from dl_depth.cli import options
-from dl_depth.cli.commands import GroupedHelp, command_named
+from dl_depth.cli.commands import GroupedHelp
+from dl_depth.cli.lookup import command_named
 from dl_depth.cli.printing import keep_stdout_for_results, tell_error
 from dl_depth.support.interpreter import with_stack_room
 

@@ -19,7 +19,7 @@ def is_ours(file: str) -> bool:
     return file.startswith(OUR_FOLDER)
 
 
-def is_own(file: str) -> bool:
+def is_models_own_file(file: str) -> bool:
     """Returns whether this file is the model's own, and no installed library's."""
     return not file.startswith((TORCH_FOLDER, OUR_FOLDER)) and not any(folder in file for folder in INSTALLED)
 
@@ -27,4 +27,4 @@ def is_own(file: str) -> bool:
 def is_users_file(file: str) -> bool:
     """Returns whether the user may edit this file: it is no library's, not the system's, and no cached download."""
     is_cached = file.startswith(_CACHES) and not file.endswith(".py")  # a hub's config, a list of fonts
-    return is_own(file) and not file.startswith(_SYSTEM) and not is_cached
+    return is_models_own_file(file) and not file.startswith(_SYSTEM) and not is_cached

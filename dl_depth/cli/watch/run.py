@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import typer
 
-from dl_depth.cli.commands import command_named
+from dl_depth.cli.lookup import command_named
 from dl_depth.cli.printing import Printer, keep_stdout_for_results, screen_of, tell, tell_error
 from dl_depth.cli.watch.libraries import Libraries
 from dl_depth.output.document import Detail

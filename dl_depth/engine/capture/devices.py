@@ -17,7 +17,7 @@ from dl_depth.engine.capture.patches import patched
 from dl_depth.engine.graph.card import RECENT, Hardware
 from dl_depth.engine.operators import torch_private
 from dl_depth.support.errors import DlDepthError
-from dl_depth.support.ownership import TORCH_FOLDER, is_own
+from dl_depth.support.ownership import TORCH_FOLDER, is_models_own_file
 from dl_depth.support.units import show_bytes
 
 CPU = torch.device("cpu")
@@ -169,7 +169,9 @@ class Redirection(TorchFunctionMode):
             def __getattribute__(self, name: str) -> Any:
                 if name in twins or name in answers:
                     caller = sys._getframe(1).f_code.co_filename
-                    gets_stand_in = is_own(caller) if name in answers else not caller.startswith(TORCH_FOLDER)
+                    gets_stand_in = (
+                        is_models_own_file(caller) if name in answers else not caller.startswith(TORCH_FOLDER)
+                    )
                     if gets_stand_in:
                         redirection.was_needed = True
                         return (twins | answers)[name]

@@ -11,7 +11,7 @@ from dl_depth.engine.capture.constants import ConstantReader, state_shapes
 from dl_depth.engine.capture.containers import Arguments
 from dl_depth.engine.capture.failures import BuiltDifferently, PassFailed, Weightless, is_about_shapes
 from dl_depth.engine.capture.held_tensors import HeldTensors
-from dl_depth.engine.capture.integers import Fills, with_valid_integers
+from dl_depth.engine.capture.integers import IntegerRanges, with_valid_integers
 from dl_depth.engine.capture.interception import Interceptor
 from dl_depth.engine.capture.open_model import Build, OpenModel, bytes_to_run
 from dl_depth.engine.capture.recorder import Recorder
@@ -32,7 +32,7 @@ def forward_trace(model: OpenModel, *, on_device: bool = False, always_spread: b
     are spread over their table even if no figure needs that.
     """
 
-    def record(fills: Fills) -> Trace:
+    def record(fills: IntegerRanges) -> Trace:
         if "forward" in model.traces and fills == model.fills:
             return model.traces["forward"]
         with model.within_memory(model.name):
@@ -80,7 +80,7 @@ def record_call(
 class _Attempts:
     """Records a forward pass: with costly operators skipped, and then for real if that fails or a device is wanted."""
 
-    def __init__(self, model: OpenModel, fills: Fills, on_device: bool) -> None:
+    def __init__(self, model: OpenModel, fills: IntegerRanges, on_device: bool) -> None:
         self._model = model
         self._fills = fills
         self._device = model.device if on_device else None

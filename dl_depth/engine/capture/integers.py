@@ -34,7 +34,7 @@ class Span(NamedTuple):
         return places.view(like.shape).to(like.dtype)
 
 
-Fills = dict[int, Span]  # by position among the input tensors
+IntegerRanges = dict[int, Span]  # by position among the input tensors
 
 
 class _IndexUse(NamedTuple):
@@ -45,8 +45,8 @@ class _IndexUse(NamedTuple):
 
 
 def with_valid_integers(
-    record: Callable[[Fills], Trace], *, always_spread: bool, can_fill: Callable[[], bool] = lambda: True
-) -> tuple[Trace, Fills]:
+    record: Callable[[IntegerRanges], Trace], *, always_spread: bool, can_fill: Callable[[], bool] = lambda: True
+) -> tuple[Trace, IntegerRanges]:
     """Returns the trace of the pass that does most work among those with valid integer inputs, and their fills.
 
     Values can change a figure only where the pass reads them, so indices are spread over their tables only then,
@@ -80,13 +80,15 @@ def with_valid_integers(
 class _FillSearch:
     """Keeps the fills with which a pass runs and has the most MACs."""
 
-    def __init__(self, record: Callable[[Fills], Trace], can_fill: Callable[[], bool], best: Trace | None) -> None:
+    def __init__(
+        self, record: Callable[[IntegerRanges], Trace], can_fill: Callable[[], bool], best: Trace | None
+    ) -> None:
         self._record = record
         self._can_fill = can_fill
         self.best = best  # None until some pass has run to its end
-        self.fills: Fills = {}
+        self.fills: IntegerRanges = {}
 
-    def try_fills(self, change: Fills, *, wins_ties: bool = False) -> bool:
+    def try_fills(self, change: IntegerRanges, *, wins_ties: bool = False) -> bool:
         """Records a pass with this change to the best fills, and keeps it if it is better. Returns whether it is."""
         if not self._can_fill():
             return False
@@ -115,7 +117,7 @@ def _spread_indices(search: _FillSearch, first: Trace, index_uses: dict[int, _In
             return
 
 
-def spread_fills(trace: Trace) -> Fills:
+def spread_fills(trace: Trace) -> IntegerRanges:
     """Returns the fills that spread each input of indices over its table."""
     return {position: use.span for position, use in _index_uses(trace).items()}
 
@@ -207,7 +209,7 @@ def widest_span(rows: int, avoided: set[int]) -> Span:
     return widest if widest.stop > widest.start else Span(0, rows)
 
 
-def _length_candidates(trace: Trace, index_uses: dict[int, _IndexUse]) -> Iterator[Fills]:
+def _length_candidates(trace: Trace, index_uses: dict[int, _IndexUse]) -> Iterator[IntegerRanges]:
     """Yields fills for each input that may hold lengths: one number for each sample, which the pass reads.
 
     The lengths to try are the sizes of the other inputs' axes.

@@ -27,7 +27,7 @@ from dl_depth.engine.capture.failures import (
     input_advice,
     is_about_one_sample,
 )
-from dl_depth.engine.capture.integers import Fills
+from dl_depth.engine.capture.integers import IntegerRanges
 from dl_depth.engine.capture.interception import Interceptor
 from dl_depth.engine.capture.loaded import Loaded
 from dl_depth.engine.capture.lora import add_adapters
@@ -69,7 +69,7 @@ class PassHistory:
     """What the passes of a model have shown so far, which later ones need too, whatever their settings."""
 
     makes_up_inputs: bool  # some are given only as shapes
-    fills: Fills = field(default_factory=dict)  # the integers that those accept
+    fills: IntegerRanges = field(default_factory=dict)  # the integers that those accept
     needs_gradients: bool = False  # the forward pass takes a derivative
     names_a_gpu: bool = False
     skipped_weight_bytes: int = 0
@@ -97,7 +97,7 @@ class OpenModel:
         dtype: torch.dtype | None = None,
         device: torch.device | None = None,
     ) -> None:
-        """`input_maker` is given the module, its fills, the value of the symbol, and a `Fit` or None."""
+        """`input_maker` is given the module, its fills, the value of the symbol, and a `Adjustments` or None."""
         self.loaded = loaded
         self.name = request.label or loaded.name
         self.args = args
@@ -127,7 +127,7 @@ class OpenModel:
         return self._traces
 
     @property
-    def fills(self) -> Fills:
+    def fills(self) -> IntegerRanges:
         """The integers that its made-up inputs are filled with."""
         return self.history.fills
 
@@ -162,8 +162,8 @@ class OpenModel:
         """Keeps the trace of a pass, for the passes and reports that follow."""
         self._traces[name] = trace
 
-    def make_inputs(self, module: nn.Module, fills: Fills, fit: Any = None) -> Arguments:
-        """Returns fresh inputs for a build. `fit` is a loader's `Fit`, which resizes them."""
+    def make_inputs(self, module: nn.Module, fills: IntegerRanges, fit: Any = None) -> Arguments:
+        """Returns fresh inputs for a build. `fit` is a loader's `Adjustments`, which resizes them."""
         return self._input_maker(module, fills, self._settings.symbol_value, fit)
 
     def with_build(
@@ -277,7 +277,7 @@ class OpenModel:
         """Returns a build with real weights. A borrowed module is copied if it is to be private, or would change."""
         with self.running_on(device or CPU):
             module = self._make_module()
-            used_devices = {tensor.device for tensor in snapshots.own_tensors(module)}
+            used_devices = {tensor.device for tensor in snapshots.tensors_of_model(module)}
             used_devices |= {parameter.device for parameter in module.parameters()}  # which adds the lazy ones
             if any(used.type == "meta" for used in used_devices):
                 raise Weightless(self.name)
@@ -300,7 +300,7 @@ class OpenModel:
 
         to_move = []
         if device:
-            to_move = [tensor for tensor in snapshots.own_tensors(module) if tensor.device != device]
+            to_move = [tensor for tensor in snapshots.tensors_of_model(module) if tensor.device != device]
         if to_move or (self.is_borrowed and _has_lazy_tensors(module)):
             with Interceptor(runner).intercepting():  # the copy of a meta tensor is a skipped one
                 moved = {id(tensor): _on_cpu(tensor) for tensor in to_move}
@@ -322,7 +322,7 @@ class OpenModel:
 
     def _make_module(self) -> nn.Module:
         """Calls the loader's factory, checks its result, and applies --dtype and --lora."""
-        with self.blamed(f"Building {self.name}"), _without_flash_attention():
+        with self.wrap_user_errors(f"Building {self.name}"), _without_flash_attention():
             built = self.loaded.build()
             if isinstance(built, torch.export.ExportedProgram):
                 built = built.module()
@@ -340,20 +340,20 @@ class OpenModel:
             with torch_private.outside_the_pass():
                 module = self.copy_of(module)
         if self.dtype:
-            with self.blamed(f"Casting {self.name}", lambda _: "Leave --dtype out."):
+            with self.wrap_user_errors(f"Casting {self.name}", lambda _: "Leave --dtype out."):
                 module = getattr(module, _CAST_METHODS[self.dtype])()
         if self.lora:
-            with self.blamed(f"Adapting {self.name}", lambda _: "Leave --lora out."):
+            with self.wrap_user_errors(f"Adapting {self.name}", lambda _: "Leave --lora out."):
                 add_adapters(module, self.lora, self.name)
         return module
 
     def copy_of(self, module: nn.Module, replacements: dict[int, torch.Tensor] | None = None) -> nn.Module:
         """Returns a deep copy of the module, in which `replacements` stand for the tensors with those ids."""
         # deepcopy refuses a tensor that was computed from parameters, and a lazy buffer.
-        copies = {id(tensor): tensor.detach() for tensor in snapshots.own_tensors(module) if not tensor.is_leaf}
+        copies = {id(tensor): tensor.detach() for tensor in snapshots.tensors_of_model(module) if not tensor.is_leaf}
         for buffer in filter(nn.parameter.is_lazy, module.buffers()):
             copies[id(buffer)] = cast(Any, type(buffer))(device=buffer.device, dtype=buffer.dtype)
-        with self.blamed(f"This needs a copy of {self.name}, and copying it"):
+        with self.wrap_user_errors(f"This needs a copy of {self.name}, and copying it"):
             return copy.deepcopy(module, copies | (replacements or {}))
 
     @contextmanager
@@ -434,7 +434,7 @@ class OpenModel:
             remedy = input_advice(error, self.loaded.method or "forward", is_accepted)
             return f"It was given {shapes or 'no tensors'}. {remedy}".strip()
 
-        with self.blamed(f"The forward pass of {self.name}", advice, recorder):
+        with self.wrap_user_errors(f"The forward pass of {self.name}", advice, recorder):
             return self.call(module, arguments)
 
     def autocast(self) -> AbstractContextManager[object]:
@@ -458,7 +458,7 @@ class OpenModel:
             return list(result) if isinstance(result, GeneratorType) else result
 
     @contextmanager
-    def blamed(
+    def wrap_user_errors(
         self, what: str, advice: Callable[[BaseException], str] = lambda _: "", recorder: Recorder | None = None
     ) -> Iterator[None]:
         """Turns an error in the user's code into a `PassFailed` that says where it was raised.

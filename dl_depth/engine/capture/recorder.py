@@ -47,7 +47,7 @@ _UNKNOWN = Kind.UNKNOWN
 _ALLOCATES = Role.ALLOCATES
 
 
-class _Contents(weakref.ref[Any]):
+class _StorageRecord(weakref.ref[Any]):
     """A weak reference to a storage, with what that holds now."""
 
     __slots__ = ("allocation", "checksum", "latest", "version")
@@ -85,10 +85,10 @@ class Recorder:
         self._is_watching = False  # some storage has a checksum
         self._shapes: dict[Shape, Shape] = {}  # a long pass has few, and its values share them
         # These go by id, which is quicker than a weak key. An entry counts only while its reference holds.
-        self._storages: dict[int, _Contents] = {}
+        self._storages: dict[int, _StorageRecord] = {}
         # For each tensor: a reference to it, its value, its storage, and that storage's version at the time.
-        self._tensors: dict[int, tuple[weakref.ref[torch.Tensor], int, _Contents, int]] = {}
-        self._freed: list[_Contents] = []  # since the latest node
+        self._tensors: dict[int, tuple[weakref.ref[torch.Tensor], int, _StorageRecord, int]] = {}
+        self._freed: list[_StorageRecord] = []  # since the latest node
         self._packed: dict[Any, int] = {}  # the values of quantized weights that are no tensors
         self._buffer_bytes = parameters.buffer_bytes(model)
         self._is_frozen = any(map(torch_private.is_frozen, model.modules()))
@@ -389,7 +389,7 @@ class Recorder:
         return lineage
 
     def _derive(
-        self, op: str, kind: Kind, inputs: tuple[int, ...], tensor: torch.Tensor, contents: _Contents | None
+        self, op: str, kind: Kind, inputs: tuple[int, ...], tensor: torch.Tensor, contents: _StorageRecord | None
     ) -> int:
         """Gives the tensor a new value, made by a node that no operator stands for, and returns its number."""
         lineage = self._add_plain_node(op, kind, inputs)
@@ -442,7 +442,7 @@ class Recorder:
         self._allocations.append([nbytes, born, died])
         return len(self._allocations) - 1
 
-    def _contents(self, tensor: torch.Tensor) -> _Contents | None:
+    def _contents(self, tensor: torch.Tensor) -> _StorageRecord | None:
         """Returns the record of the tensor's storage, or None if the pass has not met that."""
         holder = tensor.untyped_storage() if type(tensor) is _Tensor and _has_storage(tensor) else _holder(tensor)
         contents = self._storages.get(id(holder))
@@ -454,16 +454,18 @@ class Recorder:
             if (allocation := self._freed.pop().allocation) is not None:
                 self._allocations[allocation][2] = len(self.nodes) - 1
 
-    def _follow(self, holder: object, allocation: int | None) -> _Contents:
+    def _follow(self, holder: object, allocation: int | None) -> _StorageRecord:
         """Starts a record for a storage, which will tell us when that is freed."""
-        contents = self._storages[id(holder)] = _Contents(holder, self._freed.append)
+        contents = self._storages[id(holder)] = _StorageRecord(holder, self._freed.append)
         contents.allocation = allocation
         contents.checksum = None
         contents.latest = None
         contents.version = 0
         return contents
 
-    def _bind(self, tensor: torch.Tensor, value: int, allocation: int | None, contents: _Contents | None = None) -> int:
+    def _bind(
+        self, tensor: torch.Tensor, value: int, allocation: int | None, contents: _StorageRecord | None = None
+    ) -> int:
         """Notes that the tensor holds this value, and returns the value. Without `contents`, its storage is new."""
         contents = contents or self._follow(_holder(tensor), allocation)
         if contents.latest is None:

@@ -28,7 +28,7 @@ def loose_tensors(model: nn.Module) -> list[torch.Tensor]:
     return list(found.values())
 
 
-def own_tensors(model: nn.Module) -> list[torch.Tensor]:
+def tensors_of_model(model: nn.Module) -> list[torch.Tensor]:
     """Returns the model's parameters, buffers and plain tensor attributes, less those that are still lazy."""
     every = (*model.parameters(), *model.buffers(), *loose_tensors(model))
     return [tensor for tensor in every if not nn.parameter.is_lazy(tensor)]

@@ -8,7 +8,7 @@ from dl_depth.engine.graph.trace import Kind, Node, Trace
 
 COMMUTATIVE = ("add", "mul", "maximum", "minimum")
 # The kinds of the operators that others are respelled as.
-KINDS = {"mean": Kind.REDUCE, "amax": Kind.REDUCE, "pow": Kind.ACTIVATION}
+KINDS_OF_RESPELLED = {"mean": Kind.REDUCE, "amax": Kind.REDUCE, "pow": Kind.ACTIVATION}
 _SYNONYMS = {"hardtanh": "clamp", "clamp_min": "clamp", "clamp_max": "clamp", "bmm": "matmul", "mm": "matmul"}
 _NAMED_CLAMPS: dict[tuple[object, object], str] = {(0, None): "relu", (0, 6): "relu6"}  # by their bounds
 

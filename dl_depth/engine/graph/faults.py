@@ -131,7 +131,7 @@ class Failure(NamedTuple):
     module: str
     source: str | None
     function: str
-    readings: tuple[Fault, ...]  # the likeliest first
+    explanations: tuple[Fault, ...]  # the likeliest first
     kind: str = "mismatch"
 
     @property

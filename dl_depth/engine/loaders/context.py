@@ -5,15 +5,15 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from dl_depth.engine.loaders.inputs import Fit
+    from dl_depth.engine.loaders.inputs import Adjustments
     from dl_depth.engine.loaders.user_code import Imports
 
 
-class Context(NamedTuple):
+class LoaderContext(NamedTuple):
     """What a loader is given beside the reference. It adds to `args` what `fit` asks for, if the model takes that."""
 
     args: dict[str, Any]
-    fit: "Fit"
+    fit: "Adjustments"
     stack: ExitStack  # lasts as long as the model is in use
     imports: "Imports"
     positional: list[Any]  # a loader that can name these moves them into `args`

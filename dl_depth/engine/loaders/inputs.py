@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from dl_depth.engine.capture.containers import Arguments, find_tensors
-from dl_depth.engine.capture.integers import Fills
+from dl_depth.engine.capture.integers import IntegerRanges
 from dl_depth.engine.graph.shapes import Input, dtype_name, is_tokens, parse_input
 from dl_depth.support.errors import DlDepthError
 
@@ -20,7 +20,7 @@ class TooFewTokens(DlDepthError):
     """The text has no room for the placeholders of its images."""
 
 
-class Fit(NamedTuple):
+class Adjustments(NamedTuple):
     """What a data set or a measurement asks of a model, beyond what the user said."""
 
     classes: int | None = None
@@ -163,7 +163,7 @@ def _completed(item: Any, default: Input | None) -> Any:
     return Input(shape, item.dtype or default.dtype, default.name)
 
 
-def make_tensors(arguments: Arguments, model: nn.Module, fills: Fills) -> Arguments:
+def make_tensors(arguments: Arguments, model: nn.Module, fills: IntegerRanges) -> Arguments:
     """Returns the arguments with a tensor on the CPU in place of each `Input`.
 
     Floats are random, in the dtype of the model's weights unless one is named. Bytes are random too. Other integers are

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dl_depth.engine.capture.loaded import Loaded
 from dl_depth.engine.graph.shapes import Input, parse_shape, show_shape
-from dl_depth.engine.loaders.context import Context
+from dl_depth.engine.loaders.context import LoaderContext
 from dl_depth.engine.loaders.specs import catalog
 from dl_depth.support.arguments import refuse_dotted
 from dl_depth.support.errors import DlDepthError
@@ -27,18 +27,20 @@ class Loader(NamedTuple):
 
     help: str
     accepts: Callable[[str], bool]
-    load: Callable[[str, Context], Loaded]
+    load: Callable[[str, LoaderContext], Loaded]
 
 
 LOADERS: list[Loader] = []
 
 
-def _register_loader(help: str, accepts: Callable[[str], bool]) -> Callable[[Callable[[str, Context], Loaded]], None]:
+def _register_loader(
+    help: str, accepts: Callable[[str], bool]
+) -> Callable[[Callable[[str, LoaderContext], Loaded]], None]:
     """Returns a decorator that adds a function to the end of `LOADERS`."""
     return lambda load: LOADERS.append(Loader(help, accepts, load))
 
 
-def forms() -> str:
+def model_forms() -> str:
     """Returns the forms that a MODEL can take, as help and errors list them."""
     return ", ".join(loader.help for loader in LOADERS if loader.help)
 
@@ -50,7 +52,7 @@ def _suffix(reference: str) -> str:
 @_register_loader(
     "torchvision:NAME, timm:NAME", lambda reference: reference.lower().startswith(("torchvision:", "timm:"))
 )
-def _load_vision(reference: str, context: Context) -> Loaded:
+def _load_vision(reference: str, context: LoaderContext) -> Loaded:
     from dl_depth.engine.loaders import vision
 
     refuse_dotted(context.args)
@@ -62,14 +64,14 @@ def _load_vision(reference: str, context: Context) -> Loaded:
 
 
 @_register_loader("hf:REPO", lambda reference: reference.lower().startswith("hf:"))
-def _load_huggingface(reference: str, context: Context) -> Loaded:
+def _load_huggingface(reference: str, context: LoaderContext) -> Loaded:
     from dl_depth.engine.loaders.huggingface.models import from_huggingface
 
     return from_huggingface(reference.partition(":")[2].strip(), context)
 
 
 @_register_loader("a spec (net.yaml)", lambda reference: _suffix(reference) in catalog.SPEC_SUFFIXES)
-def _load_spec_file(reference: str, context: Context) -> Loaded:
+def _load_spec_file(reference: str, context: LoaderContext) -> Loaded:
     return _from_spec(reference, Path(split_reference(reference)[0]).expanduser(), context)
 
 
@@ -77,7 +79,7 @@ def _load_spec_file(reference: str, context: Context) -> Loaded:
     "your code (net.py:Net, package.module:build)",
     lambda reference: _suffix(reference) == ".py" or split_reference(reference)[1] is not None,
 )
-def _load_code(reference: str, context: Context) -> Loaded:
+def _load_code(reference: str, context: LoaderContext) -> Loaded:
     from dl_depth.engine.loaders.objects import from_code
 
     refuse_dotted(context.args)
@@ -85,7 +87,7 @@ def _load_code(reference: str, context: Context) -> Loaded:
 
 
 @_register_loader("", lambda reference: "/" in reference or bool(_suffix(reference)))
-def _refuse_other_file(reference: str, context: Context) -> Loaded:
+def _refuse_other_file(reference: str, context: LoaderContext) -> Loaded:
     """Raises an error with advice, for a path that is neither code nor a spec."""
     if _suffix(reference) in _MODEL_FILES:
         raise DlDepthError(_advice_for_file(reference, _suffix(reference)))
@@ -94,16 +96,16 @@ def _refuse_other_file(reference: str, context: Context) -> Loaded:
         hint = " An input after @ is a whole shape, as in @1x3x416x416."
     elif "/" in reference and not Path(reference).is_file():
         hint = f" For a Hugging Face model, pass hf:{reference}."
-    raise DlDepthError(f"{reference} is not a MODEL. That is one of {forms()}, or a saved report (.json).{hint}")
+    raise DlDepthError(f"{reference} is not a MODEL. That is one of {model_forms()}, or a saved report (.json).{hint}")
 
 
 @_register_loader("a built-in (resnet50)", lambda _: True)
-def _load_builtin(reference: str, context: Context) -> Loaded:
-    file = catalog.find_builtin(reference, f" Other models are given as {forms()}.")
+def _load_builtin(reference: str, context: LoaderContext) -> Loaded:
+    file = catalog.find_builtin(reference, f" Other models are given as {model_forms()}.")
     return _from_spec(file.stem, file, context)
 
 
-def _from_spec(name: str, path: Path, context: Context) -> Loaded:
+def _from_spec(name: str, path: Path, context: LoaderContext) -> Loaded:
     from dl_depth.engine.loaders.specs.assembly import assemble
     from dl_depth.engine.loaders.specs.spec import load_spec
 

@@ -10,14 +10,14 @@ from torch import nn
 
 from dl_depth.engine.capture import autocast, containers, devices, isolation
 from dl_depth.engine.capture.containers import Arguments
-from dl_depth.engine.capture.integers import Fills
+from dl_depth.engine.capture.integers import IntegerRanges
 from dl_depth.engine.capture.loaded import Loaded
 from dl_depth.engine.capture.open_model import SEED, OpenModel
 from dl_depth.engine.capture.request import ModelRequest
 from dl_depth.engine.graph.shapes import Input
 from dl_depth.engine.loaders import objects, user_code
-from dl_depth.engine.loaders.context import Context
-from dl_depth.engine.loaders.inputs import Fit, as_arguments, make_tensors, read_inputs, with_defaults
+from dl_depth.engine.loaders.context import LoaderContext
+from dl_depth.engine.loaders.inputs import Adjustments, as_arguments, make_tensors, read_inputs, with_defaults
 from dl_depth.engine.loaders.kinds import LOADERS
 from dl_depth.engine.loaders.symbols import with_symbol
 from dl_depth.support.arguments import FORWARD, for_forward
@@ -25,11 +25,11 @@ from dl_depth.support.errors import DlDepthError
 from dl_depth.support.interpreter import replaced
 from dl_depth.support.references import split_reference
 
-_AS_GIVEN = Fit()
+_AS_GIVEN = Adjustments()
 
 
 @contextmanager
-def open_model(request: ModelRequest, fit: Fit = _AS_GIVEN) -> Iterator[OpenModel]:
+def open_model(request: ModelRequest, fit: Adjustments = _AS_GIVEN) -> Iterator[OpenModel]:
     """Loads the model that a request names, and yields it ready for passes.
 
     While the context lasts, the user's code is importable and libraries are quiet. Global state is put back at its end.
@@ -53,16 +53,18 @@ def open_model(request: ModelRequest, fit: Fit = _AS_GIVEN) -> Iterator[OpenMode
         isolation.seed_everything(SEED)
         with devices.Redirection(devices.CPU).applied():
             positional = list(request.positional)
-            loaded = _load(request.model, Context(args, fit, stack, imports, positional, request.swept))
+            loaded = _load(request.model, LoaderContext(args, fit, stack, imports, positional, request.swept))
             if positional:
                 raise DlDepthError(f"{loaded.name} takes its arguments by name, as in {loaded.name}(num_classes=10).")
             if inputs_from:
                 _find_supplier(inputs_from, imports)  # a mistake in it shows before anything is built
 
-        def make_inputs(module: nn.Module, fills: Fills, symbol_value: int | None, other_fit: Fit | None) -> Arguments:
+        def make_inputs(
+            module: nn.Module, fills: IntegerRanges, symbol_value: int | None, other_fit: Adjustments | None
+        ) -> Arguments:
             """Makes the arguments for one pass: by the user's function, or else from shapes."""
             if inputs_from:
-                with model.blamed(inputs_from):
+                with model.wrap_user_errors(inputs_from):
                     supplier = _find_supplier(inputs_from, imports)
                     supplied = supplier() if callable(supplier) else supplier
                     return containers.cast_floats(as_arguments(supplied), dtype)
@@ -87,7 +89,7 @@ def _given_inputs(request: ModelRequest, symbol_value: int | None) -> Arguments:
     return read_inputs(request.inputs)
 
 
-def _wanted_inputs(loaded: Loaded, module: nn.Module, given: Arguments, fit: Fit) -> Arguments:
+def _wanted_inputs(loaded: Loaded, module: nn.Module, given: Arguments, fit: Adjustments) -> Arguments:
     """Returns the user's inputs with the model's defaults, at the sizes that `fit` asks for. There must be some."""
     if loaded.default_inputs:
         given = with_defaults(given, loaded.default_inputs(module))
@@ -104,7 +106,7 @@ def _has_shapes(arguments: Arguments) -> bool:
     return any(isinstance(item, Input) for item in (*arguments.args, *arguments.kwargs.values()))
 
 
-def _load(model: Any, context: Context) -> Loaded:
+def _load(model: Any, context: LoaderContext) -> Loaded:
     """Loads an object as it is, and a reference with the first loader that accepts it."""
     if not isinstance(model, str | Path):
         return objects.from_instance(model, context)

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from dl_depth.engine.capture import containers
 from dl_depth.engine.capture.loaded import Loaded
-from dl_depth.engine.loaders.context import Context
+from dl_depth.engine.loaders.context import LoaderContext
 from dl_depth.engine.loaders.factories import only_builds, returns_a_value
 from dl_depth.support.errors import DlDepthError, did_you_mean, listed
 from dl_depth.support.references import split_reference
@@ -23,7 +23,7 @@ _CLASS_COUNTS = ("num_classes", "n_classes", "num_class", "nb_classes")
 _WORDS_FOR_FALSE = ("no", "n", "off", "f", "falsch", "faux", "falso", "onwaar", "falskt", "fałsz", "ложь", "yanlış")
 
 
-def from_instance(model: Any, context: Context) -> Loaded:
+def from_instance(model: Any, context: LoaderContext) -> Loaded:
     """Loads what a Python caller has passed: a module, one of its methods, or a class or factory."""
     if inspect.ismethod(model) and isinstance(model.__self__, nn.Module):
         name = f"{type(model.__self__).__name__}.{model.__name__}"
@@ -36,7 +36,7 @@ def from_instance(model: Any, context: Context) -> Loaded:
     return _from_object(lambda: model, (model if is_factory else type(model)).__name__, context)
 
 
-def from_code(reference: str, context: Context) -> Loaded:
+def from_code(reference: str, context: LoaderContext) -> Loaded:
     """Loads what `net.py:Net` or `package.module:build` names."""
     target, attribute = split_reference(reference)
     module = context.imports.module(target)
@@ -53,7 +53,7 @@ def from_code(reference: str, context: Context) -> Loaded:
     return _from_object(find, reference, context)._replace(file=file, method=method)
 
 
-def _name_arguments(parameters: list[inspect.Parameter], context: Context) -> None:
+def _name_arguments(parameters: list[inspect.Parameter], context: LoaderContext) -> None:
     """Moves the positional arguments into the named ones, and adds the number of classes that a data set asks for."""
     for parameter in parameters:
         if context.positional and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
@@ -123,7 +123,7 @@ def _only_model(module: ModuleType, target: str) -> str:
     )
 
 
-def _from_object(find: Callable[[], Any], name: str, context: Context) -> Loaded:
+def _from_object(find: Callable[[], Any], name: str, context: LoaderContext) -> Loaded:
     """Loads a model, class or factory. `find` gives it as it is after the latest import."""
     found, args = find(), context.args
     if isinstance(found, nn.Module | ExportedProgram):

@@ -101,7 +101,11 @@ def _load(model: OpenModel, build: Build, saved: Saved) -> _Trial:
     given = {key: _shape(item) for key, item in saved.state.items()}
     # A lazy tensor takes any shape, and loading would give it one.
     stand_ins = {key: state.get(key, item) for key, item in saved.state.items() if not is_lazy(state.get(key, item))}
-    with module_restored(module), Interceptor(build.runner).intercepting(), model.blamed(f"Loading into {model.name}"):
+    with (
+        module_restored(module),
+        Interceptor(build.runner).intercepting(),
+        model.wrap_user_errors(f"Loading into {model.name}"),
+    ):
         result = module.load_state_dict(stand_ins, strict=False, assign=True)
     supplied = {id(state[key]) for key in given.keys() & state.keys()}  # safetensors holds tied weights once
     missing = {key for key in result.missing_keys if id(state.get(key)) not in supplied}

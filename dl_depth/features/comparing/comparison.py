@@ -9,11 +9,11 @@ from dl_depth.features.comparing.result import Comparison, FailedModel
 from dl_depth.features.comparing.selection import Filters, rank_key
 from dl_depth.features.comparing.shortlist import Shortlist
 from dl_depth.features.comparing.sweeps import Sweep, expand_sweep
-from dl_depth.features.comparing.violations import violations, with_field_of
+from dl_depth.features.comparing.violations import migrate_base, violations
 from dl_depth.features.diff.changes import diff
 from dl_depth.features.diff.result import Change
 from dl_depth.features.diff.weights import existing_weights
-from dl_depth.features.profile.limits import Limit, known, parse_limits
+from dl_depth.features.profile.limits import Limit, parse_limits, parse_metric_name
 from dl_depth.features.profile.metrics import METRICS, Architecture, Metric, architecture_of, totals_of
 from dl_depth.features.profile.plan import Plan
 from dl_depth.features.profile.report import Report, Violation
@@ -38,8 +38,8 @@ def compare_models(
 ) -> Comparison:
     """Profiles the models, and returns their comparison. The arguments are those of `dl_depth.compare`."""
     filters = Filters(parse_limits(keep))
-    sort = known(sort, "sort by") if sort else None
-    columns = [known(name, "show") for name in one_or_many(columns)]
+    sort = parse_metric_name(sort, "sort by") if sort else None
+    columns = [parse_metric_name(name, "show") for name in one_or_many(columns)]
     metrics = [limit.metric for limit in filters.limits]
     metrics += [METRICS[name] for name in (sort, *columns) if name in METRICS]
 
@@ -56,11 +56,11 @@ def compare_models(
         raise DlDepthError(f"No model could be profiled. {failures[0].error}{_hint_about_symbols(plans[0], sweep)}")
     kept = shortlist.kept
     is_diff = len(kept) == 2 and not shortlist.dropped and not failures and not sweep
-    edits = _find_edits(reference, kept[1]) if is_diff else _Edits(architecture_of(reference), [])
+    edits = _find_edits(reference, kept[1]) if is_diff else _PairDifference(architecture_of(reference), [])
     broken_limits = _broken_limits(limits, kept, reference, edits, is_diff=is_diff)
     rows = _sorted(kept, sort) if sort else kept
     if columns:
-        columns += plans[0].unshown(columns)
+        columns += plans[0].columns_to_add(columns)
     return Comparison(
         models=rows,
         reference=reference.model,
@@ -155,7 +155,7 @@ def _hint_about_symbols(plan: Plan, sweep: Sweep) -> str:
     return ""
 
 
-class _Edits(NamedTuple):
+class _PairDifference(NamedTuple):
     """What was changed in the first model. Only a diff has more than the `base`."""
 
     base: Architecture
@@ -164,17 +164,17 @@ class _Edits(NamedTuple):
     keys: Keys | None = None
 
 
-def _find_edits(first: Report, second: Report) -> _Edits:
+def _find_edits(first: Report, second: Report) -> _PairDifference:
     before = architecture_of(first)
     after = architecture_of(second)
     changes = diff(before, after)
-    before = with_field_of(after, before, changes)
+    before = migrate_base(after, before, changes)
     verdict, keys = existing_weights(before, after, changes)
-    return _Edits(before, changes, verdict, keys)
+    return _PairDifference(before, changes, verdict, keys)
 
 
 def _broken_limits(
-    limits: list[Limit], kept: list[Report], reference: Report, edits: _Edits, *, is_diff: bool
+    limits: list[Limit], kept: list[Report], reference: Report, edits: _PairDifference, *, is_diff: bool
 ) -> list[Violation]:
     """Holds the kept models to the limits of --fail-on."""
     broken = []

@@ -25,7 +25,7 @@ class _Blame(NamedTuple):
     share: float = 0  # their part of the whole, or 0 if the figure is no sum
 
 
-def with_field_of(after: Architecture, before: Architecture, changes: Sequence[Change]) -> Architecture:
+def migrate_base(after: Architecture, before: Architecture, changes: Sequence[Change]) -> Architecture:
     """Returns `before` with totals that `after` can be held to, even if it was stored under other rules."""
     return migrate(before, after, changes)
 

@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 from dl_depth.engine.figures.layers import Layer
-from dl_depth.engine.figures.spelling import KINDS
+from dl_depth.engine.figures.spelling import KINDS_OF_RESPELLED
 from dl_depth.engine.figures.traits import Output, Traits
 from dl_depth.features.diff.facts import Pair
 from dl_depth.features.profile.metrics import Architecture
@@ -70,8 +70,8 @@ def _respelled(layer: Layer, by_value: bool) -> Layer:
     if traits.caller is not None and not layer.params:  # one activation may serve every block
         attribute = layer.module.rpartition(".")[2]
         layer = layer._replace(module=f"{traits.caller}.{attribute}".lstrip("."))
-    if traits.same_as in KINDS and layer.kind in ("pool", "multiply"):
-        layer = layer._replace(kind=KINDS[traits.same_as].value, settings={})
+    if traits.same_as in KINDS_OF_RESPELLED and layer.kind in ("pool", "multiply"):
+        layer = layer._replace(kind=KINDS_OF_RESPELLED[traits.same_as].value, settings={})
     if traits.same_as:
         layer = layer._replace(op=traits.same_as)
     return layer

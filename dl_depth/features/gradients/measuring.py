@@ -19,10 +19,10 @@ from dl_depth.engine.figures.depth.topology import Topology
 from dl_depth.engine.figures.layers import LayerTable
 from dl_depth.engine.graph.shapes import Input, dtype_name
 from dl_depth.engine.graph.trace import Trace
-from dl_depth.engine.loaders.inputs import Fit
+from dl_depth.engine.loaders.inputs import Adjustments
 from dl_depth.features.gradients import weights
 from dl_depth.features.gradients.detaching import DetachedPass, Gradient
-from dl_depth.features.gradients.options import Options
+from dl_depth.features.gradients.options import GradientOptions
 from dl_depth.features.gradients.paths import PathGradients
 from dl_depth.features.gradients.result import Gradients, LayerGradient, Setup
 from dl_depth.features.gradients.scaling import NOTHING, NotFinite, ScaledSums, log_norm
@@ -43,7 +43,7 @@ class Batch(NamedTuple):
 
 
 def measure_gradients(
-    model: OpenModel, options: Options, sample: Sampler | None = None, progress: Progress = silent
+    model: OpenModel, options: GradientOptions, sample: Sampler | None = None, progress: Progress = silent
 ) -> Gradients:
     """Returns the gradients of a copy of the model with real weights, on random inputs or those of `sample`."""
     device = model.device or CPU
@@ -54,7 +54,7 @@ def measure_gradients(
     count = options.batch_for(given) if model.makes_up_inputs else given
     needed = bytes_to_run(trace, backward=True, times=math.ceil(count / max(given, 1)))
     module, arguments = model.ready_to_run(
-        device, "Measuring gradients", seed=setup.seed, needed=needed, fit=Fit(batch=options.batch_for)
+        device, "Measuring gradients", seed=setup.seed, needed=needed, fit=Adjustments(batch=options.batch_for)
     )
     if options.weights:
         weights.load_weights(module, Path(options.weights).expanduser())
@@ -67,7 +67,7 @@ def measure_gradients(
     return probe(model, module, batch, setup, progress)
 
 
-def _name_of_weights(options: Options) -> str:
+def _name_of_weights(options: GradientOptions) -> str:
     """Returns where the weights come from: `own`, `he` or a file."""
     if options.weights is None:
         return options.init
@@ -99,7 +99,10 @@ def probe(model: OpenModel, module: nn.Module, batch: Batch, setup: Setup, progr
             if dtype is torch.float32 and not detached_pass.is_in_range:
                 continue
             failing = f"The backward pass of {model.name}"
-            with model.blamed(failing, lambda _: "It could not be trained as it is written."), suppress(NotFinite):
+            with (
+                model.wrap_user_errors(failing, lambda _: "It could not be trained as it is written."),
+                suppress(NotFinite),
+            ):
                 return _measure(model, detached_pass, batch, setup._replace(dtype=dtype_name(dtype)), progress)
     raise DlDepthError(
         f"The loss or the gradients of {model.name} are not finite, even in float64, so it would not train as it "
@@ -115,7 +118,7 @@ def _prepare_for_gradients(module: nn.Module, dtype: torch.dtype, *, training: b
             # cuDNN has no backward pass in eval mode. Without dropout, the two modes compute the same.
             part.training = True
             part.dropout = 0.0
-    for tensor in snapshots.own_tensors(module):
+    for tensor in snapshots.tensors_of_model(module):
         if tensor.is_floating_point() and tensor.is_leaf:
             tensor.data = tensor.data.to(dtype)
             tensor.requires_grad_(isinstance(tensor, nn.Parameter))

@@ -9,7 +9,7 @@ _BATCH = 8  # in place of 1
 
 
 @dataclass(frozen=True)
-class Options:
+class GradientOptions:
     batch: int | None = None
     data: str | None = None
     init: str = "own"

@@ -42,7 +42,7 @@ class Limit(NamedTuple):
         return Fraction(value) > bound + _ROUNDING
 
 
-def known(text: str, verb: str) -> str:
+def parse_metric_name(text: str, verb: str) -> str:
     """Returns the metric's name that this text spells, or refuses it with the names that there are.
 
     `verb` is "limit", "show" or "sort by". The last two take a few names that are no metrics.
@@ -66,7 +66,7 @@ def parse_limits(texts: str | Iterable[str] | None) -> list[Limit]:
         name, colon, amount = (part.strip() for part in text.partition(":"))
         if not colon or amount == ".." or "..." in amount:
             raise DlDepthError(f"Cannot read the limit {text!r}. Write it like macs:4.2G, macs:1G..4G or macs:+5%.")
-        metric = METRICS[known(name, "limit")]
+        metric = METRICS[parse_metric_name(name, "limit")]
         low, dots, high = amount.partition("..")
         if dots:
             limits += (limit._replace(text=amount) for limit in parse_range(metric, low.strip(), high.strip()))

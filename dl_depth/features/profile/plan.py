@@ -184,7 +184,7 @@ class Plan(PlanOptions):
         if self.symbol:
             raise DlDepthError(f"--device runs the model for real, so {self.symbol} in -i needs a size. Keep one.")
 
-    def unshown(self, columns: list[str]) -> list[str]:
+    def columns_to_add(self, columns: list[str]) -> list[str]:
         """Returns the columns to add to these, so that each option that asks for a pass or a card shows in a table.
 
         A pass gets all its columns, unless one of them is chosen already.

@@ -217,9 +217,9 @@ def with_passes(
 
         report = report._replace(verification=reconcile(model))
     if "gradients" in passes:
-        from dl_depth.features.gradients.measuring import Options, measure_gradients
+        from dl_depth.features.gradients.measuring import GradientOptions, measure_gradients
 
-        report = report._replace(gradients=measure_gradients(model, Options()))
+        report = report._replace(gradients=measure_gradients(model, GradientOptions()))
     return report
 
 

@@ -64,7 +64,7 @@ class _TrialRun(NamedTuple):
     def shapers(self, failure: Failure) -> Iterator[tuple[Place, Kind]]:
         """Yields the place and the kind of the operators that gave a failure's operands their shapes."""
         site = self.finder.site
-        for operand in failure.readings[0].operands:
+        for operand in failure.explanations[0].operands:
             if shaper := site.shaper(operand):
                 index, node, _ = shaper
                 yield site.at(index).failure([]).place, node.kind
@@ -229,7 +229,7 @@ class _Mender:
 
     def _give_up(self, run: _TrialRun, failures: list[Failure]) -> tuple[Problem, _TrialRun]:
         """Returns the problem of a mistake that no edit mends, and the run without its failures."""
-        faults = failures[0].readings
+        faults = failures[0].explanations
         fault = next((fault for fault in faults if not fault.fix.edits), faults[0])
         problem = _problem(run, failures, fault, fault.fix.as_advice())
         self._given_up.update(failure.place for failure in failures)
@@ -244,7 +244,7 @@ class _Mender:
         """Tries the explanations of one mistake, and returns the one that leaves the least trouble, if any works."""
         best = None
         tried: set[Edits] = {()}
-        for fault in failures[0].readings:
+        for fault in failures[0].explanations:
             if fault.fix.edits in tried or self._run_count >= _MOST_RUNS:
                 continue
             tried.add(fault.fix.edits)
@@ -377,7 +377,7 @@ def _consequences(before: _TrialRun, after: _TrialRun, places: set[Place]) -> li
         # If the earlier pass stopped, a failure that it did not have may be one that it never reached.
         is_new = failure.place not in earlier_places and failure.kind == "mismatch" and not before.trace.failure
         follows_mended_norm = any(place in places and kind is Kind.NORM for place, kind in after.shapers(failure))
-        completes_fix = any(fault.completes for fault in failure.readings)
+        completes_fix = any(fault.completes for fault in failure.explanations)
         if is_new or follows_mended_norm or completes_fix or failure.place in places:
             consequences.append(failure)
     return consequences
@@ -385,10 +385,10 @@ def _consequences(before: _TrialRun, after: _TrialRun, places: set[Place]) -> li
 
 def _next_step(failure: Failure) -> Fault | None:
     """Returns the explanation that is the rest of an edit already made, or else the likeliest that has edits."""
-    for fault in failure.readings:
+    for fault in failure.explanations:
         if fault.completes:
             return fault
-    return next((fault for fault in failure.readings if fault.fix.edits), None)
+    return next((fault for fault in failure.explanations if fault.fix.edits), None)
 
 
 def _only_moves_the_failure(completed: _CompletedFix) -> bool:
@@ -399,7 +399,7 @@ def _only_moves_the_failure(completed: _CompletedFix) -> bool:
 
 def _symptom(failure: Failure) -> tuple[Place, str]:
     """Returns where a failure shows and in what words, by which it is known again in another run."""
-    return failure.place, failure.readings[0].message
+    return failure.place, failure.explanations[0].message
 
 
 def _other_batches(run: _TrialRun) -> Iterator[Batching]:

@@ -100,7 +100,7 @@ class MergeFinder:
     @property
     def problems(self) -> list[Problem]:
         """Each failure with its likeliest explanation, and without a fix, since none has run."""
-        return [self.problem(failure, failure.readings[0], _UNTRIED) for failure in self.failures]
+        return [self.problem(failure, failure.explanations[0], _UNTRIED) for failure in self.failures]
 
     def problem(self, failure: Failure, fault: Fault, fix: Fix) -> Problem:
         """Returns a failure as it is reported, with the explanation and the fix that were chosen."""
@@ -114,7 +114,7 @@ class MergeFinder:
             producers=[self._name_producer(value) for value in fault.operands],
             layer=self._next_layer(failure.node),
             module_type=self._trace.module_types.get(fault.module, ""),
-            depends_on_size=any(explanation.depends_on_size for explanation in failure.readings),
+            depends_on_size=any(explanation.depends_on_size for explanation in failure.explanations),
         )
 
     def _next_layer(self, start: int) -> str | None:

@@ -28,7 +28,7 @@ def first_mistake(trace: Trace, failures: list[Failure]) -> list[Failure]:
         modules.update(peers)
     for failure in on_same_line:
         is_same_class = role_of(trace, failure.module)[0] == role[0]
-        if is_same_class and failure.readings[0].message == first.readings[0].message:
+        if is_same_class and failure.explanations[0].message == first.explanations[0].message:
             modules.add(failure.module)
     return [first, *(failure for failure in on_same_line if failure.module in modules)]
 
@@ -45,7 +45,7 @@ def role_of(trace: Trace, module: str) -> tuple[str, ...]:
 def counterpart(fault: Fault, failure: Failure) -> Fault | None:
     """Returns the explanation of another failure whose advice is the same as this one's, whatever its numbers."""
     advice = _without_numbers(fault.fix.advice)
-    return next((other for other in failure.readings if _without_numbers(other.fix.advice) == advice), None)
+    return next((other for other in failure.explanations if _without_numbers(other.fix.advice) == advice), None)
 
 
 def fix_for_all(fault: Fault, failures: list[Failure]) -> tuple[Fix, list[Failure]]:

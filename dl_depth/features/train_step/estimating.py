@@ -18,13 +18,13 @@ from dl_depth.features.hardware.roofline import Roofline, estimates_of
 from dl_depth.features.train_step.fit.mixing import where_samples_meet
 from dl_depth.features.train_step.fit.remedies import find_remedies
 from dl_depth.features.train_step.fit.search import largest_batch
+from dl_depth.features.train_step.iteration import TrainingIteration
 from dl_depth.features.train_step.masters import needs_with_masters, trained_dtype
 from dl_depth.features.train_step.memory import weights_of, whole_gradient_bytes
 from dl_depth.features.train_step.recording import Recording
 from dl_depth.features.train_step.result import OPTIMIZERS, BatchFit, StepMacs, StepSettings, TrainStep
 from dl_depth.features.train_step.sharding import is_padded
 from dl_depth.features.train_step.steps import Steps
-from dl_depth.features.train_step.turn import Turn
 from dl_depth.support.records import grouped
 
 
@@ -35,7 +35,7 @@ def estimate_step(
 
     `layers` and `blocks` are those of the pass in eval mode. `found` is the largest value of a symbol.
     """
-    iteration = Turn(model, settings)
+    iteration = TrainingIteration(model, settings)
     step = model.run(
         lambda build: _recorded_figures(iteration, build, layers, blocks, found),
         f"A training step of {model.name}",
@@ -49,7 +49,7 @@ def estimate_step(
 
 
 def _recorded_figures(
-    iteration: Turn, build: Build, layers: list[Layer], blocks: Blocks, fit: BatchFit | None
+    iteration: TrainingIteration, build: Build, layers: list[Layer], blocks: Blocks, fit: BatchFit | None
 ) -> TrainStep:
     """Records a step of this build, and returns every figure that follows from it."""
     settings = iteration.settings

@@ -11,8 +11,8 @@ from dl_depth.engine.capture.containers import find_tensors
 from dl_depth.engine.capture.open_model import set_mode
 from dl_depth.engine.operators import torch_private
 from dl_depth.features.train_step.checkpointing import checkpointed, modules_matching
+from dl_depth.features.train_step.iteration import TrainingIteration
 from dl_depth.features.train_step.result import MeasuredStep
-from dl_depth.features.train_step.turn import Turn
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.units import show_bytes
 
@@ -24,7 +24,7 @@ _OPTIMIZERS: dict[str, Any] = {
 }
 
 
-def measure_step(iteration: Turn, device: torch.device, predicted: int) -> MeasuredStep:
+def measure_step(iteration: TrainingIteration, device: torch.device, predicted: int) -> MeasuredStep:
     """Returns the peak memory of a real step. `predicted` is the recorded peak, to check for room and for errors."""
     try:
         with isolation.global_state_restored(device), torch.inference_mode(False), torch.enable_grad():
@@ -36,7 +36,7 @@ def measure_step(iteration: Turn, device: torch.device, predicted: int) -> Measu
         ) from error
 
 
-def _peak_of_second_iteration(iteration: Turn, device: torch.device, predicted: int) -> int:
+def _peak_of_second_iteration(iteration: TrainingIteration, device: torch.device, predicted: int) -> int:
     """Takes two steps, since the first makes the optimizer's state, and returns the peak of the second."""
     module, given = iteration.model.ready_to_run(device, "A training step with --device", needed=predicted)
     arguments = iteration.inputs(module, given=given).to(device)
@@ -57,7 +57,7 @@ def _peak_of_second_iteration(iteration: Turn, device: torch.device, predicted: 
         checkpointed(modules_matching(module, iteration.settings.checkpoint), set()),
     ):
         step()
-        held = [*snapshots.own_tensors(module), *find_tensors([arguments, list(optimizer.state.values())])]
+        held = [*snapshots.tensors_of_model(module), *find_tensors([arguments, list(optimizer.state.values())])]
         storages = {part.untyped_storage() for tensor in held for part in torch_private.stored_tensors(tensor)}
         resident = sum(storage.nbytes() for storage in storages if storage.device == device)
         if device.type == "cpu":

@@ -21,9 +21,9 @@ from dl_depth.engine.operators import torch_private
 from dl_depth.features.train_step.chance import PinnedDraws
 from dl_depth.features.train_step.checkpointing import checkpointed, modules_matching
 from dl_depth.features.train_step.gpu_kernels import GpuKernels
+from dl_depth.features.train_step.iteration import TrainingIteration, first_output_shape, no_gradient_error
 from dl_depth.features.train_step.losses import label_kinds
 from dl_depth.features.train_step.recorder import StepInterceptor, StepRecorder
-from dl_depth.features.train_step.turn import Turn, first_output_shape, no_gradient_error
 from dl_depth.support.errors import DlDepthError, listed
 
 _NEGLIGIBLE = 1000  # what an iteration leaves behind matters from one part in this many of its peak
@@ -41,7 +41,7 @@ class Recording(NamedTuple):
     loss_kind: str
 
 
-def first_step(iteration: Turn, build: Build, batch: int | None = None) -> Recording:
+def first_step(iteration: TrainingIteration, build: Build, batch: int | None = None) -> Recording:
     """Records a step, and leaves in `iteration` the kind of labels and the draws that later steps are to use.
 
     It tries each kind of labels that may suit the model. If the model wants another, such as boxes, it gets none.
@@ -62,7 +62,7 @@ def first_step(iteration: Turn, build: Build, batch: int | None = None) -> Recor
     return _longest_step(iteration, build, batch)
 
 
-def _longest_step(iteration: Turn, build: Build, batch: int | None) -> Recording:
+def _longest_step(iteration: TrainingIteration, build: Build, batch: int | None) -> Recording:
     """Records a step. Where chance decides which layers run, it returns the step that runs most."""
     steps = {}
     failures = []
@@ -80,7 +80,7 @@ def _longest_step(iteration: Turn, build: Build, batch: int | None) -> Recording
     return steps[iteration.draws_high]
 
 
-def record_step(iteration: Turn, build: Build, batch: int | None = None) -> Recording:
+def record_step(iteration: TrainingIteration, build: Build, batch: int | None = None) -> Recording:
     """Records one iteration, and a second if tensors survive the first."""
     model = iteration.model
     module = build.module
@@ -104,7 +104,7 @@ def record_step(iteration: Turn, build: Build, batch: int | None = None) -> Reco
 
 
 @contextmanager
-def _weights_cast(iteration: Turn, build: Build) -> Iterator[None]:
+def _weights_cast(iteration: TrainingIteration, build: Build) -> Iterator[None]:
     """Casts the build's weights to the iteration's dtype, if it has one, and restores them afterwards.
 
     --dtype comes before --lora, and so leaves the adapters as they are.
@@ -131,7 +131,9 @@ def _weights_cast(iteration: Turn, build: Build) -> Iterator[None]:
             tensor.grad = gradient
 
 
-def _record_iteration(iteration: Turn, build: Build, arguments: Arguments, recorder: StepRecorder) -> Recording:
+def _record_iteration(
+    iteration: TrainingIteration, build: Build, arguments: Arguments, recorder: StepRecorder
+) -> Recording:
     """Runs both passes once into this recorder, with a GPU's kernels, and leaves no gradients behind."""
     module = build.module
     draws = PinnedDraws(high=iteration.draws_high)

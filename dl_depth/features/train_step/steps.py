@@ -7,10 +7,10 @@ from dl_depth.engine.capture.open_model import Build
 from dl_depth.engine.figures.blocks import Blocks
 from dl_depth.engine.graph.trace import Parameter
 from dl_depth.features.hardware.needs import Needs
+from dl_depth.features.train_step.iteration import TrainingIteration
 from dl_depth.features.train_step.memory import Timeline
 from dl_depth.features.train_step.recipes import heads_of
 from dl_depth.features.train_step.recording import Recording, first_step, record_step
-from dl_depth.features.train_step.turn import Turn
 from dl_depth.support.errors import DlDepthError
 
 
@@ -22,7 +22,7 @@ def second_batch(given: int) -> int:
 class Steps:
     """Records the given step, which is the `first`, and on demand its variants with other settings or batches."""
 
-    def __init__(self, iteration: Turn, build: Build, blocks: Blocks) -> None:
+    def __init__(self, iteration: TrainingIteration, build: Build, blocks: Blocks) -> None:
         self.iteration = iteration
         self.build = build
         self.blocks = blocks
@@ -47,7 +47,7 @@ class Steps:
             )
         self.first_timeline = self.timeline(iteration)
 
-    def recording(self, iteration: Turn, batch: int | None = None) -> Recording:
+    def recording(self, iteration: TrainingIteration, batch: int | None = None) -> Recording:
         """Returns the step of this iteration at this batch, by default the given one."""
         key = self._key(iteration, batch or self.first.batch)
         if key not in self._recordings:
@@ -55,18 +55,18 @@ class Steps:
                 self._recordings[key] = record_step(iteration, self.build, batch)
         return self._recordings[key]
 
-    def timeline(self, iteration: Turn, batch: int | None = None) -> Timeline:
+    def timeline(self, iteration: TrainingIteration, batch: int | None = None) -> Timeline:
         """Returns the memory over that step."""
         masters = self._master_weights(iteration) if iteration.settings.shards > 1 and iteration.settings.amp else ()
         return Timeline(
             self.recording(iteration, batch).trace, iteration.settings, self.blocks, iteration.model.capability, masters
         )
 
-    def needs(self, iteration: Turn, batch: int | None = None) -> Needs:
+    def needs(self, iteration: TrainingIteration, batch: int | None = None) -> Needs:
         """Returns what that step needs of the memory that --fit names."""
         return self.timeline(iteration, batch).needs(self.memory)
 
-    def _master_weights(self, iteration: Turn) -> tuple[Parameter, ...]:
+    def _master_weights(self, iteration: TrainingIteration) -> tuple[Parameter, ...]:
         """Returns the parameters as FSDP's shards keep them, whatever the passes cast them to."""
         if iteration.dtype != "float32":
             return self.uncast.parameters
@@ -76,7 +76,7 @@ class Steps:
         )
 
     @staticmethod
-    def _key(iteration: Turn, batch: int | None) -> tuple[Any, ...]:
+    def _key(iteration: TrainingIteration, batch: int | None) -> tuple[Any, ...]:
         """Returns all that a recording depends on. The other settings change no operator."""
         return (
             iteration.weight_dtype,

@@ -17,7 +17,7 @@ from dl_depth.engine.capture.forward import forward_trace
 from dl_depth.engine.capture.open_model import OpenModel
 from dl_depth.engine.graph.shapes import show_shape
 from dl_depth.engine.graph.trace import Trace
-from dl_depth.engine.loaders.inputs import Fit
+from dl_depth.engine.loaders.inputs import Adjustments
 from dl_depth.engine.loaders.loading import open_model
 from dl_depth.features.profile.plan import Plan
 from dl_depth.features.profile.protocol import Protocol
@@ -88,7 +88,7 @@ class Study:
     @contextmanager
     def _open(self, plan: Plan, data: ImageData) -> Iterator[tuple[OpenModel, Trace]]:
         """Yields the model, fitted to the data's classes and the protocol's image size, and its forward pass."""
-        with open_model(plan.request, Fit(len(data.classes), self.protocol.size)) as model:
+        with open_model(plan.request, Adjustments(len(data.classes), self.protocol.size)) as model:
             yield model, forward_trace(model)
 
     def _check_models(self, data: ImageData) -> tuple[list[Report], list[dict[str, str]]]:
@@ -139,7 +139,7 @@ class Study:
                     )
 
             try:
-                with model.blamed(f"Training {name}"):
+                with model.wrap_user_errors(f"Training {name}"):
                     trainer = Trainer(model, trace, data, self.protocol, self._device, self.workers, on_step, on_epoch)
                     run = trainer.run(key.seed, files)
             except (MemoryError, torch.OutOfMemoryError) as error:

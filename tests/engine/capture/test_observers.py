@@ -50,6 +50,6 @@ def test_a_norm_that_trains_on_one_sample_raises_its_own_error():
     with (
         open_model(ModelRequest(nn.Identity(), ["1x4"])) as model,
         pytest.raises(TooFewSamples),
-        model.blamed("Training"),
+        model.wrap_user_errors("Training"),
     ):
         nn.BatchNorm1d(4)(torch.ones(1, 4))

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import dl_depth
+from dl_depth.output.rendering import render
 
 SOURCE = """
 import torch
@@ -116,7 +117,7 @@ def verdicts(cli):
 
 
 def text(result):
-    return " ".join(dl_depth.output.result.Result.show(result, "markdown").replace("\\", "").split())
+    return " ".join(render(result, "markdown").replace("\\", "").split())
 
 
 @pytest.mark.parametrize(("old", "new"), SAME)

@@ -27,7 +27,7 @@ from dl_depth.engine.operators.layouts import Layout, layout_of
 from dl_depth.engine.operators.registry import operator_of
 
 
-class Limits(NamedTuple):
+class SizeLimits(NamedTuple):
     """The sizes, in elements, up to which an operator is run. They decide how an answer is found, never what it is."""
 
     computed: int = 2**20  # an operator on known operands runs at once up to this size
@@ -37,7 +37,7 @@ class Limits(NamedTuple):
     tried: int = 2**23  # up to here the real kernel is asked, and past it the meta kernel
 
 
-LIMITS = Limits()
+LIMITS = SizeLimits()
 
 
 class Unpredictable(Exception):

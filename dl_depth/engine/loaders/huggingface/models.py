@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from dl_depth.engine.capture.loaded import Loaded
-from dl_depth.engine.loaders.context import Context
+from dl_depth.engine.loaders.context import LoaderContext
 from dl_depth.engine.loaders.huggingface import quantization
 from dl_depth.engine.loaders.huggingface.hub import ConfigFile, offline, read_config
 from dl_depth.engine.loaders.huggingface.inputs import positions_of, text_config
@@ -19,7 +19,7 @@ from dl_depth.support.errors import DlDepthError, import_extra, listed
 _FILES = ("config.json", "adapter_config.json", "model_index.json")
 
 
-def from_huggingface(reference: str, context: Context) -> Loaded:
+def from_huggingface(reference: str, context: LoaderContext) -> Loaded:
     """Returns the model that `hf:REFERENCE` names: one from transformers or diffusers, or an adapter around one."""
     file = read_config(reference, *_FILES)
     load = functools.partial(_from_config, reference, context)
@@ -30,7 +30,9 @@ def from_huggingface(reference: str, context: Context) -> Loaded:
     return from_adapter(reference, file, context.args, load)
 
 
-def _from_config(reference: str, context: Context, file: ConfigFile, args: dict[str, Any], head: str | None) -> Loaded:
+def _from_config(
+    reference: str, context: LoaderContext, file: ConfigFile, args: dict[str, Any], head: str | None
+) -> Loaded:
     """Returns the model that a config.json describes, from whichever library wrote it."""
     settings = file.settings
     if file.path.name == "model_index.json":
@@ -56,7 +58,7 @@ def _models_of_pipeline(reference: str, index: dict[str, Any]) -> list[str]:
 
 
 def _from_transformers(
-    reference: str, settings: dict[str, Any], context: Context, args: dict[str, Any], head: str | None
+    reference: str, settings: dict[str, Any], context: LoaderContext, args: dict[str, Any], head: str | None
 ) -> Loaded:
     """Returns the transformers model with these settings, changed by `args`."""
     transformers = import_extra("transformers", "transformers")

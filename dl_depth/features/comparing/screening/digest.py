@@ -14,7 +14,7 @@ import dl_depth
 from dl_depth.features.comparing.screening.candidates import ACCURACY, CandidateFile
 from dl_depth.features.comparing.screening.job import Job
 from dl_depth.features.profile.profiling import opened
-from dl_depth.support.ownership import is_own
+from dl_depth.support.ownership import is_models_own_file
 
 _PARTS = ("the model's code", "the inputs, options, metrics or filters", "the candidates")
 
@@ -36,7 +36,7 @@ def _users_files_among(modules: set[str]) -> list[Path]:
     """Returns the Python files of those of these modules that are the user's."""
     names = [name for name in modules if name.partition(".")[0] not in sys.stdlib_module_names]
     files = [getattr(sys.modules[name], "__dict__", {}).get("__file__") or "" for name in names]
-    paths = [Path(file) for file in files if file.endswith(".py") and is_own(file)]
+    paths = [Path(file) for file in files if file.endswith(".py") and is_models_own_file(file)]
     standard_library = sys.base_prefix + "/lib"
     return [path for path in paths if not str(path).startswith(standard_library)]
 

@@ -11,7 +11,7 @@ from dl_depth.features.comparing.screening.candidates import ACCURACY
 from dl_depth.features.comparing.screening.result import Row
 from dl_depth.features.comparing.selection import COSTLY_PASSES, Filters, run_passes_while_kept
 from dl_depth.features.comparing.sweeps import plan_at_point
-from dl_depth.features.profile.limits import known, parse_limits
+from dl_depth.features.profile.limits import parse_limits, parse_metric_name
 from dl_depth.features.profile.metrics import METRICS, Architecture, Totals
 from dl_depth.features.profile.plan import Plan
 from dl_depth.features.profile.profiling import forward_report, opened
@@ -58,11 +58,11 @@ class Job:
     @cached_property
     def metrics(self) -> list[str]:
         """The names of a row's metrics: the columns, and those that a filter, --sort or another option asks for."""
-        names = [known(name, "show") for name in self.columns or _USUAL_METRICS]
+        names = [parse_metric_name(name, "show") for name in self.columns or _USUAL_METRICS]
         names += [limit.metric.name for limit in self.filters.limits]
         if self.sort:
             names.append(self.sort)
-        names += Plan.of("compare", self.model, self.inputs, self.args, self.device, self.options).unshown(names)
+        names += Plan.of("compare", self.model, self.inputs, self.args, self.device, self.options).columns_to_add(names)
         return [name for name in dict.fromkeys(names) if name in METRICS]
 
     @cached_property

@@ -26,9 +26,9 @@ from dl_depth.engine.operators.families.elementwise import elementwise
 from dl_depth.engine.operators.invocation import Invocation
 from dl_depth.features.profile.behaviour import Behaviour, TrainingPass
 from dl_depth.features.profile.report import Report
+from dl_depth.features.train_step.iteration import TrainingIteration
 from dl_depth.features.train_step.recording import first_step
 from dl_depth.features.train_step.result import StepSettings
-from dl_depth.features.train_step.turn import Turn
 from dl_depth.support.errors import DlDepthError
 
 
@@ -37,7 +37,7 @@ def with_behaviour(report: Report, model: OpenModel) -> Report:
 
     This build has another seed, and is trained on. So a tensor that it holds alike is a constant of the code.
     """
-    turn = Turn(model, StepSettings(optimizer="sgd"))
+    turn = TrainingIteration(model, StepSettings(optimizer="sgd"))
     held: dict[str, Constant | None] = {}
 
     def record(build: Build) -> tuple[Trace, Trace]:
@@ -91,7 +91,7 @@ def _table_with_values(trace: Trace, changing: set[str]) -> tuple[LayerTable, li
     return table, table.add_values()
 
 
-def _record_training(turn: Turn, build: Build) -> tuple[Trace, Trace]:
+def _record_training(turn: TrainingIteration, build: Build) -> tuple[Trace, Trace]:
     """Returns two traces of training mode: the forward pass, and a whole step.
 
     The first is as the code is written, which no spelling changes. The second is as autograd runs it.

@@ -20,7 +20,7 @@ from dl_depth.engine.figures.traffic import costs_of
 from dl_depth.engine.graph.card import Hardware
 from dl_depth.engine.graph.shapes import is_tokens
 from dl_depth.engine.graph.trace import Trace
-from dl_depth.engine.loaders.inputs import Fit, TooFewTokens
+from dl_depth.engine.loaders.inputs import Adjustments, TooFewTokens
 from dl_depth.features.hardware.forecast import Forecast
 from dl_depth.features.hardware.needs import Needs, as_held, inference_needs, needs_within
 from dl_depth.features.hardware.roofline import Roofline, estimates_of
@@ -91,7 +91,7 @@ def _generate(model: OpenModel, build: Build, more_tokens: int) -> _Generation:
     next_inputs: dict[str, Any] = {}
 
     def make_prompt() -> Arguments:
-        given = model.make_inputs(module, model.fills, Fit(more_tokens=more_tokens))
+        given = model.make_inputs(module, model.fills, Adjustments(more_tokens=more_tokens))
         last_logits_only = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
         return Arguments(given.args, given.kwargs | switches | last_logits_only)
 

@@ -40,7 +40,7 @@ def with_earlier_causes(site: Site, failure: Failure) -> Failure:
 
     A cause that needs no new weights goes before the explanations at the failure itself.
     """
-    symptom = failure.readings[0]
+    symptom = failure.explanations[0]
     if failure.kind == "batch" or symptom.completes:
         return failure
     likelier: list[Fault] = []
@@ -57,7 +57,7 @@ def with_earlier_causes(site: Site, failure: Failure) -> Failure:
                 windows = _windows_since_fork(site, value, symptom.operands)
                 likelier += [cause.explain(symptom) for cause in _off_centre(windows)]
                 less_likely += [cause.explain(symptom) for cause in _strided(windows)]
-    return failure._replace(readings=(*likelier, *failure.readings, *less_likely))
+    return failure._replace(explanations=(*likelier, *failure.explanations, *less_likely))
 
 
 # The batch

@@ -201,7 +201,7 @@ class Diagnoser(Interceptor):
         call = None
         if self._functions and pending.name != "forward":
             _, call, _ = self._functions[-1]
-        for fault in failure.readings:
+        for fault in failure.explanations:
             edits = fault.fix.edits
             if edits and all(edit_applies(edit, failure.module, call) for edit in edits):
                 with suppress(EditFails, *SHAPE_ERRORS):

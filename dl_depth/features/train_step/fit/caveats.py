@@ -2,16 +2,16 @@
 
 from dl_depth.engine.graph.trace import Phase
 from dl_depth.features.train_step.fit.mixing import uses_batch_statistics
+from dl_depth.features.train_step.iteration import TrainingIteration
 from dl_depth.features.train_step.masters import trained_dtype
 from dl_depth.features.train_step.memory import whole_gradient_bytes
 from dl_depth.features.train_step.recording import Recording
 from dl_depth.features.train_step.result import AMP_DTYPES, OPTIMIZERS
 from dl_depth.features.train_step.steps import Steps
-from dl_depth.features.train_step.turn import Turn
 from dl_depth.support.units import show_bytes
 
 
-def caveats_of(steps: Steps, iteration: Turn, recording: Recording) -> list[str]:
+def caveats_of(steps: Steps, iteration: TrainingIteration, recording: Recording) -> list[str]:
     """Returns a sentence for each side effect of going from the given step to this iteration and its recording."""
     given = steps.iteration.settings
     settings = iteration.settings
@@ -44,7 +44,7 @@ def _of_smaller_batches(recording: Recording) -> list[str]:
     return caveats
 
 
-def _of_precision(steps: Steps, iteration: Turn) -> list[str]:
+def _of_precision(steps: Steps, iteration: TrainingIteration) -> list[str]:
     """Returns what training in 16 bits risks or needs."""
     caveats = []
     if iteration.settings.amp == "float16" and not steps.iteration.settings.amp:

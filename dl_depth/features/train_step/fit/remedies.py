@@ -13,12 +13,12 @@ from dl_depth.engine.graph.trace import Phase
 from dl_depth.features.hardware.needs import SLACK, needs_within
 from dl_depth.features.train_step.fit.caveats import caveats_of
 from dl_depth.features.train_step.fit.mixing import uses_batch_statistics
+from dl_depth.features.train_step.iteration import TrainingIteration
 from dl_depth.features.train_step.memory import resident_of, weights_of, whole_gradient_bytes
 from dl_depth.features.train_step.recipes import heads_of
 from dl_depth.features.train_step.result import OPTIMIZERS, Remedy
 from dl_depth.features.train_step.sharding import is_padded
 from dl_depth.features.train_step.steps import Steps
-from dl_depth.features.train_step.turn import Turn
 from dl_depth.support.errors import DlDepthError
 
 _MOST_SHOWN = 4
@@ -28,7 +28,7 @@ _FEWEST_FOR_BATCH_NORM = 8
 _CONTAINERS = ("Sequential", "ModuleList")
 
 
-class _Change(NamedTuple):
+class _Modification(NamedTuple):
     """One change to the step: the options that the user would type, and the settings or the dtype that they set."""
 
     options: list[str]
@@ -36,7 +36,7 @@ class _Change(NamedTuple):
     dtype: str | None = None
 
 
-_ACCUMULATE = _Change([], {"accumulate": 2})  # how often is found later
+_ACCUMULATE = _Modification([], {"accumulate": 2})  # how often is found later
 
 
 def find_remedies(steps: Steps, *, may_accumulate: bool) -> list[Remedy]:
@@ -50,7 +50,7 @@ def find_remedies(steps: Steps, *, may_accumulate: bool) -> list[Remedy]:
     return on_same_gpus[:_MOST_SHOWN] + _fewest_changes(steps, kinds, more_gpus=True, most=shortest - 1)[:1]
 
 
-def _fewest_changes(steps: Steps, kinds: list[list[_Change]], *, more_gpus: bool, most: int = 99) -> list[Remedy]:
+def _fewest_changes(steps: Steps, kinds: list[list[_Modification]], *, more_gpus: bool, most: int = 99) -> list[Remedy]:
     """Returns all remedies with the fewest changes that any has, up to `most`, the cheapest first."""
     least = 0 if more_gpus else 1  # more GPUs may be enough by themselves
     for count in range(least, min(len(kinds), most) + 1):
@@ -65,7 +65,7 @@ def _fewest_changes(steps: Steps, kinds: list[list[_Change]], *, more_gpus: bool
     return []
 
 
-def _precisions(steps: Steps) -> list[_Change]:
+def _precisions(steps: Steps) -> list[_Modification]:
     """Returns the ways to compute in 16 bits, if most of the weights are in float32."""
     by_dtype: Counter[str] = Counter()
     for weight in weights_of(steps.first.trace):
@@ -75,31 +75,31 @@ def _precisions(steps: Steps) -> list[_Change]:
     half = "bfloat16" if (steps.iteration.model.capability or RECENT) >= 8 else "float16"
     changes = []
     if half == "bfloat16":  # weights in float16 diverge
-        changes.append(_Change([f"--dtype {half}"], {}, half))
+        changes.append(_Modification([f"--dtype {half}"], {}, half))
     if not steps.iteration.settings.amp:
-        changes.append(_Change([f"--amp {half}"], {"amp": half}))
+        changes.append(_Modification([f"--amp {half}"], {"amp": half}))
     return changes
 
 
-def _checkpoints(steps: Steps) -> list[_Change]:
+def _checkpoints(steps: Steps) -> list[_Modification]:
     """Returns the change that checkpoints the repeated blocks, if there are some and nothing is checkpointed yet."""
     patterns = [] if steps.iteration.settings.checkpoint else _repeated_blocks(steps)
     if not patterns:
         return []
-    return [_Change([" ".join(map(_checkpoint_option, patterns))], {"checkpoint": patterns})]
+    return [_Modification([" ".join(map(_checkpoint_option, patterns))], {"checkpoint": patterns})]
 
 
-def _chunked_losses(steps: Steps) -> list[_Change]:
+def _chunked_losses(steps: Steps) -> list[_Modification]:
     """Returns the change that chunks the loss, if the scores come from weights and not from pairs of samples."""
     trace = steps.first.trace
     heads = [trace.nodes[index] for index in heads_of(trace)]
     are_linear = all(any(trace.values[factor].is_weight for factor in head.inputs) for head in heads)
     if steps.iteration.settings.chunked_loss or not heads or not are_linear:
         return []
-    return [_Change(["--chunked-loss"], {"chunked_loss": True})]
+    return [_Modification(["--chunked-loss"], {"chunked_loss": True})]
 
 
-def _optimizers(steps: Steps) -> list[_Change]:
+def _optimizers(steps: Steps) -> list[_Modification]:
     """Returns the lighter forms of AdamW that can run on these weights."""
     settings = steps.iteration.settings
     if any(weight.gradient and "complex" in weight.dtype for weight in weights_of(steps.first.trace)):
@@ -109,7 +109,7 @@ def _optimizers(steps: Steps) -> list[_Change]:
         names.append("fused-adamw")
     if settings.optimizer in ("adamw", "fused-adamw") and settings.shards == 1:
         names.append("adamw-8bit")
-    return [_Change([f"--optimizer {name}"], {"optimizer": name}) for name in names]
+    return [_Modification([f"--optimizer {name}"], {"optimizer": name}) for name in names]
 
 
 def _repeated_blocks(steps: Steps) -> list[str]:
@@ -139,7 +139,7 @@ def _checkpoint_option(pattern: str) -> str:
     return f"--checkpoint {pattern if pattern.isidentifier() else repr(pattern)}"
 
 
-def _try_changes(steps: Steps, changes: tuple[_Change, ...], *, more_gpus: bool) -> Remedy | None:
+def _try_changes(steps: Steps, changes: tuple[_Modification, ...], *, more_gpus: bool) -> Remedy | None:
     """Returns the remedy that these changes make, on as few GPUs as it takes, or None if the step does not fit so."""
     given = steps.iteration
     settings = given.settings
@@ -182,7 +182,7 @@ def _larger_shard_counts(steps: Steps) -> list[int]:
     return [count for count in _SHARDS if count > steps.iteration.settings.shards and not is_padded(weights, count)]
 
 
-def _may_fit(steps: Steps, iteration: Turn) -> bool:
+def _may_fit(steps: Steps, iteration: TrainingIteration) -> bool:
     """Returns whether the weights, gradients and optimizer state fit. If they do not, a recording is spared."""
     resident = resident_of(steps.uncast, iteration.settings)
     weights = resident.weight_bytes
@@ -193,7 +193,7 @@ def _may_fit(steps: Steps, iteration: Turn) -> bool:
     return needs_within(steps.memory, weights + state, weights, cards=iteration.settings.shards).fits
 
 
-def _room_for_whole_gradients(steps: Steps, iteration: Turn, accumulates: bool) -> int:
+def _room_for_whole_gradients(steps: Steps, iteration: TrainingIteration, accumulates: bool) -> int:
     """Returns the bytes to leave free, so that the step fits in a loop that keeps whole gradients between batches."""
     settings = iteration.settings._replace(accumulate=2) if accumulates else iteration.settings
     if settings.shards == 1 or settings.accumulate == 1:
@@ -213,7 +213,9 @@ def _least_batch(steps: Steps) -> int:
     return min(max(least, _fewest_samples(steps)), steps.first.batch or 1)
 
 
-def _remedy_if_fits(steps: Steps, iteration: Turn, accumulates: bool, *, quickly: bool = False) -> Remedy | None:
+def _remedy_if_fits(
+    steps: Steps, iteration: TrainingIteration, accumulates: bool, *, quickly: bool = False
+) -> Remedy | None:
     """Returns this iteration as a remedy if it fits, or else None. Its only option is --accumulate, if that is used.
 
     With `quickly`, it accumulates the smallest batch, and does not look for the largest that fits.
@@ -241,7 +243,7 @@ def _remedy_if_fits(steps: Steps, iteration: Turn, accumulates: bool, *, quickly
     )
 
 
-def _batch_to_accumulate(steps: Steps, iteration: Turn, memory: int) -> int:
+def _batch_to_accumulate(steps: Steps, iteration: TrainingIteration, memory: int) -> int:
     """Returns a large part of the given batch that fits in this memory, or the least batch if none does.
 
     It is a divisor of the given batch if one is large enough. Otherwise the parts are as even as they can be.

@@ -11,10 +11,10 @@ from dl_depth.engine.capture.interception import Interceptor
 from dl_depth.engine.capture.open_model import Build, OpenModel
 from dl_depth.engine.figures.blocks import Blocks
 from dl_depth.features.hardware.needs import Needs, needs_within
+from dl_depth.features.train_step.iteration import TrainingIteration
 from dl_depth.features.train_step.memory import Timeline
 from dl_depth.features.train_step.result import BatchFit, StepSettings
 from dl_depth.features.train_step.steps import Steps, second_batch
-from dl_depth.features.train_step.turn import Turn
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.search import largest_within, smallest_step
 from dl_depth.support.units import show_bytes
@@ -57,7 +57,7 @@ def largest_value(model: OpenModel, settings: StepSettings, symbol: str, blocks:
         def timeline_at(value: int) -> Timeline:
             return steps.timeline(replace(steps.iteration, model=model.with_settings(symbol_value=value)))
 
-        steps = Steps(Turn(model, settings), build, blocks)
+        steps = Steps(TrainingIteration(model, settings), build, blocks)
         sizes = _SizeSearch(steps, timeline_at, (start, 2 * start, 3 * start))
         if hopeless := sizes.too_large_at_any_size():
             return hopeless

@@ -21,7 +21,7 @@ from dl_depth.features.train_step.result import StepSettings
 
 
 @dataclass
-class Turn:
+class TrainingIteration:
     """One iteration of the training loop for a model: its inputs and labels, its forward pass and its backward pass."""
 
     model: OpenModel
@@ -76,7 +76,9 @@ class Turn:
         amp = None if self.weight_dtype == self.settings.amp else self.settings.amp
         failing = f"{self.model.name} cannot take a training step. Its"
         with amp_block(device, amp) if amp else nullcontext():
-            with self.model.blamed(f"{failing} forward pass", lambda error: self._advice(error, is_backward=False)):
+            with self.model.wrap_user_errors(
+                f"{failing} forward pass", lambda error: self._advice(error, is_backward=False)
+            ):
                 output = self.model.call(module, arguments)
             enter(Phase.LOSS)
             loss, kind = losses.loss_of(output, module)
@@ -84,7 +86,9 @@ class Turn:
         if loss is None:
             raise no_gradient_error(self.model.name, module)
         enter(Phase.BACKWARD)
-        with self.model.blamed(f"{failing} backward pass", lambda error: self._advice(error, is_backward=True)):
+        with self.model.wrap_user_errors(
+            f"{failing} backward pass", lambda error: self._advice(error, is_backward=True)
+        ):
             torch_private.backward_with_modes(loss)
         return loss, kind
 
