@@ -74,3 +74,12 @@ def test_real_files_follow_the_published_schemas(cli, images):
     ):
         with pytest.raises(jsonschema.ValidationError):
             jsonschema.validate(wrong, published(name))
+
+
+def test_the_tour_of_the_code_names_only_paths_that_exist():
+    tour = (ROOT / "docs/code.md").read_text(encoding="utf-8")
+    paths = re.findall(r"`((?:cli|api|features|output|engine|support|tests|benchmarks|docs)/[\w/.]*)`", tour)
+    for folder, starts in re.findall(r"^\| `([\w/]+/)` \|.*\| (.*) \|$", tour, re.MULTILINE):
+        paths += [folder + name for name in re.findall(r"`(.*?)`", starts)]
+    assert len(paths) > 60
+    assert [path for path in paths if not (ROOT / path).exists() and not (ROOT / "dl_depth" / path).exists()] == []
