@@ -43,7 +43,7 @@ class Libraries:
         self._modules = [name for name, place in places.items() if place and not is_users_file(place)]
 
     def add(self, later: "Libraries") -> None:
-        """Takes in those of a later run, which imported only what was not loaded ahead of it."""
+        """Adds the modules that a later run imported. Each package keeps the environment of its first import."""
         self._modules = list(dict.fromkeys(self._modules + later._modules))
         self._environments = later._environments | self._environments
 

@@ -191,7 +191,7 @@ class _ExpertFuser:
         self._layers_seen: Counter[tuple[int, int | None, int]] = Counter()  # by routers, expert and feed
 
     def follow(self, node: Node, carriers: Sequence[int], vertex: int | None, feed: int) -> None:
-        """Carries steering and marks through a node, and fuses it if it is an expert's layer.
+        """Notes which expert a node lies in, and fuses an expert's weight layer with its twin in the first expert.
 
         `vertex` is None unless the node is a weight layer, and `feed` is the frontier that it reads.
         """

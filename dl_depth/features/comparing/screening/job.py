@@ -82,7 +82,7 @@ class Job:
         return plan
 
     def check_jobs(self, jobs: int) -> None:
-        """Raises unless the candidates can be shared among this many processes."""
+        """Raises if `--jobs` is out of range, or is more than 1 while latency is measured."""
         if type(jobs) is not int or not 1 <= jobs <= _MOST_JOBS:
             raise DlDepthError(f"--jobs is a whole number from 1 to {_MOST_JOBS:,}, not {jobs!r}.")
         if self.plan.latency and jobs > 1:
