@@ -30,12 +30,17 @@ run()
 """
 
 
+def heed_ctrl_c():
+    """Tests that a shell starts in the background inherit an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 class Session:
     def __init__(self, arguments, forks=True):
         command = [sys.executable, *(["-m", "dl_depth"] if forks else ["-c", AS_ON_MACOS]), *arguments, "--watch"]
         self._out = Path("out.log").open("w+")  # noqa: SIM115
         self.process = subprocess.Popen(
-            command, stdout=self._out, stderr=subprocess.PIPE, text=True, start_new_session=True
+            command, stdout=self._out, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heed_ctrl_c
         )
         self._read = 0
 

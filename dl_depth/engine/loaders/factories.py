@@ -6,6 +6,7 @@ if every call in it is known to do nothing but build a model.
 
 import ast
 import builtins
+import dataclasses
 import functools
 import importlib
 import inspect
@@ -70,6 +71,8 @@ def only_builds(function: Any, callers: tuple[Any, ...] = ()) -> bool:
 def _is_for_building(callee: Any, callers: tuple[Any, ...]) -> bool:
     if isinstance(callee, type) and issubclass(callee, nn.Module):
         return True
+    if isinstance(callee, type) and dataclasses.is_dataclass(callee):  # a config, which only stores its fields
+        return not hasattr(callee, "__post_init__") or only_builds(callee.__post_init__, callers)
     if any(callee is known for known in (*_BUILDING_FUNCTIONS, *callers)):
         return True
     home = f"{getattr(callee, '__module__', '')}."

@@ -74,6 +74,8 @@ def _search_arguments(request: ModelRequest, saved: Saved, best: _Trial) -> tupl
                 best, args = trial, guess
                 break
         else:
+            if best.keys.resized or best.keys.ambiguous:  # layers may have moved, and sizes match only by chance
+                return {}, best
             # Short of a whole fix, an argument that only takes weights out of the model may drop renamed ones.
             return {name: value for name, value in args.items() if name in loading_more}, best
     return args, best

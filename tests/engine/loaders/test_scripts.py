@@ -52,6 +52,8 @@ def test_a_function_that_may_do_more_than_build_is_neither_called_nor_suggested(
         "def build(): return nn.Sequential(*(nn.Linear(4, 2) for _ in range(math.ceil(0.5)))).eval()",
         "def _head(): return Net()\ndef build():\n    layers = []\n    layers.append(_head())\n    return layers[0]",
         "def build():\n    model = Net()\n    nn.init.zeros_(model.bias)\n    return model",
+        "import dataclasses\n@dataclasses.dataclass\nclass Config:\n    width: int\n"
+        "def build(): return nn.Linear(4, Config(2).width)",
         "def build(depth=1): return build(depth - 1) if depth else Net()",
         "def build():\n    from torch import nn as layers\n    return layers.Linear(4, 2)",
         "def build():\n    import torch.nn\n    return torch.nn.Linear(4, 2)",

@@ -227,6 +227,18 @@ def test_tied_weights_that_are_saved_once_need_strict_false():
     assert result.ok and "needs strict=False, since the file has 1.weight" in repr(result)
 
 
+def test_no_argument_is_suggested_for_a_size_that_matches_by_chance(write):
+    code = """
+        from torch import nn
+        def build(channels=1, start=0):
+            sizes = [(channels, 64), (64, 32), (32, channels)]
+            return nn.ModuleDict({f"conv{start + at}": nn.Conv2d(*size, 3) for at, size in enumerate(sizes)})
+        def renamed(channels=1): return build(channels)
+    """
+    torch.save(runpy.run_path(write("net.py", code))["build"](start=1).state_dict(), "w.pth")
+    assert dl_depth.shapecheck("net.py:renamed", weights="w.pth").checkpoint.args == {}
+
+
 def test_no_argument_drops_weights_that_the_file_has_under_another_name(write):
     code = """
         from torch import nn
