@@ -32,6 +32,10 @@ _DESTROYING = [
     (os, "replace", 1, "dst"),
     (os, "remove", 0, "path"),
     (os, "unlink", 0, "path"),
+    # Python 3.10's Path holds its own references to those.
+    (Path, "rename", 1, "target"),
+    (Path, "replace", 1, "target"),
+    (Path, "unlink", 0, "self"),
     (shutil, "rmtree", 0, "path"),
     (torch, "save", 1, "f"),
     (torch.export, "save", 1, "f"),
@@ -70,7 +74,7 @@ def stopping_scripts(target: str) -> Iterator[None]:
         stack.enter_context(register_optimizer_step_pre_hook(refuse_step))
         for owner, name, position, keyword in _destroying_functions():
             stack.enter_context(replaced(owner, name, files.guarded(getattr(owner, name), position, keyword)))
-        for owner in (builtins, io):
+        for owner in (builtins, io, Path):
             stack.enter_context(replaced(owner, "open", files.guarded_open(owner.open)))
         # A module that imports one of these by name keeps it after the import.
         stack.enter_context(replaced(files, "is_on", True))

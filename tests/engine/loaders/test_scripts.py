@@ -80,6 +80,7 @@ def test_a_librarys_factory_only_builds(write):
         ("torch.jit.trace(Net(), torch.ones(4)).save('best.pt')", "overwrite or delete best.pt"),
         ("from safetensors.torch import save_file; save_file({}, 'best.pt')", "overwrite or delete best.pt"),
         ("torch.export.save(None, 'best.pt')", "overwrite or delete best.pt"),
+        ("import pathlib; pathlib.Path('best.pt').unlink()", "overwrite or delete best.pt"),
         ("from shutil import rmtree; rmtree('.', ignore_errors=True)", "overwrite or delete ."),
         (
             "model = Net()\noptimizer = torch.optim.SGD(model.parameters(), 0.1)\ntry:\n"
