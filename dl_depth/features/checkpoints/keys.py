@@ -1,7 +1,9 @@
 """How the keys of a checkpoint differ from a model's."""
 
 import re
-from collections.abc import Mapping
+from bisect import bisect
+from collections.abc import Iterable, Mapping
+from itertools import accumulate
 
 from dl_depth.engine.graph.module_paths import ancestors, outermost_outside
 from dl_depth.support.records import Record, grouped
@@ -39,27 +41,51 @@ def owner(key: str) -> str:
     return key.rpartition(".")[0]
 
 
-def compare_keys(saved: Shapes, wanted: Shapes) -> Keys:
+def compare_keys(saved: Shapes, wanted: Shapes, moved: Mapping[str, str] | None = None) -> Keys:
     """Returns how the saved keys and shapes differ from the wanted ones.
+
+    `moved` maps saved keys to the model's, where the caller knows them. Without it, keys are paired by their names.
+    A saved key that it leaves out keeps its name, unless another key has moved there.
 
     >>> compare_keys({"a.0.weight": [2], "a.1.weight": [3]}, {"b.0.weight": [2], "b.1.weight": [3]}).renamed
     {'a.': 'b.'}
+    >>> compare_keys({"0.weight": [2], "1.weight": [2]}, {"1.weight": [2]}, {"0.weight": "1.weight"}).unexpected
+    ['1.weight']
     """
-    resized = [Resized(key, saved[key], shape) for key, shape in wanted.items() if saved.get(key, shape) != shape]
+    if moved is None:
+        moved = pair_by_names(saved, wanted)
+    moved = {key: moved[key] for key in saved if key in moved and moved[key] in wanted}
+    sources = {key: key for key in saved if key in wanted and key not in moved}  # the saved key for each wanted one
+    sources |= {target: key for key, target in moved.items()}
+    used = {*sources.values(), *moved}
+    missing = [key for key in wanted if key not in sources]
+    unexpected = [key for key in saved if key not in used]
+    resized = [
+        Resized(key, saved[sources[key]], shape)
+        for key, shape in wanted.items()
+        if key in sources and saved[sources[key]] != shape
+    ]
+    shared = {path for key in {*saved, *wanted} - {*missing, *unexpected} for path in ancestors(key)} | {""}
+    modules = dict.fromkeys(outermost_outside(owner(key), shared) for key in missing + unexpected)
+    renamed = as_prefixes({key: target for key, target in moved.items() if key != target}, saved)
+    # When the numbers in a Sequential shift, some layers are missing, and others seem resized.
+    misplaced = [entry.key for entry in resized if sources[entry.key] == entry.key] if missing or unexpected else []
+    lacking_shapes = {_squeezed(wanted[key]) for key in missing + misplaced if wanted[key]}
+    ambiguous = [key for key in unexpected + misplaced if saved[key] and _squeezed(saved[key]) in lacking_shapes]
+    return Keys(missing, unexpected, resized, renamed, list(filter(None, modules)), ambiguous)
+
+
+def pair_by_names(saved: Shapes, wanted: Shapes) -> dict[str, str]:
+    """Returns the model's key for each saved key that was renamed, where names and shapes leave no doubt.
+
+    >>> pair_by_names({"fc.weight": [2, 4]}, {"head.weight": [2, 4]})
+    {'fc.weight': 'head.weight'}
+    """
     gone = {key: shape for key, shape in saved.items() if key not in wanted}
     new = {key: shape for key, shape in wanted.items() if key not in saved}
     moved = _paired_modules(saved, wanted)
     moved |= _paired_within_modules(gone, new, moved)
-    taken = set(moved.values())
-    missing, unexpected = [key for key in new if key not in taken], [key for key in gone if key not in moved]
-    shared = {path for key in {*saved, *wanted} - {*missing, *unexpected} for path in ancestors(key)} | {""}
-    modules = dict.fromkeys(outermost_outside(owner(key), shared) for key in missing + unexpected)
-    renamed = _shortened({key: moved[key] for key in gone if key in moved}, saved)
-    # When the numbers in a Sequential shift, some layers are missing, and others seem resized.
-    misplaced = [entry.key for entry in resized] if missing or unexpected else []
-    lacking_shapes = {_squeezed(wanted[key]) for key in missing + misplaced if wanted[key]}
-    ambiguous = [key for key in unexpected + misplaced if saved[key] and _squeezed(saved[key]) in lacking_shapes]
-    return Keys(missing, unexpected, resized, renamed, list(filter(None, modules)), ambiguous)
+    return {key: moved[key] for key in gone if key in moved}
 
 
 def _squeezed(shape: list[int]) -> tuple[int, ...]:
@@ -123,15 +149,37 @@ def _may_have_shifted(
 
     That is so when `1, 2` become `2, 3`, and when `first, second` become `stem, first`.
     """
-    kept_patterns, kept_by_parent = {_NUMBER.sub("#", module) for module in kept}, grouped(kept, owner)
+    kept_patterns = {_NUMBER.sub("#", module) for module in kept}
+    siblings = {
+        parent: _Siblings([(old_order[module], new_order[module]) for module in modules])
+        for parent, modules in grouped(kept, owner).items()
+    }
     for old, new in pairs.items():
         is_renumbered = _NUMBER.findall(old) != _NUMBER.findall(new)
         if is_renumbered and any(_NUMBER.sub("#", module) in kept_patterns for module in (old, new)):
             return True
-        for sibling in kept_by_parent[owner(old)] + kept_by_parent[owner(new)]:
-            if (old_order[sibling] < old_order[old]) != (new_order[sibling] < new_order[new]):
+        for parent in (owner(old), owner(new)):
+            if parent in siblings and siblings[parent].is_overtaken(old_order[old], new_order[new]):
                 return True
     return False
+
+
+class _Siblings:
+    """The places, before and after a change, of the modules of one parent that kept their names."""
+
+    def __init__(self, places: list[tuple[int, int]]) -> None:
+        places = sorted(places)
+        new_places = [new for _, new in places]
+        self._old_places = [old for old, _ in places]
+        self._latest_up_to = list(accumulate(new_places, max))
+        self._earliest_from = list(accumulate(reversed(new_places), min))[::-1]
+
+    def is_overtaken(self, old_place: int, new_place: int) -> bool:
+        """Returns whether a module that moved between these places has passed any of them."""
+        before = bisect(self._old_places, old_place)
+        if before and self._latest_up_to[before - 1] > new_place:
+            return True
+        return before < len(self._old_places) and self._earliest_from[before] < new_place
 
 
 def _by_distinguishing_words(modules: list[str]) -> dict[tuple[str, ...], str]:
@@ -169,23 +217,31 @@ def _paired_within_modules(gone: Shapes, new: Shapes, paired: dict[str, str]) ->
     return pairs
 
 
-def _shortened(moved: dict[str, str], saved: Shapes) -> dict[str, str]:
-    """Returns the renaming as the fewest prefixes, each of which suits every saved key that it starts."""
-    rules: dict[str, str] = {}
+def as_prefixes(moved: Mapping[str, str], saved: Iterable[str]) -> dict[str, str]:
+    """Returns a renaming as the fewest rules: starts that suit every saved key that has them, or else whole keys.
+
+    >>> as_prefixes({"a.x.w": "b.x.w", "a.y.w": "b.y.w", "c.w": "c.weight"}, ["a.x.w", "a.y.w", "c.w"])
+    {'a.': 'b.', 'c.w': 'c.weight'}
+    """
+    new_starts: dict[str, str | None] = {}  # None where the keys with that start disagree
+    for key in saved:
+        target = moved.get(key, key)
+        for start in _starts(key):
+            tail = key[len(start) :]
+            new_start = target.removesuffix(tail) if f".{target}".endswith(f".{tail}") else None
+            if new_starts.setdefault(start, new_start) != new_start:
+                new_starts[start] = None
+    rules = {}
     for key, target in moved.items():
-        if not any(key.startswith(start) for start in rules):
-            start, new_start = _shortest_rule(key, target, moved, saved)
-            rules[start] = new_start
+        for start in _starts(key):
+            if (new_start := new_starts[start]) is not None:
+                rules[start] = new_start
+                break
+        else:
+            rules[key] = target
     return rules
 
 
-def _shortest_rule(key: str, target: str, moved: dict[str, str], saved: Shapes) -> tuple[str, str]:
-    """Returns the shortest start of a key, and its replacement, that renames no other saved key wrongly."""
-    parts = key.split(".")
-    for count in range(len(parts)):
-        tail = ".".join(parts[count:])
-        if f".{target}".endswith(f".{tail}"):
-            start, new_start = key.removesuffix(tail), target.removesuffix(tail)
-            if all(moved.get(other) == new_start + other[len(start) :] for other in saved if other.startswith(start)):
-                return start, new_start
-    return key, target
+def _starts(key: str) -> list[str]:
+    """Returns each start of a key that ends in a dot, shortest first, after the empty one."""
+    return ["", *accumulate(part + "." for part in key.split(".")[:-1])]

@@ -15,3 +15,8 @@ class Checkpoint(Record, frozen=True):
     mended: bool = False  # with those and the renaming, it would load
     renamed: dict[str, str] | None = None  # as in `keys`, but for the model that is built with those arguments
     saved_once: list[str] = []  # keys that the file lacks, since they are tied to one that it has
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it loads, and gives the model the weights that were saved."""
+        return not self.keys.count
