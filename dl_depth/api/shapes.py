@@ -54,7 +54,7 @@ def shapecheck(
     checkpoint = checkpoint_of(plan)
 
     if report is None:
-        loads = checkpoint is not None and not checkpoint.keys.count
+        loads = checkpoint is not None and checkpoint.is_sound
         return ShapeCheck(ok=loads, merges=[], problems=[], model=opened.name, checkpoint=checkpoint)
     if wanted_sizes is None:
         return _result(report, allow, [], checkpoint)._replace(valid_sizes=valid_sizes)
@@ -100,7 +100,7 @@ def _result(
     report: Report, allow: Sequence[str], sizes: list[SizeCheck], checkpoint: Checkpoint | None = None
 ) -> ShapeCheck:
     problems, allowed = split_allowed(report.shapes.problems, allow)
-    loads = checkpoint is None or not checkpoint.keys.count
+    loads = checkpoint is None or checkpoint.is_sound
     layers = []
     if report.shapes.stopped and problems:
         layers = _layers_before(report, problems[-1])

@@ -339,6 +339,15 @@ def public_path(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in ("_orig_mod", "_packed_params"))
 
 
+def quantized_tensor(
+    storage: torch.UntypedStorage, dtype: torch.dtype, layout: tuple[Any, ...], quantizer: Any
+) -> torch.Tensor:
+    """Returns a quantized tensor on a storage, from what `torch.save` keeps: its offset, shape, strides and scales."""
+    typed = torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+    offset, shape, strides = layout
+    return torch._utils._rebuild_qtensor(typed, offset, shape, strides, quantizer, False, {})
+
+
 def packed_weights(module: nn.Module) -> Iterator[Any]:
     """Yields the opaque objects in which a quantized module keeps its weights."""
     for name in ("_packed_params", "_packed_weight", "_packed_weight_ih", "_packed_weight_hh", "param"):

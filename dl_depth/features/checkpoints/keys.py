@@ -12,6 +12,7 @@ Shapes = Mapping[str, list[int]]
 _Contents = tuple[tuple[str, tuple[int, ...]], ...]  # the name and shape of each of a module's own tensors
 _NUMBER = re.compile("[0-9]+")
 _WORD = re.compile("[0-9]+|[^0-9._]+")
+_WRAPPERS = ("_orig_mod", "module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")  # as torch names their child
 
 
 class Resized(Record, frozen=True):
@@ -70,8 +71,8 @@ def compare_keys(saved: Shapes, wanted: Shapes, moved: Mapping[str, str] | None 
     renamed = as_prefixes({key: target for key, target in moved.items() if key != target}, saved)
     # When the numbers in a Sequential shift, some layers are missing, and others seem resized.
     misplaced = [entry.key for entry in resized if sources[entry.key] == entry.key] if missing or unexpected else []
-    lacking_shapes = {_squeezed(wanted[key]) for key in missing + misplaced if wanted[key]}
-    ambiguous = [key for key in unexpected + misplaced if saved[key] and _squeezed(saved[key]) in lacking_shapes]
+    lacking_shapes = {squeezed(wanted[key]) for key in missing + misplaced if wanted[key]}
+    ambiguous = [key for key in unexpected + misplaced if saved[key] and squeezed(saved[key]) in lacking_shapes]
     return Keys(missing, unexpected, resized, renamed, list(filter(None, modules)), ambiguous)
 
 
@@ -83,12 +84,32 @@ def pair_by_names(saved: Shapes, wanted: Shapes) -> dict[str, str]:
     """
     gone = {key: shape for key, shape in saved.items() if key not in wanted}
     new = {key: shape for key, shape in wanted.items() if key not in saved}
-    moved = _paired_modules(saved, wanted)
+    moved = pair_through_wrappers(gone, new)
+    taken = set(moved.values())
+    moved |= _paired_modules(
+        {key: shape for key, shape in saved.items() if key not in moved},
+        {key: shape for key, shape in wanted.items() if key not in taken},
+    )
     moved |= _paired_within_modules(gone, new, moved)
     return {key: moved[key] for key in gone if key in moved}
 
 
-def _squeezed(shape: list[int]) -> tuple[int, ...]:
+def pair_through_wrappers(gone: Iterable[str], new: Iterable[str]) -> dict[str, str]:
+    """Pairs the keys that differ only by the wrappers around their modules.
+
+    >>> pair_through_wrappers(["encoder._orig_mod.weight"], ["encoder.weight"])
+    {'encoder._orig_mod.weight': 'encoder.weight'}
+    """
+
+    def unwrapped(key: str) -> tuple[str, ...]:
+        return tuple(part for part in key.split(".") if part not in _WRAPPERS)
+
+    old_keys, new_keys = grouped(gone, unwrapped), grouped(new, unwrapped)
+    return {keys[0]: new_keys[name][0] for name, keys in old_keys.items() if len(keys) == len(new_keys[name]) == 1}
+
+
+def squeezed(shape: list[int]) -> tuple[int, ...]:
+    """Returns a shape without its axes of size 1."""
     return tuple(size for size in shape if size != 1)
 
 
@@ -226,14 +247,14 @@ def as_prefixes(moved: Mapping[str, str], saved: Iterable[str]) -> dict[str, str
     new_starts: dict[str, str | None] = {}  # None where the keys with that start disagree
     for key in saved:
         target = moved.get(key, key)
-        for start in _starts(key):
+        for start in starts_of(key):
             tail = key[len(start) :]
             new_start = target.removesuffix(tail) if f".{target}".endswith(f".{tail}") else None
             if new_starts.setdefault(start, new_start) != new_start:
                 new_starts[start] = None
     rules = {}
     for key, target in moved.items():
-        for start in _starts(key):
+        for start in starts_of(key):
             if (new_start := new_starts[start]) is not None:
                 rules[start] = new_start
                 break
@@ -242,6 +263,12 @@ def as_prefixes(moved: Mapping[str, str], saved: Iterable[str]) -> dict[str, str
     return rules
 
 
-def _starts(key: str) -> list[str]:
+def rename(key: str, rules: Mapping[str, str]) -> str:
+    """Returns a key as the rules from `as_prefixes` rename it."""
+    start = next((start for start in (*starts_of(key), key) if start in rules), "")
+    return rules.get(start, "") + key[len(start) :]
+
+
+def starts_of(key: str) -> list[str]:
     """Returns each start of a key that ends in a dot, shortest first, after the empty one."""
     return ["", *accumulate(part + "." for part in key.split(".")[:-1])]

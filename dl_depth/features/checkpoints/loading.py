@@ -1,177 +1,190 @@
-"""Whether a checkpoint would load into a model, and the arguments with which it would."""
+"""Whether a checkpoint would load into a model, and the arguments and changes with which it would."""
 
-import inspect
+import copy
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-from torch.nn.parameter import is_lazy
+from torch import nn
 
-from dl_depth.engine.capture.constants import state_of
 from dl_depth.engine.capture.interception import Interceptor
 from dl_depth.engine.capture.open_model import Build, OpenModel
 from dl_depth.engine.capture.request import ModelRequest
 from dl_depth.engine.capture.skipping.runners import NeedsRealRun
-from dl_depth.engine.capture.snapshots import module_restored
 from dl_depth.engine.loaders.loading import open_model
-from dl_depth.features.checkpoints.keys import Keys, compare_keys, owner
-from dl_depth.features.checkpoints.reading import Saved, read_checkpoint
+from dl_depth.engine.operators import torch_private
+from dl_depth.features.checkpoints.arguments import find_settings, guess_arguments
+from dl_depth.features.checkpoints.choosing import CheckpointFile, Saved
+from dl_depth.features.checkpoints.judging import Outcome, load_state, on_trial, shapes_of
+from dl_depth.features.checkpoints.keys import Shapes
+from dl_depth.features.checkpoints.mending import Trial, try_and_mend
+from dl_depth.features.checkpoints.pretrained import is_transformers_model, try_pretrained, with_base_prefix
 from dl_depth.features.checkpoints.result import Checkpoint
 from dl_depth.support.errors import DlDepthError
 
 _MOST_TRIALS = 24
-_COMMON_ARGUMENTS = ("num_classes", "in_chans", "in_channels")  # libraries take these through **kwargs
 
 
-class _Trial(NamedTuple):
-    """What came of loading the file into one build of the model."""
+class _Attempt(NamedTuple):
+    """A trial on the model as it is built with some arguments."""
 
-    keys: Keys
+    trial: Trial
     saved: Saved
-    settings: dict[str, Any]  # the numbers and switches that the model may have been built from
-    saved_once: list[str]  # keys that the file lacks, since they are tied to one that it has
+    args: dict[str, Any]  # beyond the user's
+    settings: dict[str, Any]  # what the model may have been built from
+    is_pretrained: bool  # `from_pretrained` was the judge
+    reads_versions: bool  # a module's loading may depend on the file's `_metadata`
 
 
 def try_checkpoint(request: ModelRequest, file: str | Path) -> Checkpoint:
-    """Returns how a checkpoint differs from the model, and the arguments that mend that."""
-    saved = read_checkpoint(Path(file).expanduser(), shapes_only=True)
-    first = _try_loading(request, saved)
-    args, best = _search_arguments(request, saved, first)
+    """Returns whether a checkpoint loads into the model, how they differ, and what mends that.
+
+    `file` may be `FILE#KEY`, to choose among the state dicts in it.
+    """
+    first = _attempt(request, {}, CheckpointFile(file).state_for)
+    best = first if first.trial.outcome.hollow else _search_arguments(request, first)
+    saved, outcome = first.saved, first.trial.outcome
+    mended = best.trial.mended_outcome
     return Checkpoint(
         file=str(file),
-        keys=first.keys,
+        keys=first.trial.keys,
         loading=saved.loading,
-        prefix=first.saved.prefix,
-        args={name: repr(value) for name, value in args.items()},
-        mended=not _misfit(best.keys),
-        renamed=best.keys.renamed if args else None,
-        saved_once=first.saved_once,
+        prefix=saved.prefix,
+        args={name: repr(value) for name, value in best.args.items()},
+        mended=mended.is_sound,
+        renamed=best.trial.renamed if best.args or best.trial.regrouped else None,
+        saved_once=mended.saved_once,
+        judge="from_pretrained" if first.is_pretrained else "load_state_dict",
+        errors=outcome.errors,
+        untied=outcome.untied or mended.untied,
+        hollow=outcome.hollow,
+        is_part=saved.is_part,
+        beside=list(saved.beside),
+        keeps_versions=best.reads_versions and saved.versions is not None,
+        regrouped=best.trial.regrouped,
+        rest=None if mended.is_sound else best.trial.rest,
+        questions=best.trial.questions,
+        notes=outcome.notes,
     )
 
 
-def _search_arguments(request: ModelRequest, saved: Saved, best: _Trial) -> tuple[dict[str, Any], _Trial]:
-    """Returns the arguments with which the model fits the file better, found greedily, and the last trial."""
-    args: dict[str, Any] = {}
+def _search_arguments(request: ModelRequest, first: _Attempt) -> _Attempt:
+    """Returns the attempt with the arguments that make the model fit the file best. They are found greedily."""
+    best = first
     loading_more = set()  # the arguments with which more of the file is used
     tried: list[dict[str, Any]] = []
-    while _misfit(best.keys):
-        for name, value in _guesses(best):
-            guess = args | {name: value}
-            if guess in tried or len(tried) >= _MOST_TRIALS:
-                continue
-            tried.append(guess)
-            try:
-                trial = _try_loading(replace(request, args=dict(request.args or {}) | guess), saved)
-            except DlDepthError:
-                continue
-            if _misfit(trial.keys) < _misfit(best.keys):
-                if _misfit(trial.keys._replace(missing=[])) < _misfit(best.keys._replace(missing=[])):
-                    loading_more.add(name)
-                best, args = trial, guess
-                break
-        else:
-            if best.keys.resized or best.keys.ambiguous:  # layers may have moved, and sizes match only by chance
-                return {}, best
-            # Short of a whole fix, an argument that only takes weights out of the model may drop renamed ones.
-            return {name: value for name, value in args.items() if name in loading_more}, best
-    return args, best
+    while _misfit(best.trial):
+        better = _improve(request, best, tried)
+        if better is None:
+            break
+        if _misfit(better.trial, counts_missing=False) < _misfit(best.trial, counts_missing=False):
+            loading_more |= {name for name, value in better.args.items() if best.args.get(name) != value}
+        best = better
+    if best.trial.mended_outcome.is_sound:
+        return best
+    if best.trial.rest.resized or best.trial.rest.ambiguous:  # layers may have moved, and sizes match only by chance
+        return first
+    # Short of a whole fix, an argument that only takes weights out of the model may drop renamed ones.
+    args = {name: value for name, value in best.args.items() if name in loading_more}
+    if args == best.args:
+        return best
+    if args:
+        with suppress(DlDepthError):
+            return _attempt(request, args, lambda _: first.saved)
+    return first
 
 
-def _misfit(keys: Keys) -> int:
-    """Scores what no renaming mends. A key counts for each axis that is wrong, since each may have its own argument."""
-    axes = sum(a != b for key in keys.resized for a, b in itertools.zip_longest(key.saved, key.wanted))
-    return axes + 2 * (len(keys.missing) + len(keys.unexpected))
+def _improve(request: ModelRequest, best: _Attempt, tried: list[dict[str, Any]]) -> _Attempt | None:
+    """Returns the first attempt with one more argument that fits better, or None. It adds to what was `tried`."""
+    trial = best.trial
+    tries_switches = bool(trial.rest.missing or trial.rest.unexpected or trial.regrouped or trial.mended_outcome.untied)
+    for name, value in guess_arguments(best.settings, trial.rest, tries_switches=tries_switches):
+        guess = best.args | {name: value}
+        if len(tried) >= _MOST_TRIALS:
+            return None
+        if guess in tried or best.settings.get(name) == value:
+            continue
+        tried.append(guess)
+        with suppress(DlDepthError):  # the model cannot be built so
+            attempt = _attempt(request, guess, lambda _: best.saved)
+            if _misfit(attempt.trial) < _misfit(trial) and not attempt.trial.mended_outcome.errors:
+                return attempt
+    return None
 
 
-def _try_loading(request: ModelRequest, saved: Saved) -> _Trial:
-    """Builds the model, without its weights if possible, and loads the file into it."""
-    with open_model(request) as model:
+def _misfit(trial: Trial, *, counts_missing: bool = True) -> int:
+    """Scores what no renaming mends. A key counts for each axis that is wrong, since each may have its own argument.
+
+    A regrouping counts too, since an argument that makes it needless is the surer fix.
+    """
+    rest = trial.rest
+    axes = sum(a != b for key in rest.resized for a, b in itertools.zip_longest(key.saved, key.wanted))
+    unpaired = len(rest.unexpected) + len(trial.mended_outcome.untied)
+    if counts_missing:
+        unpaired += len(rest.missing)
+    return axes + 2 * unpaired + len(trial.regrouped)
+
+
+def _attempt(request: ModelRequest, args: dict[str, Any], choose: Callable[[Shapes], Saved]) -> _Attempt:
+    """Builds the model with further arguments, without its weights if possible, and loads a state dict into it.
+
+    `choose` gives that state dict, for a model with these shapes.
+    """
+    with open_model(replace(request, args=dict(request.args or {}) | args)) as opened:
+        model, built = _keeping_wrappers(opened)
+        is_pretrained = opened.loaded.name.startswith("hf:")
+
+        def load(build: Build) -> _Attempt:
+            settings = find_settings(model, build.module)
+            as_built = built.pop()
+            if isinstance(as_built, nn.Module) and torch_private.unwrap(as_built) is build.module:
+                build = build._replace(module=as_built)
+            with Interceptor(build.runner).intercepting(), model.wrap_user_errors(f"The state_dict of {model.name}"):
+                own = build.module.state_dict(keep_vars=True)
+            wanted = shapes_of(own)
+            if is_pretrained and is_transformers_model(build.module):
+                saved = choose(with_base_prefix(build.module, wanted))
+            else:
+                saved = choose(wanted)
+            judge = functools.partial(try_pretrained if is_pretrained else _try_state_dict, build, own)
+            trial = try_and_mend(judge, saved, wanted)
+            return _Attempt(trial, saved, args, settings, is_pretrained, _reads_versions(build.module))
+
         with suppress(NeedsRealRun):
-            return model.with_build(lambda build: _load(model, build, saved))
-        return model.with_build(lambda build: _load(model, build, saved), real=True)
+            return model.with_build(load)
+        return model.with_build(load, real=True)
 
 
-def _load(model: OpenModel, build: Build, saved: Saved) -> _Trial:
-    """Compares the keys through torch's own `load_state_dict`, since a module may still take names that it once had."""
-    module, state = build.module, state_of(*build)
-    saved = saved.keyed_like(state)
-    wanted = {key: _shape(item, saved.state.get(key)) for key, item in state.items()}
-    given = {key: _shape(item) for key, item in saved.state.items()}
-    # A lazy tensor takes any shape, and loading would give it one.
-    stand_ins = {key: state.get(key, item) for key, item in saved.state.items() if not is_lazy(state.get(key, item))}
-    with (
-        module_restored(module),
-        Interceptor(build.runner).intercepting(),
-        model.wrap_user_errors(f"Loading into {model.name}"),
-    ):
-        result = module.load_state_dict(stand_ins, strict=False, assign=True)
-    supplied = {id(state[key]) for key in given.keys() & state.keys()}  # safetensors holds tied weights once
-    missing = {key for key in result.missing_keys if id(state.get(key)) not in supplied}
-    saved_once = [key for key in result.missing_keys if key not in missing and key not in given]
-    missing |= _missing_counters(wanted.keys() - given.keys(), missing, given)
-    given = {key: shape for key, shape in given.items() if key in wanted or key in result.unexpected_keys}
-    keys = compare_keys(given, {key: shape for key, shape in wanted.items() if key in given or key in missing})
-    return _Trial(keys, saved, _settings(model, module), saved_once)
+def _keeping_wrappers(model: OpenModel) -> tuple[OpenModel, list[Any]]:
+    """Returns the same model, and a list that holds what the user's code last built.
 
-
-def _missing_counters(absent: set[str], missing: set[str], given: Iterable[str]) -> set[str]:
-    """Returns the absent keys that torch overlooks, such as a norm's counter, if their module is missing too.
-
-    They count only if the file has keys of that name elsewhere.
+    A build is taken out of `torch.compile` and DataParallel, but those decide which keys load.
     """
-    lacking_modules = set(map(owner, missing))
-    saved_names = {key.rpartition(".")[2] for key in given}
-    return {key for key in absent if owner(key) in lacking_modules and key.rpartition(".")[2] in saved_names}
+    built: list[Any] = []
+
+    def build() -> Any:
+        built[:] = [model.loaded.build()]
+        return built[0]
+
+    keeping = copy.copy(model)
+    keeping.loaded = model.loaded._replace(build=build)
+    return keeping, built
 
 
-def _shape(item: Any, if_lazy: Any = None) -> list[int]:
-    """Returns the shape of an entry of a state dict, or for a lazy tensor that of `if_lazy`."""
-    return list(getattr(if_lazy if is_lazy(item) else item, "shape", ()))
+def _try_state_dict(build: Build, own: dict[str, Any], saved: Saved) -> Outcome:
+    """Returns what the model's `load_state_dict` makes of a state dict, and leaves the model as it was."""
+    with on_trial(build):
+        return load_state(build.module, own, saved)
 
 
-def _settings(model: OpenModel, module: torch.nn.Module) -> dict[str, Any]:
-    """Returns the whole numbers and switches in the model's config, its constructor's defaults and its arguments."""
-    found = dict(getattr(getattr(module, "config", None), "__dict__", {}))
-    with suppress(TypeError, ValueError):
-        parameters = inspect.signature(model.loaded.factory()).parameters
-        found |= {name: parameter.default for name, parameter in parameters.items()}
-    return {name: value for name, value in (found | model.args).items() if isinstance(value, int)}
-
-
-def _guesses(trial: _Trial) -> Iterator[tuple[str, int]]:
-    """Yields arguments to try, with their values, the likeliest first."""
-    keys = trial.keys
-    numbers = {name: value for name, value in trial.settings.items() if type(value) is int}
-    size_pairs = (pair for entry in keys.resized for pair in zip(entry.saved, entry.wanted, strict=False))
-    wrong_sizes = list(dict.fromkeys((saved, wanted) for saved, wanted in size_pairs if saved != wanted))
-    # An argument that equals a wrong size.
-    for saved, wanted in wrong_sizes:
-        yield from ((name, saved) for name, value in numbers.items() if value == wanted)
-    for name in _COMMON_ARGUMENTS:
-        if name not in numbers:
-            yield from ((name, saved) for saved, _ in wrong_sizes[:2])
-    # One that is a factor of it.
-    for saved, wanted in wrong_sizes:
-        yield from ((name, value * saved // wanted) for name, value in numbers.items() if value and wanted % value == 0)
-    # One that counts blocks, of which there are usually about 8.
-    extra_blocks = len(set(map(_numbered, keys.unexpected)) - {""}) - len(set(map(_numbered, keys.missing)) - {""})
-    if extra_blocks:
-        for name in sorted(numbers, key=lambda name: abs(numbers[name] - 8)):
-            yield name, numbers[name] + extra_blocks
-    # A switch.
-    if keys.missing or keys.unexpected:
-        yield from ((name, not value) for name, value in trial.settings.items() if isinstance(value, bool))
-
-
-def _numbered(key: str) -> str:
-    """Returns the key up to its first number, which names a block, or nothing if it has none.
-
-    >>> _numbered("layers.3.mlp.0.weight")
-    'layers.3'
-    """
-    parts = key.split(".")
-    return next((".".join(parts[: at + 1]) for at, part in enumerate(parts) if part.isdigit()), "")
+def _reads_versions(model: nn.Module) -> bool:
+    """Returns whether any module has loading code of its own. That of torch's norms does without versions."""
+    for module in model.modules():
+        loader = type(module)._load_from_state_dict
+        if not loader.__module__.startswith("torch.nn.modules.") or getattr(module, "_load_state_dict_pre_hooks", None):
+            return True
+    return False

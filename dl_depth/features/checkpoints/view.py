@@ -1,11 +1,13 @@
 """What becomes of existing weights, and why a checkpoint does not load."""
 
-import math
-import pprint
+import shlex
 
 from dl_depth.engine.graph.module_paths import ancestors
 from dl_depth.engine.graph.shapes import show_shape
+from dl_depth.features.checkpoints.advice import advice_on_the_rest, hollow_advice, untied_finding
+from dl_depth.features.checkpoints.fix_code import needs_unwrapping, write_fix
 from dl_depth.features.checkpoints.keys import Keys, owner
+from dl_depth.features.checkpoints.references import is_averaged
 from dl_depth.features.checkpoints.result import Checkpoint
 from dl_depth.output.document import Block, Code, Table, Text
 from dl_depth.support.errors import listed
@@ -16,13 +18,15 @@ _VERDICTS = {
     "changed": Text("Existing weights load, but compute something else.", "warning"),
     "incompatible": Text("Existing weights no longer load.", "warning"),
 }
-_RENAMING = [
-    "def renamed(key):",
-    "    old = next(filter(key.startswith, names), '')",
-    "    return names.get(old, '') + key[len(old):]",
-    "state = {renamed(k): v for k, v in state.items()}",
-]
 _MOST_ROWS = 8  # of each kind
+_MOST_ERRORS = 3
+_REGROUPINGS = {
+    "split": "split its fused weights",
+    "join": "fuse its separate weights",
+    "reshape": "apply a reshape",
+    "weight_norm": "fold its weight norms",
+    "prune": "apply its pruning masks",
+}
 
 
 def verdict_blocks(verdict: str | None, keys: Keys | None) -> list[Block]:
@@ -63,62 +67,90 @@ def checkpoint_blocks(checkpoint: Checkpoint | None) -> list[Block]:
     """Returns whether a checkpoint loads, and if not, why and what to do."""
     if checkpoint is None:
         return []
-    keys = checkpoint.keys
-    if not keys.count:
-        return _loading_blocks(checkpoint)
-    blocks: list[Block] = [Text(f"{checkpoint.file} does not load.", "bad"), _table(keys)]
+    if checkpoint.is_sound:
+        blocks = _loading_blocks(checkpoint)
+    elif checkpoint.hollow:
+        blocks = [Text(f"{checkpoint.file} does not load.", "bad"), Text(hollow_advice(checkpoint.hollow))]
+    else:
+        blocks = _fault_blocks(checkpoint) + _fix_blocks(checkpoint)
+        if not checkpoint.mended:
+            blocks += advice_on_the_rest(checkpoint)
+    if checkpoint.saved_once and (checkpoint.is_sound or checkpoint.mended):
+        tied = listed(checkpoint.saved_once, most=2)
+        blocks.append(Text(f"load_state_dict needs strict=False, since the file has {tied} only under a tied name."))
+    return blocks + _other_weights_blocks(checkpoint) + [Text(note, "faint") for note in checkpoint.notes]
+
+
+def _loading_blocks(checkpoint: Checkpoint) -> list[Block]:
+    """Returns the verdict on a checkpoint that has every weight, with the code for it if `torch.load` will not do."""
+    verdict = f"{checkpoint.file} loads"
+    if checkpoint.judge == "from_pretrained":
+        verdict += " with from_pretrained"
+    if needs_unwrapping(checkpoint):
+        verdict += ", once it is unwrapped:"
+    elif checkpoint.judge == "from_pretrained":
+        return [Text(f"{verdict}.", "good")]
+    elif checkpoint.loading.startswith("{"):
+        verdict += ", once its shards are merged:"
+    elif "weights_only=False" in checkpoint.loading or checkpoint.loading.startswith("pickle"):
+        verdict += ", if it is read like this:"
+    else:
+        return [Text(f"{verdict}.", "good")]
+    return [Text(verdict, "good"), *map(Code, write_fix(checkpoint, {}, []))]
+
+
+def _fault_blocks(checkpoint: Checkpoint) -> list[Block]:
+    """Returns the verdict on a checkpoint that is not sound, and what is wrong with it."""
+    verdict = "loads, but wrongly" if checkpoint.loads else "does not load"
+    blocks: list[Block] = [Text(f"{checkpoint.file} {verdict}.", "bad")]
+    if checkpoint.keys.count:
+        blocks.append(_table(checkpoint.keys))
+    blocks += [Text(f"{checkpoint.judge}: {error}") for error in checkpoint.errors[:_MOST_ERRORS]]
+    if len(checkpoint.errors) > _MOST_ERRORS:
+        blocks.append(Text(f"--json lists {len(checkpoint.errors) - _MOST_ERRORS:,} more errors.", "faint"))
+    if checkpoint.untied:
+        blocks.append(Text(untied_finding(checkpoint.untied)))
+    return blocks
+
+
+def _fix_blocks(checkpoint: Checkpoint) -> list[Block]:
+    """Returns the arguments and the code that mend a checkpoint, in whole or in part."""
+    blocks: list[Block] = []
     lead = "Fix" if checkpoint.mended else "In part"
     if checkpoint.args:
         arguments = listed(f"{name}={value}" for name, value in checkpoint.args.items())
         blocks.append(Text(f"{lead}: build the model with {arguments}."))
-    renamed = keys.renamed if checkpoint.renamed is None else checkpoint.renamed
+    renamed = checkpoint.keys.renamed if checkpoint.renamed is None else checkpoint.renamed
+    kinds = dict.fromkeys(entry.kind for entry in checkpoint.regrouped)
+    changes = [_REGROUPINGS[kind] for kind in kinds]
     if renamed:
-        names = f"names = {pprint.pformat(renamed, width=68, sort_dicts=False)}".splitlines()
-        blocks += [Text(f"{lead}: rename its keys."), *map(Code, _unwrapping_code(checkpoint) + names + _RENAMING)]
-    elif _is_wrapped(checkpoint):
-        blocks += [Text("The weights must be unwrapped, too:"), *map(Code, _unwrapping_code(checkpoint))]
-    if not checkpoint.mended:
-        blocks.append(Text(_advice_on_the_rest(keys, is_partly_mended=bool(renamed or checkpoint.args))))
-    return blocks
-
-
-def _loading_blocks(checkpoint: Checkpoint) -> list[Block]:
-    """Returns the verdict on a checkpoint that has every weight, with what it takes to load it."""
-    blocks: list[Block] = [Text(f"{checkpoint.file} loads.", "good")]
-    if _is_wrapped(checkpoint):
-        blocks = [Text(f"{checkpoint.file} loads, once it is unwrapped:", "good")]
-        blocks += map(Code, _unwrapping_code(checkpoint))
-    if checkpoint.saved_once:
-        tied = listed(checkpoint.saved_once, most=2)
-        blocks.append(Text(f"load_state_dict needs strict=False, since the file has {tied} only under a tied name."))
-    return blocks
-
-
-def _unwrapping_code(checkpoint: Checkpoint) -> list[str]:
-    """Returns the lines of Python that give the file's state dict, without the prefix on its keys."""
-    lines = [f"state = {checkpoint.loading}"]
-    if checkpoint.prefix:
-        lines.append(f"state = {{k.removeprefix({checkpoint.prefix!r}): v for k, v in state.items()}}")
-    return lines
-
-
-def _advice_on_the_rest(keys: Keys, *, is_partly_mended: bool) -> str:
-    """Returns what to do about the keys that neither an argument nor a renaming mends."""
-    if keys.ambiguous:
-        return (
-            f"Keys such as {keys.ambiguous[0]} have shapes that the model lacks elsewhere, and dldepth cannot tell "
-            "which is which. A layer that kept its name may have moved too. Pair them by what each layer does: "
-            "a wrong pair would load, and compute something else."
+        changes.append("rename its keys")
+    if changes:
+        blocks.append(Text(f"{lead}: {listed(changes)}."))
+    elif needs_unwrapping(checkpoint):
+        blocks.append(Text("The weights must be unwrapped, too:"))
+    else:
+        return blocks
+    blocks += map(Code, write_fix(checkpoint, renamed, checkpoint.regrouped))
+    if "split" in kinds or "join" in kinds:
+        caveat = (
+            "This takes the parts of a fused weight to lie one after another, in the order of its name. A model that "
+            "interleaves them by head would load too, so compare the outputs with the old model's."
         )
-    for entry in keys.resized:
-        if math.prod(entry.saved) == math.prod(entry.wanted):
-            return f"{entry.key} has the right number of elements, so a reshape or a transpose may keep its values."
-    return (
-        f"No constructor argument was found that mends {'the rest' if is_partly_mended else 'it'}. Without any resized "
-        "keys it loads with strict=False. It may then compute something else, so compare its outputs."
-    )
+        blocks.append(Text(caveat, "warning"))
+    return blocks
 
 
-def _is_wrapped(checkpoint: Checkpoint) -> bool:
-    """Returns whether the weights lie under a key of the file, or all have a prefix."""
-    return bool(checkpoint.prefix) or ")[" in checkpoint.loading
+def _other_weights_blocks(checkpoint: Checkpoint) -> list[Block]:
+    """Returns the other weights in the file, averaged ones first, and how to choose them."""
+    if not checkpoint.beside:
+        return []
+    averaged = [name for name in checkpoint.beside if is_averaged(name)]
+    others = [name for name in checkpoint.beside if name not in averaged]
+    holdings = []
+    if averaged:
+        holdings.append(f"averaged weights under {listed(averaged, most=4)}")
+    if others:
+        holdings.append(f"weights for this model under {listed(others, most=4)}")
+    choice = shlex.quote(f"{checkpoint.file}#{(averaged or others)[0]}")
+    return [Text(f"The file also holds {listed(holdings)}. To check those, give the file as {choice}")]

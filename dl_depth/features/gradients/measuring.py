@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -57,7 +56,7 @@ def measure_gradients(
         device, "Measuring gradients", seed=setup.seed, needed=needed, fit=Adjustments(batch=options.batch_for)
     )
     if options.weights:
-        weights.load_weights(module, Path(options.weights).expanduser())
+        weights.load_weights(module, options.weights)
     elif options.init == "he":
         weights.initialise_he(module, trace)
     batch = Batch(arguments, options.max_paths)

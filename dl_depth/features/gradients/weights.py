@@ -1,8 +1,6 @@
 """Gives a model other weights than its own: He-normal ones, or those in a file."""
 
 import math
-import re
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,9 +10,14 @@ from torch import nn
 
 from dl_depth.engine.figures.depth.topology import layer_kind
 from dl_depth.engine.graph.trace import REARRANGING, Kind, Trace
-from dl_depth.engine.loaders.huggingface.hub import offline
-from dl_depth.features.checkpoints.reading import read_checkpoint
+from dl_depth.features.checkpoints.choosing import CheckpointFile, Saved
+from dl_depth.features.checkpoints.judging import Outcome, load_state, readable_entries, shapes_of
+from dl_depth.features.checkpoints.keys import as_prefixes, pair_through_wrappers
+from dl_depth.features.checkpoints.mending import with_renamed_keys
+from dl_depth.features.checkpoints.pretrained import is_transformers_model, load_transformers, with_base_prefix
 from dl_depth.support.errors import DlDepthError, listed
+
+_REMEDY = "It must come from this model, built with the same arguments. `dldepth shapecheck --weights` says more."
 
 
 @torch.no_grad()
@@ -48,53 +51,52 @@ def _parameter_behind(trace: Trace, number: int, through: tuple[Kind, ...]) -> i
     return value.parameter
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
-    """Loads a checkpoint into the model. Raises if it lacks a parameter, has another shape for one, or has more."""
-    wanted = model.state_dict(keep_vars=True)
-    given: Mapping[str, Any] = read_checkpoint(path).keyed_like(wanted).state
-    if "transformers" in sys.modules and isinstance(model, sys.modules["transformers"].PreTrainedModel):
-        given = _as_transformers_loads(model, given, path)
+def load_weights(model: nn.Module, file: str | Path) -> None:
+    """Loads `FILE` or `FILE#KEY` into the model. Raises if a parameter would not get its saved values, or more remain.
 
-    supplied = {id(wanted[name]) for name in given.keys() & wanted.keys()}  # tied weights are saved once
-    if missing := [name for name, parameter in model.named_parameters() if id(parameter) not in supplied]:
-        raise _mismatch_error(path, "lacks", missing)
-    if misshapen := [name for name in wanted if name in given and _shape_of(given[name]) != _shape_of(wanted[name])]:
-        raise _mismatch_error(path, "has other shapes for", misshapen)
-    floats = (name for name, entry in given.items() if torch.is_tensor(entry) and entry.is_floating_point())
-    if foreign := [name for name in floats if name not in wanted]:
-        raise _mismatch_error(path, "also holds", foreign)
-    model.load_state_dict(given, strict=False)
-
-
-def _shape_of(entry: object) -> object:
-    """Returns the shape of an entry of a state dict, or None if it is no tensor."""
-    return getattr(entry, "shape", None)
-
-
-def _mismatch_error(path: Path, fault: str, names: list[str]) -> DlDepthError:
-    return DlDepthError(
-        f"{path} {fault} {listed(names, most=3)}. It must come from this model, built with the same arguments."
-    )
-
-
-def _as_transformers_loads(model: Any, saved: Mapping[str, Any], path: Path) -> Mapping[str, Any]:
-    """Returns the saved tensors under the names that `from_pretrained` gives them in this model.
-
-    A hub checkpoint may have older names, separate experts, or heads that this class lacks.
+    Missing buffers and spare integers, such as counters, do not change a gradient and are let pass.
     """
-    if saved.keys() == model.state_dict().keys():
-        return saved
+    own = model.state_dict(keep_vars=True)
+    checkpoint = CheckpointFile(file)
+    if is_transformers_model(model):
+        saved = checkpoint.state_for(with_base_prefix(model, shapes_of(own)))
+        outcome = _load_as_transformers_does(model, own, saved, file)
+    else:
+        saved = checkpoint.state_for(shapes_of(own))
+        moved = pair_through_wrappers(saved.state.keys() - own.keys(), own.keys() - saved.state.keys())
+        saved = with_renamed_keys(saved, as_prefixes(moved, saved.state))
+        outcome = load_state(model, own, saved)
+
+    missing = [key for key in outcome.missing if isinstance(own.get(key), nn.Parameter)]
+    faults = {
+        "has empty tensors for": outcome.hollow,
+        "lacks": missing,
+        "has other shapes for": [entry.key for entry in outcome.resized],
+        "also holds": [key for key in outcome.unexpected if _may_be_a_weight(saved.state, key)],
+        "has different values for the tied": [key for group in outcome.untied for key in group],
+    }
+    for fault, keys in faults.items():
+        if keys:
+            raise DlDepthError(f"{file} {fault} {listed(keys, most=3)}. {_REMEDY}")
+    if outcome.errors:
+        raise DlDepthError(f"{file} does not load: {outcome.errors[0].rstrip('.')}. {_REMEDY}")
+
+
+def _may_be_a_weight(state: Mapping[str, Any], key: str) -> bool:
+    """Returns whether a saved entry is a tensor of floats. One that the loader has renamed is taken for one."""
+    if key not in state:
+        return True
+    return torch.is_tensor(state[key]) and state[key].is_floating_point()
+
+
+def _load_as_transformers_does(model: Any, own: Mapping[str, Any], saved: Saved, file: str | Path) -> Outcome:
+    """Loads what `from_pretrained` makes of a hub checkpoint, which may have older names or separate experts."""
+    if saved.state.keys() == own.keys():
+        return load_state(model, own, saved)
     if getattr(model.config, "quantization_config", None):
-        raise DlDepthError(f"{path} is for a quantized model, whose weights have no gradient. Use the unquantized one.")
-    options = {"dtype": model.dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    try:
-        with offline():
-            loaded, info = type(model).from_pretrained(None, config=model.config, state_dict=dict(saved), **options)
-    except Exception:
-        return saved  # the caller names what does not fit
-    converted = {name: tensor for name, tensor in loaded.state_dict().items() if name not in info["missing_keys"]}
-    misshapen = {name: torch.empty(shape, device="meta") for name, shape, _ in info["mismatched_keys"]}
-    # A further block means another architecture, where a further head does not.
-    places = {re.sub(r"\d+", "", name) for name in converted}
-    blocks = {name: torch.empty(0) for name in sorted(info["unexpected_keys"]) if re.sub(r"\d+", "", name) in places}
-    return converted | misshapen | blocks
+        raise DlDepthError(f"{file} is for a quantized model, whose weights have no gradient. Use the unquantized one.")
+    outcome = Outcome()
+    loaded = load_transformers(model, own, readable_entries(saved.state, own, outcome), outcome)
+    if loaded is not None:
+        outcome.untied = load_state(model, own, saved._replace(state=loaded.state_dict(), versions=None)).untied
+    return outcome

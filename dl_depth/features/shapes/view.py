@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from dl_depth.engine.graph.shapes import Shape, show_shape
-from dl_depth.features.checkpoints.keys import Keys
+from dl_depth.features.checkpoints.result import Checkpoint
 from dl_depth.features.checkpoints.view import checkpoint_blocks
 from dl_depth.features.shapes.merges import Merge, Problem
 from dl_depth.features.shapes.pairs import LAYOUTS, ComparedAxis
@@ -167,19 +167,22 @@ def _layout_note(layout: str) -> Text:
 
 def _records(check: ShapeCheck) -> list[dict[str, Any]]:
     """Returns the rows for CSV: a checkpoint's faulty keys, and then the sizes, or else the merges and problems."""
-    records = _key_records(check.checkpoint.keys) if check.checkpoint else []
+    records = _key_records(check.checkpoint) if check.checkpoint else []
     if check.sizes:
         return records + [_size_record(size) for size in check.sizes]
     places: list[Merge | Problem] = [*check.merges, *check.problems]
     return records + [_place_record(place) for place in places]
 
 
-def _key_records(keys: Keys) -> list[dict[str, Any]]:
+def _key_records(checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    keys = checkpoint.keys
     by_kind = {
         "missing": keys.missing,
         "unexpected": keys.unexpected,
         "resized": [resized.key for resized in keys.resized],
         "renamed": list(keys.renamed),
+        "untied": [key for group in checkpoint.untied for key in group],
+        "hollow": checkpoint.hollow,
     }
     return [{"kind": kind, "module": name} for kind, names in by_kind.items() for name in names]
 
