@@ -622,3 +622,41 @@ def test_outputs_of_equal_area_give_one_figure_in_either_order():
     for first, second in ((tall, wide), (wide, tall)):
         model = Net(lambda model, x: (model.first(x), model.second(x)), first=first, second=second)
         assert dl_depth.profile(model, ["1x3x16x16"]).receptive_field.size == [5, 1]
+
+
+MEETINGS = {
+    "product": lambda x, other: x * other,
+    "sum": lambda x, other: other + x,
+    "concatenation": lambda x, other: torch.cat([x[:, :1], other], 1),
+    "wider branch": lambda x, other: x + convolved(other, 9, padding=4),
+}
+AFTER_MEETING = {
+    "convolution": lambda x: convolved(x, 5),
+    "stride": lambda x: convolved(pooled(x, 2, 2), 3),
+    "shift": lambda x: x + overwritten(x, 2),
+    "slices": focused,
+    "upsampling": lambda x: convolved(shuffled(x), 3),
+}
+
+
+@pytest.mark.parametrize("positions", [(48,), (40, 48)])
+@pytest.mark.parametrize("meeting", MEETINGS)
+@pytest.mark.parametrize("after", AFTER_MEETING)
+def test_the_window_goes_on_growing_once_a_second_input_is_met(positions, meeting, after):
+    def network(x, other):
+        return AFTER_MEETING[after](MEETINGS[meeting](convolved(x, 5, padding=2), other))
+
+    shapes = [(1, 2, *positions), (1, 1, *positions)]
+    x, other = (torch.ones(shape, dtype=torch.float64) for shape in shapes)
+    widest = max(widest_spans(lambda x: network(x, other), x.shape), widest_spans(lambda y: network(x, y), other.shape))
+    inputs = ["x".join(map(str, shape)) for shape in shapes]
+    in_order = dl_depth.profile(Net(lambda m, x, other: network(x, other)), inputs).receptive_field
+    swapped = dl_depth.profile(Net(lambda m, other, x: network(x, other)), inputs[::-1]).receptive_field
+    assert (in_order.size, in_order.global_context) == (widest, False)
+    assert swapped == in_order
+
+
+def test_a_condition_of_one_position_gives_no_global_context():
+    model = Net(lambda m, x, speaker: convolved(convolved(x, 3) + convolved(speaker), 3))
+    field = dl_depth.profile(model, ["1x2x32", "1x4x1"]).receptive_field
+    assert (field.size, field.global_context) == ([3 + 2], False)

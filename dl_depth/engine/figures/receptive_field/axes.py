@@ -7,10 +7,11 @@ number, each of whose *digits* lies in one dimension. An axis that can be follow
 Most functions here take the field of an operand, and return the field of the result.
 """
 
+import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Concatenate, NamedTuple, ParamSpec
 
 from dl_depth.engine.figures.receptive_field import windows
 from dl_depth.engine.figures.receptive_field.windows import Window
@@ -19,6 +20,7 @@ from dl_depth.engine.graph.trace import Mask
 
 Origin = tuple[int, int]  # an input, and one of its axes
 Move = Callable[[Window], Window]  # what an operator does to the window along one dimension
+_Rest = ParamSpec("_Rest")
 
 BORDER = 0.25  # a smaller share of a map is a border, which decides no window
 
@@ -236,6 +238,29 @@ def _located(step: int, extent: int, shape: Shape) -> list[Digit]:
 # Moving positions along one dimension, from `before` of them to `after`
 
 
+def _input_by_input(
+    step: Callable[Concatenate[Field, int, _Rest], Field],
+) -> Callable[Concatenate[Field, int, _Rest], Field]:
+    """Makes a step along a dimension take the axes of one input at a time.
+
+    Once a map has met a mask or another input, an axis of each lies in the same dimension, and each has its own window.
+    """
+
+    @functools.wraps(step)
+    def step_for_each_input(field: Field, dim: int, /, *args: _Rest.args, **kwargs: _Rest.kwargs) -> Field:
+        inputs = {axis.origin[0] for axis in field.axes if axis.lies_in({dim})}
+        if len(inputs) < 2:
+            return step(field, dim, *args, **kwargs)
+        for number in sorted(inputs, reverse=True):  # only the last can leave axes aside, so that is the first input
+            own = tuple(axis for axis in field.axes if axis.origin[0] == number)
+            others = tuple(axis for axis in field.axes if axis.origin[0] != number)
+            field = step(field._replace(axes=own), dim, *args, **kwargs)
+            field = field._replace(axes=field.axes + others)
+        return field
+
+    return step_for_each_input
+
+
 def _sole_axis(field: Field, dim: int, size: int) -> InputAxis | None:
     """Returns the axis that has this dimension to itself, if one does."""
     digits = _digits_in(field, dim)
@@ -264,6 +289,7 @@ def _moved_axis(axis: InputAxis, dim: int, after: int, move: Move) -> InputAxis 
     return InputAxis(axis.origin, digits, window, axis.is_spatial)
 
 
+@_input_by_input
 def moved(field: Field, dim: int, before: int, after: int, move: Move) -> Field:
     """Returns the field after an operator that changes the window along `dim` as `move` does."""
     owner = _sole_axis(field, dim, before)
@@ -274,6 +300,7 @@ def moved(field: Field, dim: int, before: int, after: int, move: Move) -> Field:
     return mixed(field, dim, before, after)
 
 
+@_input_by_input
 def slid(field: Field, dim: int, before: int, after: int, move: Move) -> Field:
     """Returns the field after an operator with a window of its own, which makes the axis a spatial one."""
     if owner := _sole_axis(field, dim, before):
@@ -281,6 +308,7 @@ def slid(field: Field, dim: int, before: int, after: int, move: Move) -> Field:
     return moved(field, dim, before, after, move)
 
 
+@_input_by_input
 def sliced(field: Field, dim: int, before: int, after: int, start: int, step: int = 1) -> Field:
     """Returns the field of `x[start::step]`, cut or padded to `after` positions.
 
@@ -357,6 +385,7 @@ def restored(field: Field, dim: int, size: int) -> Field:
     return field._replace(axes=field.axes + back, mixed=field.mixed | origins(back), aside=(), aside_size=0)
 
 
+@_input_by_input
 def mixed(field: Field, dim: int, before: int, after: int) -> Field:
     """Returns the field after an operator by which any position along `dim` may read any other.
 
@@ -538,6 +567,7 @@ def overwritten(field: Field, new: Field, dim: int) -> Field:
                 in_front = range(old.start, min(old.stop, other.filled.start))
                 behind = range(max(old.start, other.filled.stop), old.stop)
                 if remaining := max(in_front, behind, key=len):
-                    return _with_axis(field, axis._replace(filled=remaining))
-                return field._replace(axes=tuple(kept for kept in field.axes if kept is not axis))
+                    field = _with_axis(field, axis._replace(filled=remaining))
+                else:
+                    field = field._replace(axes=tuple(kept for kept in field.axes if kept is not axis))
     return field

@@ -4,6 +4,7 @@ This is abstract interpretation: the trace is run once more, with a `Field` in p
 each operator does to fields, `axes.py` the steps that those rules are made of, and `windows.py` their arithmetic.
 """
 
+import itertools
 import math
 
 from dl_depth.engine.figures.masks import masked_products
@@ -33,6 +34,11 @@ def _by_area(field: ReceptiveField) -> tuple[object, ...]:
     """Returns a key that ranks fields by area. Its other parts settle ties, so that the order of lines never does."""
     size = field.size or []
     return math.prod(size), size, field.stride or [], field.global_context, field.exceeds_input
+
+
+def _by_extent(spatial: list[InputAxis]) -> tuple[int, int, int]:
+    """Returns a key that ranks the spatial axes of one input against another's: by their number, and then by area."""
+    return sum(axis.is_spatial for axis in spatial), len(spatial), math.prod(axis.window.size for axis in spatial)
 
 
 class ReceptiveFields:
@@ -84,12 +90,15 @@ class ReceptiveFields:
 
     def _figure(self, field: Field) -> ReceptiveField:
         """Returns a field as it is reported: in pixels, and only along the spatial axes."""
-        is_global = field.is_global or not self._positional.isdisjoint(axes.settled(field).mixed)
+        inputs = self._trace.input_specs
+        mixed = self._positional & axes.settled(field).mixed
+        # An axis of one position, as that of a speaker's embedding, has nothing to mix.
+        is_global = field.is_global or any(inputs[number].shape[dim] > 1 for number, dim in mixed)
         spatial = self._spatial_axes(field)
         if not spatial:
             return ReceptiveField(global_context=is_global)
         input_number, _ = spatial[0].origin
-        input_shape = self._trace.input_specs[input_number].shape
+        input_shape = inputs[input_number].shape
         strides = [abs(axis.window.stride) for axis in spatial]
         return ReceptiveField(
             size=[axis.window.size for axis in spatial],
@@ -99,13 +108,14 @@ class ReceptiveFields:
         )
 
     def _spatial_axes(self, field: Field) -> list[InputAxis]:
-        """Returns the axes that a window has slid along or a shift has widened, of the first input that has any."""
+        """Returns the axes that a window has slid along or a shift has widened, of the input that is seen widest."""
         positional = [axis for axis in field.axes if axis.is_spatial or axis.origin in self._positional]
         spatial = [axis for axis in positional if axis.is_spatial or axis.window.size > 1]
         if spatial and not any(axis.is_spatial for axis in spatial):
             spatial = positional  # with shifts alone, an axis that has had none yet is as spatial as the others
         spatial.sort(key=lambda axis: axis.origin)
-        return [axis for axis in spatial if axis.origin[0] == spatial[0].origin[0]]
+        by_input = itertools.groupby(spatial, key=lambda axis: axis.origin[0])
+        return max((list(of_input) for _, of_input in by_input), key=_by_extent, default=[])
 
     def _axis_counts(self, values: set[int]) -> dict[int, tuple[int, int]]:
         """Returns `_count_map_axes` of each value, worked out once for each distinct field and shape."""
