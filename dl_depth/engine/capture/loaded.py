@@ -1,6 +1,7 @@
 """What a loader gives for a MODEL. `--help` reads this file, so it imports no torch."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -25,3 +26,4 @@ class Loaded(NamedTuple):
     notes: Sequence[str] = ()  # for the report; building the model and its inputs may add to them
     positions: int | None = None  # the most tokens in a sequence
     cache_share: float = 1  # of its size in the pass, that a quantized key-value cache takes
+    guard: Callable[[], AbstractContextManager[None]] = nullcontext  # keeps a forward pass from destroying files

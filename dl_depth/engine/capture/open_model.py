@@ -402,7 +402,13 @@ class OpenModel:
     def entry_point(self, module: nn.Module) -> Callable[..., Any]:
         """Returns what a pass calls, with the user's plain values bound to it, such as `forward.iters=32`."""
         values = {key.removeprefix(FORWARD): copy.deepcopy(value) for key, value in for_forward(self.args).items()}
-        return functools.partial(self._module_or_method(module), **values)
+        function = functools.partial(self._module_or_method(module), **values)
+
+        def call_guarded(*args: Any, **kwargs: Any) -> Any:
+            with self.loaded.guard():
+                return function(*args, **kwargs)
+
+        return call_guarded
 
     def _module_or_method(self, module: nn.Module) -> Callable[..., Any]:
         """Returns the method that the MODEL names, or else the module itself."""
@@ -454,6 +460,7 @@ class OpenModel:
                 if isinstance(part, nn.DataParallel):  # its replicas would run in threads of their own
                     stack.enter_context(replaced(part, "device_ids", []))
             stack.enter_context(self.autocast())
+            stack.enter_context(self.loaded.guard())  # a generator runs on after its entry point has returned
             result = self.entry_point(module)(*arguments.args, **arguments.kwargs)
             return list(result) if isinstance(result, GeneratorType) else result
 

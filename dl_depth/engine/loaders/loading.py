@@ -17,6 +17,7 @@ from dl_depth.engine.capture.request import ModelRequest
 from dl_depth.engine.graph.shapes import Input
 from dl_depth.engine.loaders import objects, user_code
 from dl_depth.engine.loaders.context import LoaderContext
+from dl_depth.engine.loaders.file_guard import FileGuard
 from dl_depth.engine.loaders.inputs import Adjustments, as_arguments, make_tensors, read_inputs, with_defaults
 from dl_depth.engine.loaders.kinds import LOADERS
 from dl_depth.engine.loaders.symbols import with_symbol
@@ -49,7 +50,8 @@ def open_model(request: ModelRequest, fit: Adjustments = _AS_GIVEN) -> Iterator[
 
     with isolation.sandbox(device), autocast.noting_blocks(), ExitStack() as stack:
         stack.enter_context(replaced(devices.Redirection, "card", request.card))
-        imports = stack.enter_context(user_code.Imports())
+        files = stack.enter_context(FileGuard().installed())
+        imports = stack.enter_context(user_code.Imports(files))
         isolation.seed_everything(SEED)
         with devices.Redirection(devices.CPU).applied():
             positional = list(request.positional)
@@ -64,7 +66,7 @@ def open_model(request: ModelRequest, fit: Adjustments = _AS_GIVEN) -> Iterator[
         ) -> Arguments:
             """Makes the arguments for one pass: by the user's function, or else from shapes."""
             if inputs_from:
-                with model.wrap_user_errors(inputs_from):
+                with model.wrap_user_errors(inputs_from), files.running(inputs_from, loaded.file):
                     supplier = _find_supplier(inputs_from, imports)
                     supplied = supplier() if callable(supplier) else supplier
                     return containers.cast_floats(as_arguments(supplied), dtype)

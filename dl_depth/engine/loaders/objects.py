@@ -1,6 +1,7 @@
 """Models from Python objects: a class, a factory, an instance or a method."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
@@ -50,7 +51,7 @@ def from_code(reference: str, context: LoaderContext) -> Loaded:
     if not isinstance(find(), nn.Module):
         _name_arguments(_parameters(find()) or [], context)
     file = Path(target).expanduser() if target.lower().endswith(".py") else None
-    return _from_object(find, reference, context)._replace(file=file, method=method)
+    return _from_object(find, reference, context, file)._replace(method=method)
 
 
 def _name_arguments(parameters: list[inspect.Parameter], context: LoaderContext) -> None:
@@ -123,13 +124,16 @@ def _only_model(module: ModuleType, target: str) -> str:
     )
 
 
-def _from_object(find: Callable[[], Any], name: str, context: LoaderContext) -> Loaded:
+def _from_object(find: Callable[[], Any], name: str, context: LoaderContext, file: Path | None = None) -> Loaded:
     """Loads a model, class or factory. `find` gives it as it is after the latest import."""
     found, args = find(), context.args
+    files = context.imports.files
+    guard = functools.partial(files.running, f"The forward pass of {name}", file)
+    loaded = Loaded(name, find, file=file, notes=files.notes, guard=guard)
     if isinstance(found, nn.Module | ExportedProgram):
         if args:
             raise DlDepthError(f"{name} is already built, so it takes no arguments. Name its class, or leave them out.")
-        return Loaded(name, find, borrowed=True)
+        return loaded._replace(borrowed=True)
     if not callable(found):
         raise DlDepthError(
             f"{name} is a {type(found).__name__}. Name a model class, a function that builds one, or a model."
@@ -139,9 +143,10 @@ def _from_object(find: Callable[[], Any], name: str, context: LoaderContext) -> 
 
     def build() -> Any:
         context.imports.restore_later(find())
-        return find()(**{key: _own_copy(value) for key, value in args.items()})
+        with files.running(f"Building {name}", file):
+            return find()(**{key: _own_copy(value) for key, value in args.items()})
 
-    return Loaded(name, build, factory=find)
+    return loaded._replace(build=build, factory=find)
 
 
 def _own_copy(argument: Any) -> Any:

@@ -15,7 +15,8 @@ from typing import Any
 
 from dl_depth.engine.capture import snapshots
 from dl_depth.engine.capture.sources import SourceFinder
-from dl_depth.engine.loaders.script_guard import RunsAsScript, stopping_scripts
+from dl_depth.engine.loaders.file_guard import FileGuard, RunsAsScript
+from dl_depth.engine.loaders.script_guard import stopping_scripts
 from dl_depth.support.errors import DlDepthError, did_you_mean
 
 _PROJECT_MARKERS = (".git", "pyproject.toml", "setup.py", "dldepth.yaml")
@@ -28,8 +29,9 @@ _set_aside: dict[tuple[Path, ...], tuple[dict[str, ModuleType], dict[Path, int]]
 class Imports(ExitStack):
     """The user's modules that one command has imported."""
 
-    def __init__(self) -> None:
+    def __init__(self, files: FileGuard) -> None:
         super().__init__()
+        self.files = files
         self._modules: dict[str, ModuleType] = {}
 
     def module(self, target: str) -> ModuleType:
@@ -56,7 +58,7 @@ class Imports(ExitStack):
         folders = _folders_of(file) if file else (Path.cwd(),)
         kept, stamps = _set_aside.get(folders, ({}, {}))
         try:
-            with ExitStack() as attempt, stopping_scripts(target):
+            with ExitStack() as attempt, stopping_scripts(target, self.files):
                 attempt.enter_context(_isolated(folders, reused))
                 module = _import_file(file, folders[0]) if file else importlib.import_module(target)
                 self.push(attempt.pop_all())

@@ -88,6 +88,16 @@ def test_a_librarys_factory_only_builds(write):
             "except Exception:\n    open('best.pt', 'w')",
             "trains when it is imported at train.py:8",
         ),
+        (
+            "model = Net()\nfor _ in range(2):\n    model(torch.ones(4)).sum().backward()\n"
+            "    model.bias.data -= model.bias.grad",
+            "trains when it is imported at train.py:6",
+        ),
+        (
+            "from torch.autograd import grad\nmodel = Net()\n"
+            "def step(): return grad(model(torch.ones(4)).sum(), model.bias)\nwhile step(): break",
+            "trains when it is imported at train.py:6",
+        ),
     ],
 )
 def test_a_script_without_a_guard_is_stopped_before_it_saves(code, says, write, refused):
@@ -106,6 +116,12 @@ with tempfile.NamedTemporaryFile() as file:
 """
     write("train.py", HEAD + code)
     assert [dl_depth.profile("train.py:Net", ["1x4"]).params.total for _ in range(2)] == [10, 10]
+
+
+def test_an_import_may_try_one_backward_pass_wherever_dldepth_is_called_from(write):
+    write("train.py", HEAD + "Net()(torch.ones(4)).sum().backward()")
+    for _ in range(2):
+        assert dl_depth.profile("train.py:Net", ["1x4"]).params.total == 4 * 2 + 2
 
 
 def test_a_word_for_false_is_not_taken_for_true(refused):
