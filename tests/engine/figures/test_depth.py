@@ -216,3 +216,11 @@ def test_layers_that_reach_no_output_are_named():
     assert "No path leads from 0.a to an output" in repr(dl_depth.profile(model, [TOKENS]))
     noted = [name for name, (build, shape, _) in CASES.items() if "No path" in repr(dl_depth.profile(build(), [shape]))]
     assert noted == ["a mask only chooses", "so does one that is added"]
+
+
+def test_a_mask_starts_paths_only_if_a_layer_reads_it_as_a_number():
+    """In the product, the first layer reads the mask, so the mask also has a path through the second alone."""
+    multiplied = Net(lambda m, x, mask: m.b(m.a(x * mask) * mask), **linears("a b"))
+    filled = Net(lambda m, x, mask: m.b(m.a(x.masked_fill(mask == 0, 0)).masked_fill(mask == 0, 0)), **linears("a b"))
+    assert_lengths(dl_depth.profile(multiplied, [TOKENS, "1x3x1"]).depth, [2, 1])
+    assert_lengths(dl_depth.profile(filled, [TOKENS, "1x3x1"]).depth, [2])
