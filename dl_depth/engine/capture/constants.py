@@ -1,6 +1,7 @@
 """Reads the constants that a pass uses, so that they can be compared by value, however they were made."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from dl_depth.engine.operators.invocation import Invocation, Role
 
 MOST_ELEMENTS = 2**24
 RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_MOST_LISTED = 16  # elements of a constant that are kept one by one
 _PERIOD = 65_521  # a prime, so that no row's length lines up with it
 
 
@@ -36,10 +38,12 @@ def constant_of(tensor: torch.Tensor, runner: RealRunner, name: str = "") -> Con
     array = _read_elements(tensor, runner)
     if array is None:
         return None
+    array = _without_repeats(np.nan_to_num(array, nan=0.12345, posinf=1e300, neginf=-1e300))
     # On this scale a mask's -1e9 or infinity does not drown the other elements.
-    array = np.arcsinh(np.nan_to_num(array, nan=0.12345, posinf=1e300, neginf=-1e300))
-    array = _without_repeats(array)
-    return Constant(array.shape, _sketch(array.ravel()), name)
+    constant = Constant(array.shape, _sketch(np.arcsinh(array).ravel()), name)
+    if array.size <= _MOST_LISTED:
+        return constant._replace(values=tuple(_rounded(array.ravel())))
+    return constant._replace(extent=tuple(_rounded([array.min(), array.mean(), array.max()])))
 
 
 def _read_elements(tensor: torch.Tensor, runner: RealRunner) -> np.ndarray | None:
@@ -69,7 +73,10 @@ def _sketch(flat: np.ndarray) -> list[float]:
     """Returns the norm of the elements and two random projections of them, to seven digits."""
     periods = np.split(flat, range(_PERIOD, len(flat), _PERIOD))
     folded = sum(np.pad(period, (0, _PERIOD - len(period))) for period in periods)
-    figures = (np.linalg.norm(flat), *(folded @ _directions()))
+    return _rounded([np.linalg.norm(flat), *(folded @ _directions())])
+
+
+def _rounded(figures: Iterable[Any]) -> list[float]:
     return [float(f"{figure:.7g}") for figure in figures]
 
 

@@ -12,8 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from dl_depth.engine.capture.patches import patched
 from dl_depth.engine.operators import torch_private
 from dl_depth.support.progress import ONE_AT_A_TIME
+
+_SEEDS = random.Random(0)  # in place of the system's entropy
 
 
 @contextmanager
@@ -24,9 +27,21 @@ def sandbox(device: torch.device | None = None) -> Iterator[None]:
     """
     with ONE_AT_A_TIME, warnings.catch_warnings(), redirect_stdout(sys.stderr):
         warnings.simplefilter("ignore")
-        with global_state_restored(device):
+        with global_state_restored(device), _without_entropy():
             logging.disable(max(logging.root.manager.disable, logging.WARNING))
             yield
+
+
+def _without_entropy() -> ExitStack:
+    """Returns a context in which a generator that is made without a seed, as by `default_rng()`, gets one of ours."""
+
+    def seeding(seed: Callable[..., None]) -> Callable[..., None]:
+        def seeded(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            seed(generator, _SEEDS.getrandbits(64) if a is None else a, version)
+
+        return seeded
+
+    return patched({"numpy.random.bit_generator.randbits": lambda _: _SEEDS.getrandbits, "random.Random.seed": seeding})
 
 
 Switch = tuple[Callable[[], Any], Callable[[Any], Any]]  # how to read a global setting, and how to write it
@@ -100,6 +115,7 @@ def global_state_restored(device: torch.device | None = None) -> Iterator[None]:
 
 def seed_everything(seed: int, device: torch.device | None = None) -> None:
     """Seeds the generators of Python, NumPy, the CPU and this device."""
+    _SEEDS.seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.default_generator.manual_seed(seed)  # torch.manual_seed would also reseed GPUs that are not ours

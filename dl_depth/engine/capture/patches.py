@@ -16,6 +16,9 @@ from dl_depth.engine.operators import torch_private
 from dl_depth.support.interpreter import replaced
 
 PATCHES = {
+    # While the model is open
+    "numpy.random.bit_generator.randbits": "A generator without a seed would give other figures at each run.",
+    "random.Random.seed": "The same.",
     # While the model is built
     "torch.nn.init._no_grad_trunc_normal_": "It reads its own samples, so it is put off whole, however it is imported.",
     "torch.jit.ScriptModule.__init__": "TorchScript may save or fold weights, which must be computed first.",

@@ -14,6 +14,8 @@ class Constant(NamedTuple):
     shape: Shape  # with 1 along each axis where it only repeats
     sketch: list[float]  # its norm, and its projections on fixed random directions
     name: str = ""  # if the model holds it
+    values: tuple[float, ...] = ()  # its elements, if they are few
+    extent: tuple[float, ...] = ()  # or else their least, mean and greatest
 
 
 def are_equal(first: Sequence[float], second: Sequence[float]) -> bool:

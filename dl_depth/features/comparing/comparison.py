@@ -10,9 +10,9 @@ from dl_depth.features.comparing.selection import Filters, rank_key
 from dl_depth.features.comparing.shortlist import Shortlist
 from dl_depth.features.comparing.sweeps import Sweep, expand_sweep
 from dl_depth.features.comparing.violations import migrate_base, violations
-from dl_depth.features.diff.changes import diff
+from dl_depth.features.confirming.result import Confirmation
+from dl_depth.features.confirming.verdict import judge_change
 from dl_depth.features.diff.result import Change
-from dl_depth.features.diff.weights import existing_weights
 from dl_depth.features.profile.limits import Limit, parse_limits, parse_metric_name
 from dl_depth.features.profile.metrics import METRICS, Architecture, Metric, architecture_of, totals_of
 from dl_depth.features.profile.plan import Plan
@@ -56,7 +56,9 @@ def compare_models(
         raise DlDepthError(f"No model could be profiled. {failures[0].error}{_hint_about_symbols(plans[0], sweep)}")
     kept = shortlist.kept
     is_diff = len(kept) == 2 and not shortlist.dropped and not failures and not sweep
-    edits = _find_edits(reference, kept[1]) if is_diff else _PairDifference(architecture_of(reference), [])
+    edits = _PairDifference(architecture_of(reference), [])
+    if is_diff:
+        edits = _find_edits(reference, kept[1], plans)
     broken_limits = _broken_limits(limits, kept, reference, edits, is_diff=is_diff)
     rows = _sorted(kept, sort) if sort else kept
     if columns:
@@ -78,6 +80,7 @@ def compare_models(
         sort=sort,
         existing_weights=edits.existing_weights,
         keys=edits.keys,
+        run=edits.run,
         is_reversed=is_diff and rows[0] is not kept[0],
     )
 
@@ -162,15 +165,16 @@ class _PairDifference(NamedTuple):
     changes: list[Change]
     existing_weights: str | None = None
     keys: Keys | None = None
+    run: Confirmation | None = None
 
 
-def _find_edits(first: Report, second: Report) -> _PairDifference:
+def _find_edits(first: Report, second: Report, plans: list[Plan]) -> _PairDifference:
+    """Returns the difference between two reports. Their plans build the models again, unless they are saved ones."""
     before = architecture_of(first)
     after = architecture_of(second)
-    changes = diff(before, after)
-    before = migrate_base(after, before, changes)
-    verdict, keys = existing_weights(before, after, changes)
-    return _PairDifference(before, changes, verdict, keys)
+    verdict = judge_change(before, after, plans[-1], plans[0])
+    before = migrate_base(after, before, verdict.changes)
+    return _PairDifference(before, verdict.changes, verdict.existing_weights, verdict.keys, verdict.run)
 
 
 def _broken_limits(

@@ -3,6 +3,7 @@
 from typing import Any
 
 from dl_depth.features.checkpoints.keys import Keys
+from dl_depth.features.confirming.result import Confirmation
 from dl_depth.features.diff.result import Change
 from dl_depth.features.profile.metrics import Totals
 from dl_depth.features.profile.report import Report, Violation
@@ -60,6 +61,7 @@ class Comparison(Result, frozen=True, kw_only=True):
     is_reversed: bool = False  # sorting has put the second model of a diff first
     existing_weights: str | None = None  # for a diff: same, changed or incompatible
     keys: Keys | None = None  # how the first model's weights differ from the second's
+    run: Confirmation | None = None  # what running both models has shown
 
     view = "dl_depth.features.comparing.view"
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from dl_depth.features.checkpoints.view import verdict_blocks
 from dl_depth.features.comparing.charts import draw_additions, draw_removals, sweep_charts
 from dl_depth.features.comparing.result import Comparison, DropReason
+from dl_depth.features.confirming.view import weights_blocks
 from dl_depth.features.diff.view import change_blocks, metric_rows
 from dl_depth.features.hardware.roofline import Roofline
 from dl_depth.features.profile.metrics import METRICS, Metric, measured_alike, totals_of
@@ -37,7 +37,7 @@ def document_of(comparison: Comparison, _: Detail) -> Document:
     for failure in comparison.failures:
         blocks.append(Text(f"Skipped {failure.model}: {' '.join(failure.error.split())}", "warning"))
     if comparison.is_diff and not comparison.columns:  # chosen columns make a table to be pasted, without the edits
-        blocks += verdict_blocks(comparison.existing_weights, comparison.keys)
+        blocks += weights_blocks(comparison.existing_weights, comparison.keys, comparison.run)
         blocks.append(_wide_table(comparison) if comparison.sort else _before_and_after_table(*models))
         blocks += change_blocks(comparison.changes)
     elif models:

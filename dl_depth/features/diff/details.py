@@ -8,12 +8,13 @@ from dl_depth.engine.figures.traits import NO_TRAITS, Output
 from dl_depth.engine.graph.constants import are_equal
 from dl_depth.engine.graph.module_paths import common_module
 from dl_depth.engine.graph.shapes import show_shape
+from dl_depth.features.diff.constants import MASKING, ChangedConstants, buffer_change
 from dl_depth.features.diff.edits import Edits
 from dl_depth.features.diff.result import Change
 from dl_depth.features.profile.age import Age
+from dl_depth.features.profile.behaviour import RANDOM_CHOICE, UPDATED_BUFFER
 from dl_depth.features.profile.metrics import Architecture
 from dl_depth.support.errors import listed
-from dl_depth.support.units import show_bytes
 
 _OPTIONS_THAT_FOLLOW_SIZES = ("other", "scale")  # as one over the root of a width does
 _OPTION_LABELS = {"other": "constant"}
@@ -30,7 +31,7 @@ def detail_changes(edits: Edits, old: Architecture, new: Architecture) -> list[C
     if edited.isdisjoint([end, *edits.producers(end)]):
         changes += _returned_changes(old.returned or [], new.returned or [])
     if not edited and old.buffer_bytes != new.buffer_bytes:
-        changes.append(_buffer_change(old.buffer_bytes, new.buffer_bytes))
+        changes.append(buffer_change(old, new))
     return changes
 
 
@@ -43,43 +44,86 @@ def _layer_changes(edits: Edits, edited: set[int], old: Architecture, new: Archi
     """Returns the changes in each paired layer's traits and weights, and in the dropouts that follow it."""
     feeds_an_edit = {producer for at in edited if not edits.is_paired(at) for producer in edits.producers(at)}
     has_same_keys = bool(old.behaviour and new.behaviour and old.behaviour.state == new.behaviour.state)
+    edited_modules = {layer.holder for at in edited for layer in edits.pairs[at] if layer}
+    constants = ChangedConstants(old, new)
     changes = []
     for at, (before, after) in enumerate(edits.pairs):
         if not before or not after:
             continue
         differences = []
+        is_setting = False
         if before.op == after.op:
             is_settled = edited.isdisjoint([at, *edits.producers(at)])
-            differences += _trait_differences(before, after, is_settled)
+            is_alone = is_settled and after.holder not in edited_modules
+            differences += _option_differences(before, after, is_settled)
+            is_setting = _has_other_setting(before, after, is_alone)
+            if is_settled:
+                differences += _reading_differences(before, after, constants)
+                is_setting |= is_alone and constants.has_other_small_one(before, after)
         if has_same_keys:
             differences += _weight_differences(before, after)
         if differences:
             change = Change("changed", after.module, f"{after.type}: {'; '.join(differences)}", source=after.source)
-            changes.append(change._replace(previous_module=before.module, layers=(after.name,)))
+            changes.append(change._replace(previous_module=before.module, layers=(after.name,), beyond_run=is_setting))
         # A dropout is kept with the layer before it, so it moves when a layer is put between them.
         if at not in feeds_an_edit:
             changes += _dropout_changes(before, after, old.age, new.age)
     return changes
 
 
-def _trait_differences(old: Layer, new: Layer, is_settled: bool) -> list[str]:
-    """Returns how the layer's options differ, and what it reads.
+def _other_options(old: Layer, new: Layer) -> list[tuple[str, str | None, str | None]]:
+    """Returns the name of each option that differs, with what it was and what it is."""
+    before, after = (old.traits or NO_TRAITS).options, (new.traits or NO_TRAITS).options
+    return [(name, before.get(name), after.get(name)) for name in before | after if before.get(name) != after.get(name)]
 
-    It `is_settled` if no other edit has changed it or the layers that feed it.
+
+def _option_differences(old: Layer, new: Layer, is_settled: bool) -> list[str]:
+    """Returns how the layer's options differ. It `is_settled` if no other edit has changed it or what feeds it."""
+    return [
+        _describe_option(name, was, now)
+        for name, was, now in _other_options(old, new)
+        if is_settled or name not in _OPTIONS_THAT_FOLLOW_SIZES
+    ]
+
+
+def _has_other_setting(old: Layer, new: Layer, is_alone: bool) -> bool:
+    """Whether a number that it is given differs, such as a cap or an ignored label, which one input may not reach.
+
+    A factor may have moved from another layer, so it counts only if it `is_alone`: its module has no other edit.
     """
+    options = _other_options(old, new)
+    is_respelled = any(was is None for _, was, _ in options) and any(now is None for _, _, now in options)
+    if is_respelled or (old.traits or NO_TRAITS).digest != (new.traits or NO_TRAITS).digest:
+        return False
+    for name, was, now in options:
+        numbers = [_as_number(text) for text in (was, now) if text is not None]
+        if name == "frozen tensors" or None in numbers or (name in _OPTIONS_THAT_FOLLOW_SIZES and not is_alone):
+            continue
+        if not all(number is not None and number <= MASKING for number in numbers):
+            return True
+    return False
+
+
+def _as_number(text: str) -> float | None:
+    """Returns an option's first number, or None if it is a word."""
+    try:
+        return float(re.split("[,;]", text)[0])
+    except ValueError:
+        return None
+
+
+def _reading_differences(old: Layer, new: Layer, constants: ChangedConstants) -> list[str]:
+    """Returns how the elements and the constants that the layer reads differ."""
     before, after = old.traits or NO_TRAITS, new.traits or NO_TRAITS
-    differences = []
-    for name in before.options | after.options:
-        was, now = before.options.get(name), after.options.get(name)
-        if was != now and (is_settled or name not in _OPTIONS_THAT_FOLLOW_SIZES):
-            differences.append(_describe_option(name, was, now))
-    if not is_settled:
-        return differences
     if before.digest != after.digest:
-        differences.append(_describe_reading(before.reads, after.reads))
-    elif not _same_constants(before.constants, after.constants):
-        differences.append("reads a constant with other values")
-    return differences
+        return constants.read_by(old, new) or [_describe_reading(before.reads, after.reads)]
+    if _same_constants(before.constants, after.constants):
+        return constants.read_by(old, new) if constants.has_other_small_one(old, new) else []
+    if named := constants.read_by(old, new) or constants.held_around(new):
+        return named
+    if before.reads != after.reads:
+        return [f"its constant is now {after.reads}; it was {before.reads}"]
+    return ["reads a constant with other values"]
 
 
 def _describe_option(name: str, was: str | None, now: str | None) -> str:
@@ -138,7 +182,7 @@ def _dropout_changes(old: Layer, new: Layer, old_age: Age, new_age: Age) -> list
     was = listed(gone.elements(), most=3) or "0"
     now = listed(added.elements(), most=3) or "0"
     module = next((dropout[0] for dropout in after + before if (dropout in before) != (dropout in after)), new.module)
-    return [Change("changed", module, f"dropout {was} to {now}", source=new.source)]
+    return [Change("changed", module, f"dropout {was} to {now}", source=new.source, beyond_run=True)]
 
 
 def _newly_cut_off(edits: Edits) -> list[Change]:
@@ -151,16 +195,22 @@ def _newly_cut_off(edits: Edits) -> list[Change]:
     return [Change("rewired", module, detail, layers=tuple(layer.name for layer in layers), source=layers[0].source)]
 
 
-def _buffer_change(old_bytes: int, new_bytes: int) -> Change:
-    was, now = show_bytes(old_bytes), show_bytes(new_bytes)
-    if was == now:  # once rounded
-        was, now = f"{old_bytes:,} B", f"{new_bytes:,} B"
-    return Change("changed", "", f"buffers {was} to {now}")
-
-
 def _returned_changes(old: list[Output], new: list[Output]) -> list[Change]:
     differences = output_changes(old, new) or _content_differences(old, new)
-    return [Change("changed", "", "; ".join(differences[:3]))] if differences else []
+    if not differences:
+        return []
+    # A run shows only what the outputs hold, and one seed does not show the chance of a choice.
+    beyond_run = bool(output_changes(_results(old), _results(new))) or _choices(old) != _choices(new)
+    return [Change("changed", "", "; ".join(differences[:3]), beyond_run=beyond_run)]
+
+
+def _results(returned: list[Output]) -> list[Output]:
+    """Returns what the model itself returns, without the effects that are listed beside it in training."""
+    return [output for output in returned if not output.key.startswith((UPDATED_BUFFER, RANDOM_CHOICE))]
+
+
+def _choices(returned: list[Output]) -> list[str]:
+    return [output.digest for output in returned if output.key.startswith(RANDOM_CHOICE)]
 
 
 def output_changes(old: list[Output], new: list[Output]) -> list[str]:

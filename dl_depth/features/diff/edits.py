@@ -92,6 +92,11 @@ class Edits:
         """Whether both models have this layer."""
         return all(self.pairs[at])
 
+    def layer_named(self, name: str, side: int) -> Layer | None:
+        """Returns the layer or the input that has this name in one of the models."""
+        at = self._positions[side].get(name)
+        return None if at is None else self.pairs[at][side]
+
     def producers(self, at: int) -> list[int]:
         """Returns the positions that feed this one in the old model, and then those in the new."""
         return self._producers_in(OLD, at) + self._producers_in(NEW, at)

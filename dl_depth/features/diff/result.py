@@ -23,6 +23,8 @@ class Change(Record, frozen=True):
     loses_shortcut: bool = False  # and keeps the layers that it went around
     in_training: bool = False  # eval mode does not show it
     only_of_input: bool = False  # the model was given another size, and is as it was
+    changes_weights: bool = False  # it adds, removes or resizes something that a checkpoint holds
+    beyond_run: bool = False  # a run on one input may not show it, so none clears it
 
     @property
     def flops(self) -> int:

@@ -10,10 +10,17 @@ from dl_depth.features.profile.metrics import METRICS, Metric, Totals, measured_
 from dl_depth.output.document import Block, Cell, Number, PageOnly, Table, Text, Tone
 from dl_depth.support.errors import listed
 from dl_depth.support.records import grouped
-from dl_depth.support.units import TIME, counted, show_percent
+from dl_depth.support.units import DEPTH, TIME, counted, show_percent
 
-_SHARES = ("params", "macs", "effective_depth")
+# By metric: the heading of its column, and its name in a sentence.
+_SHARES = {
+    "params": ("Params", "parameters"),
+    "macs": ("MACs", "MACs"),
+    "effective_depth": ("Depth", "effective depth"),
+}
+_LEAST_SHOWN = 0.005
 _MOST_ROWS = 20
+_LONGEST_SOURCE = 28  # characters
 _TONES: dict[str, Tone] = {"added": "good", "removed": "bad", "renamed": "faint"}
 
 
@@ -55,6 +62,8 @@ def _difference_cell(metric: Metric, was: float | None, now: float | None) -> Nu
     if was is None or now is None:
         return Number("", None)
     difference = now - was
+    if metric.unit is DEPTH and abs(difference) < _LEAST_SHOWN:
+        return Number("0", 0)
     text = metric.show_change(difference)
     if difference and (metric.unit.is_whole or metric.unit is TIME) and (percent := show_percent(was, now)):
         text += f" ({percent})"
@@ -73,33 +82,47 @@ def change_blocks(changes: Sequence[Change]) -> list[Block]:
 
 def _change_table(groups: Sequence[Sequence[Change]], most_rows: int) -> Table:
     """Returns a table with a row for each of the first groups of equal changes, and one for all the rest."""
+    changes = [change for group in groups for change in group]
     shown = groups[:most_rows]
-    rows = [_change_row(group) for group in shown]
+    metrics = [metric for metric in _SHARES if any(_share(group, metric) for group in groups)]
+    rows = [_change_row(group, metrics) for group in shown]
     tones = [_TONES.get(group[0].kind, "warning") for group in shown]
     if rest := [change for group in groups[most_rows:] for change in group]:
-        rows.append(["", f"{len(rest):,} more", *_share_cells(rest), "--json lists them all"])
+        rows.append(["", f"{len(rest):,} more", *_share_cells(rest, metrics), "--json lists them all"])
         tones.append("faint")
-    changes = [change for group in groups for change in group]
-    total: list[Cell] | None = ["Total", "", *_share_cells(changes), ""] if len(rows) > 1 else None
-    title = counted(len(changes), "change") + ", with shares of parameters, MACs and effective depth"
-    return Table(["Edit", "Module", "Params", "MACs", "Depth", "Detail"], rows, total, title, tones)
+    title = counted(len(changes), "change")
+    total: list[Cell] | None = None
+    if metrics:
+        title += f", with shares of {listed(_SHARES[metric][1] for metric in metrics)}"
+        if len(rows) > 1:
+            total = ["Total", "", *_share_cells(changes, metrics), ""]
+    return Table(["Edit", "Module", *(_SHARES[metric][0] for metric in metrics), "Detail"], rows, total, title, tones)
 
 
-def _change_row(group: Sequence[Change]) -> list[Cell]:
+def _change_row(group: Sequence[Change], metrics: Sequence[str]) -> list[Cell]:
     first = group[0]
     detail = f"in training: {first.detail}" if first.in_training else first.detail
     if len(group) > 1:
         detail += f", {len(group):,} times"
-    return [first.kind, _places(group), *_share_cells(group), detail]
+    if sources := dict.fromkeys(_short_source(change.source) for change in group if change.source):
+        detail += f" ({listed(sources, most=2)})"
+    return [first.kind, _places(group), *_share_cells(group, metrics), detail]
 
 
-def _share_cells(changes: Sequence[Change]) -> list[Cell]:
-    """Returns what these changes together add to parameters, MACs and effective depth."""
-    cells: list[Cell] = []
-    for metric in _SHARES:
-        total = round(sum(getattr(change, metric) or 0 for change in changes), 9)
-        cells.append(Number(METRICS[metric].show_change(total), total))
-    return cells
+def _short_source(source: str) -> str:
+    """Returns a file and line without the folders, if those would break it over two lines of a cell."""
+    return source if len(source) <= _LONGEST_SOURCE else source.rpartition("/")[2]
+
+
+def _share(changes: Sequence[Change], metric: str) -> float:
+    """Returns what these changes together add to a metric. Less depth than a table would show is none."""
+    total: float = round(sum(getattr(change, metric) or 0 for change in changes), 9)
+    return total if abs(total) >= _LEAST_SHOWN else 0
+
+
+def _share_cells(changes: Sequence[Change], metrics: Sequence[str]) -> list[Cell]:
+    shares = {metric: _share(changes, metric) for metric in metrics}
+    return [Number(METRICS[metric].show_change(share), share) for metric, share in shares.items()]
 
 
 def _places(changes: Sequence[Change]) -> str:

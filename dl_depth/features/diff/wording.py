@@ -32,6 +32,7 @@ def describe_edit(edits: Edits, group: list[int]) -> Change:
         removed_layers=tuple(layer.name for layer in edit.removed),
         source=_find_source(edits, group[0], edit.after, module),
         only_of_input=not edit.params and {layer.kind for layer in edit.before + edit.after} == {"input"},
+        changes_weights=edit.changes_weights,
     )
 
 
@@ -54,6 +55,7 @@ class _SortedEdit:
 
         old_layers, new_layers = _side(pairs, OLD), _side(pairs, NEW)
         self.params = sum(layer.params for layer in new_layers) - sum(layer.params for layer in old_layers)
+        self.changes_weights = _weight_counts(old_layers) != _weight_counts(new_layers)
         self.macs = sum(layer.macs for layer in new_layers) - sum(layer.macs for layer in old_layers)
 
         # Layers whose shapes only follow from the edit say nothing about where it is, so they are left out of these.
@@ -111,13 +113,48 @@ class _SortedEdit:
             return f"moved {listed((_name_within(layer, module) or layer.type for layer in moved), most=3)}"
         if any(layer.macs for layer in self.removed + self.added):
             return None
-        if merges := _count_merges(self.added) - _count_merges(self.removed):
+        if merges := self._count_shortcuts(self.added, NEW) - self._count_shortcuts(self.removed, OLD):
             shortcuts = "a shortcut" if abs(merges) == 1 else counted(abs(merges), "shortcut")
             return f"{shortcuts} {'gained' if merges > 0 else 'lost'}"
         if self.rewired:
             old, new = _side(self.rewired, OLD)[0], _side(self.rewired, NEW)[0]
-            return f"{new.label} reads {_list_inputs(new)}; it read {_list_inputs(old)}"
+            reader = new.op if new.is_function else new.label
+            return f"{reader} reads {self._list_inputs(new, NEW)}; it read {self._list_inputs(old, OLD)}"
         return None
+
+    def _count_shortcuts(self, layers: list[Layer], side: int) -> int:
+        """Returns how many of these join what different layers gave, which `x * sigmoid(x)` does not."""
+        return sum(len(self._origins(layer, side)) > 1 for layer in layers if len(layer.inputs) > 1)
+
+    def _origins(self, layer: Layer, side: int) -> set[str]:
+        """Returns the nearest weight layers and inputs behind this one, as far as it takes to find two."""
+        found: set[str] = set()
+        seen = set()
+        pending = list(layer.inputs)
+        while pending and len(found) < 2:
+            name = pending.pop()
+            earlier = self._edits.layer_named(name, side)
+            if earlier is None or earlier.length is not None or not earlier.inputs:
+                found.add(name)
+            elif name not in seen:
+                seen.add(name)
+                pending += earlier.inputs
+        return found
+
+    def _list_inputs(self, reader: Layer, side: int) -> str:
+        """Returns what a layer reads, in the words of the code: a function is told by the module before it."""
+        modules, functions = [], []
+        for name in reader.inputs:
+            first = layer = self._edits.layer_named(name, side)
+            while layer and layer.is_function and layer.inputs:
+                layer = self._edits.layer_named(layer.inputs[0], side)
+            if not first or not first.is_function:
+                modules.append(name)
+            elif layer and not layer.is_function:
+                functions.append(f"the {first.op} after {layer.name}")
+            else:
+                functions.append(f"a {first.op}")
+        return listed(modules + functions, most=3) or "nothing"
 
     def _describe_alterations(self, module: str) -> str:
         """Returns what became of the first two altered layers, and what was removed and added."""
@@ -138,17 +175,13 @@ def _side(pairs: list[Pair], side: int) -> list[Layer]:
     return [layer for pair in pairs if (layer := pair[side])]
 
 
+def _weight_counts(layers: list[Layer]) -> list[int]:
+    return sorted(layer.params for layer in layers if layer.params)
+
+
 def _is_altered(old: Layer, new: Layer) -> bool:
     """Whether something was chosen otherwise for this layer, or it is an input of another size."""
     return chosen_facts(old) != chosen_facts(new) or (old.kind == "input" and old != new)
-
-
-def _count_merges(layers: list[Layer]) -> int:
-    return sum(len(layer.inputs) > 1 for layer in layers)
-
-
-def _list_inputs(layer: Layer) -> str:
-    return listed((name.removeprefix(":") for name in layer.inputs), most=3) or "nothing"
 
 
 def _find_source(edits: Edits, at: int, layers: list[Layer], module: str) -> str | None:

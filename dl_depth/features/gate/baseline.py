@@ -6,15 +6,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
+
 from dl_depth.engine.figures.backward import GradientRule
 from dl_depth.engine.figures.depth.paths import PathCount
+from dl_depth.engine.figures.guards import EPSILON, Guard
 from dl_depth.engine.figures.layers import Layer, input_name
 from dl_depth.engine.figures.traits import NO_TRAITS, Output, Traits
 from dl_depth.engine.graph.module_paths import ancestors, is_within
 from dl_depth.engine.graph.shapes import Input
 from dl_depth.features.diff.facts import plain_settings
 from dl_depth.features.profile.age import age_of
-from dl_depth.features.profile.behaviour import Behaviour, TrainingPass
+from dl_depth.features.profile.behaviour import Behaviour, HeldConstant, Precision, TrainingPass
+from dl_depth.features.profile.fingerprint import Fingerprint
 from dl_depth.features.profile.metrics import METRICS, Architecture, Totals, architecture_of
 from dl_depth.features.profile.report import Report
 from dl_depth.features.train_step.result import StepSettings
@@ -77,6 +81,10 @@ class _BaselineFile(Record, frozen=True):
     training: _StoredTraining | None = None
     args: dict[str, str] | None = None  # those for forward
     rules_version: int = 1
+    guards: dict[str, dict[str, list[str]]] | None = None  # by kind and by value, the module of each
+    precision: Precision | None = None
+    constants: dict[str, HeldConstant] | None = None
+    run: Fingerprint | str | None = None
 
 
 class _EdgeNames:
@@ -130,9 +138,13 @@ def baseline_text(model: Architecture) -> str:
         hardware=model.hardware,
         args=for_forward(model.args) or None,
         rules_version=model.age.rules_version,
+        run=model.run,
     )
     if behaviour := model.behaviour:
         file = file._replace(state=behaviour.state, can_train=behaviour.can_train)
+        file = file._replace(precision=behaviour.precision, constants=behaviour.constants)
+        if behaviour.guards is not None:
+            file = file._replace(guards=_store_guards(behaviour.guards))
         if behaviour.training:
             file = file._replace(training=_store_training(behaviour.training, lines, len(model.inputs)))
     return _to_text(file) + "\n"
@@ -163,9 +175,29 @@ def _store_training(training: TrainingPass, eval_lines: list[_StoredLayer], inpu
     return _StoredTraining(shortened, outputs, training.returned, training.gradient_rules, training.without_gradient)
 
 
+def _store_guards(guards: list[Guard]) -> dict[str, dict[str, list[str]]]:
+    stored: dict[str, dict[str, list[str]]] = {}
+    for guard in guards:
+        modules = stored.setdefault(guard.kind, {}).setdefault(guard.value, [])
+        if guard.kind != EPSILON or not modules:  # which counts once, however many norms have it
+            modules.append(guard.module)
+    return stored
+
+
+def _restore_guards(stored: dict[str, dict[str, list[str]]]) -> list[Guard]:
+    return [
+        Guard(kind, value, module)
+        for kind, by_value in stored.items()
+        for value, modules in by_value.items()
+        for module in modules
+    ]
+
+
 def _to_text(value: Any, indent: str = "\n") -> str:
     """Returns JSON with a line for each layer, output and key, so that an edit changes few lines."""
     inner = indent + "  "
+    if isinstance(value, Fingerprint):  # any edit changes most of it, so it keeps to one line
+        return msgspec.json.encode(value).decode()
     if isinstance(value, _BaselineFile | _StoredTraining | Totals):
         value = value._asdict()
     if isinstance(value, dict):
@@ -209,7 +241,11 @@ def read_baseline(path: Path) -> Architecture:
         raise DlDepthError(f"{path} is damaged: a layer reads {error}, which it lacks. {_REMEDY}") from error
     if not _adds_up(layers, outputs, file.totals):
         raise DlDepthError(f"{path} is damaged: its layers do not add up to its totals, as after a merge. {_REMEDY}")
-    behaviour = None if file.state is None else Behaviour(file.state, training, file.can_train)
+    behaviour = None
+    if file.state is not None:
+        behaviour = Behaviour(file.state, training, file.can_train, precision=file.precision, constants=file.constants)
+        if file.guards is not None:
+            behaviour = behaviour._replace(guards=_restore_guards(file.guards))
     return Architecture(
         name=name,
         inputs=file.inputs,
@@ -222,7 +258,8 @@ def read_baseline(path: Path) -> Architecture:
         step=file.step,
         hardware=file.hardware,
         args=file.args or {},
-        age=age_of(file.rules_version, file.totals, returned=file.returned, behaviour=behaviour),
+        age=age_of(file.rules_version, file.totals, returned=file.returned, behaviour=behaviour, run=file.run),
+        run=file.run,
     )
 
 

@@ -1,22 +1,21 @@
 """Holds the models in dldepth.yaml to their limits, baselines and shapes."""
 
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
+from dl_depth.features.confirming.verdict import with_fingerprint
 from dl_depth.features.gate.baseline import baseline_text
-from dl_depth.features.gate.config import Entry, read_config
+from dl_depth.features.gate.config import read_config
 from dl_depth.features.gate.judging import Judge, Past
+from dl_depth.features.gate.plans import plan_of, working_in
 from dl_depth.features.gate.result import CheckResult
 from dl_depth.features.gate.revision import profile_revision
 from dl_depth.features.profile.metrics import architecture_of
-from dl_depth.features.profile.plan import Plan
 from dl_depth.features.profile.profiling import examine
-from dl_depth.features.profile.report import Report
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.files import replacing
-from dl_depth.support.progress import ONE_AT_A_TIME, Progress, silent
+from dl_depth.support.progress import Progress, silent
 
 
 def check(
@@ -45,10 +44,13 @@ def check(
         progress(entry.title, done, len(entries))
         judge = Judge(entry, place, path.parent, update=update)
         try:
-            report = profile_entry(entry, path.parent, is_compared=bool(entry.baseline or base))
-            if update and entry.baseline:
-                baselines[path.parent / entry.baseline] = baseline_text(architecture_of(report.unbroken()))
-            outcomes.append(judge.verdict(report, past))
+            with working_in(path.parent):
+                plan = plan_of(entry, is_compared=bool(entry.baseline or base))
+                report = examine(plan)._replace(model=entry.title)
+                if update and entry.baseline:
+                    model = with_fingerprint(architecture_of(report.unbroken()), plan)
+                    baselines[path.parent / entry.baseline] = baseline_text(model)
+            outcomes.append(judge.verdict(report, plan, past))
         except DlDepthError as error:
             outcomes.append(judge.failure(error))
 
@@ -57,27 +59,6 @@ def check(
     _write_together(baselines)
     written = [file.as_posix() for file in baselines]
     return CheckResult(ok=all(outcome.ok for outcome in outcomes), models=outcomes, written=written)
-
-
-def profile_entry(entry: Entry, folder: Path, *, is_compared: bool = True) -> Report:
-    """Returns the report on an entry's model, even if its shapes do not fit. Its paths are relative to `folder`."""
-    options = entry.model_dump(include={"inputs_from", "dtype", "weights"}) | dict(entry.train_step or {})
-    options |= {"hardware": entry.hardware, "behaviour": is_compared}
-    metrics = [limit.metric for limit in entry.limits.parsed()]
-    with _working_in(folder):
-        report = examine(Plan(entry.model, entry.input, entry.args, **options, metrics=metrics))
-    return report._replace(model=entry.title)
-
-
-@contextmanager
-def _working_in(folder: Path) -> Iterator[None]:
-    with ONE_AT_A_TIME:
-        before = Path.cwd()
-        try:
-            os.chdir(folder)
-            yield
-        finally:
-            os.chdir(before)
 
 
 def _write_together(texts: dict[Path, str]) -> None:

@@ -5,23 +5,25 @@ from pathlib import Path
 from typing import TypeVar
 
 from dl_depth.features.comparing.violations import require_same_inputs, violations
-from dl_depth.features.diff.changes import diff
+from dl_depth.features.confirming.result import Confirmation
+from dl_depth.features.confirming.verdict import Verdict, judge_change
 from dl_depth.features.diff.migration import migrate, outdated_figures
 from dl_depth.features.diff.result import Change
-from dl_depth.features.diff.weights import existing_weights
 from dl_depth.features.gate import rules
 from dl_depth.features.gate.baseline import read_baseline, read_to_replace
 from dl_depth.features.gate.config import Entry
+from dl_depth.features.gate.plans import working_in
 from dl_depth.features.gate.result import OUTDATED, ModelCheck
 from dl_depth.features.profile.limits import Limit
 from dl_depth.features.profile.metrics import Architecture, architecture_of
+from dl_depth.features.profile.plan import Plan
 from dl_depth.features.profile.report import Report, Violation
 from dl_depth.features.profile.warnings import warnings_about
 from dl_depth.features.shapes.merges import Problem, split_allowed
 from dl_depth.support.errors import DlDepthError, listed
 
 _DEPTHS = ("nominal_depth", "effective_depth", "shortest_depth", "gradient_depth")
-_Located = TypeVar("_Located", Change, Problem)
+_Located = TypeVar("_Located", Change, Problem, Confirmation)
 # The model in another revision, why it could not be profiled there, or None without --base.
 Past = Architecture | DlDepthError | None
 
@@ -43,8 +45,8 @@ class Judge:
         """Returns the outcome for a model that could not be judged."""
         return self._unjudged._replace(error=str(error))
 
-    def verdict(self, report: Report, past: Past) -> ModelCheck:
-        """Returns the outcome for this profile of the entry's model. Raises if it cannot be judged."""
+    def verdict(self, report: Report, plan: Plan, past: Past) -> ModelCheck:
+        """Returns the outcome for this profile of the plan's model. Raises if it cannot be judged."""
         problems, _ = split_allowed(report.shapes.problems, self._entry.allow)
         outcome = self._unjudged._replace(
             inputs=report.inputs,
@@ -60,7 +62,7 @@ class Judge:
         if earlier is None:
             outcome = outcome._replace(violations=violations(self._limits_to_apply(model), model))
         else:
-            outcome = self._compare(outcome, earlier, model, is_against_file=past is None and not self._update)
+            outcome = self._compare(outcome, earlier, model, plan, is_against_file=past is None and not self._update)
         found = outcome.violations + rules.forbidden_uses(self._entry.forbid, report) + rules.unloadable_weights(report)
         return outcome._replace(
             ok=not found and not problems, totals=model.totals, violations=found, checkpoint=report.checkpoint
@@ -99,28 +101,34 @@ class Judge:
         return baseline
 
     def _compare(
-        self, outcome: ModelCheck, stored: Architecture, model: Architecture, *, is_against_file: bool
+        self, outcome: ModelCheck, stored: Architecture, model: Architecture, plan: Plan, *, is_against_file: bool
     ) -> ModelCheck:
         """Returns the outcome with what has changed since the stored model, and the limits and rules that it breaks."""
-        changes = self._with_sources_from_here(diff(stored, model))
+        with working_in(self._folder):
+            verdict = judge_change(stored, model, plan)
+        changes = self._with_sources_from_here(verdict.changes)
+        verdict = verdict._replace(changes=changes, run=self._with_sources_from_here([verdict.run])[0])
         before = migrate(stored, model, changes)
         outdated = outdated_figures(stored, before) if is_against_file else []
-        found = self._violations(model, before, changes)
+        if verdict.costs_the_same and not changes:
+            before = before._replace(totals=model.totals)
+        found = self._violations(model, before, verdict)
         for metric in outdated:
             found = self._without_outdated_bounds(found, metric, stored, before)
-        weights, keys = existing_weights(before, model, changes)
         warnings = outcome.warnings
         if outdated:
             warnings = [*warnings, f"{OUTDATED} {listed(outdated)}. Run `dldepth check --update` on unchanged code."]
+        is_complete = stored.age.has_run and stored.age.has_behaviour
         return outcome._replace(
             baseline=before.name,
-            is_outdated=is_against_file and bool(changes or outdated or not stored.age.has_behaviour),
+            is_outdated=is_against_file and bool(changes or outdated or not is_complete),
             baseline_totals=before.totals,
             changes=changes,
             violations=found,
             warnings=warnings,
-            existing_weights=weights,
-            keys=keys,
+            existing_weights=verdict.existing_weights,
+            keys=verdict.keys,
+            run=verdict.run,
         )
 
     def _limits_to_apply(self, model: Architecture) -> list[Limit]:
@@ -130,13 +138,14 @@ class Judge:
         violations(self._limits, model, model)
         return [limit for limit in self._limits if not limit.is_growth]
 
-    def _violations(self, model: Architecture, before: Architecture, changes: list[Change]) -> list[Violation]:
+    def _violations(self, model: Architecture, before: Architecture, verdict: Verdict) -> list[Violation]:
+        changes = verdict.changes
         if self._update:
             return violations(self._limits_to_apply(model), model, before, changes)
         lost_training = rules.lost_training(before, model)
         if self._is_frozen:
             return lost_training or rules.any_change(model, changes)
-        broken_rules = rules.broken_rules(self._entry.fail_on, before, model, changes)
+        broken_rules = rules.broken_rules(self._entry.fail_on, before, model, verdict)
         return violations(self._limits, model, before, changes) + lost_training + broken_rules
 
     def _without_outdated_bounds(

@@ -3,6 +3,7 @@
 from dl_depth.engine.graph.shapes import Input
 from dl_depth.features.checkpoints.keys import Keys
 from dl_depth.features.checkpoints.result import Checkpoint
+from dl_depth.features.confirming.result import Confirmation
 from dl_depth.features.diff.result import Change
 from dl_depth.features.profile.metrics import Totals
 from dl_depth.features.profile.report import Violation
@@ -34,6 +35,7 @@ class ModelCheck(Record, frozen=True):
     existing_weights: str | None = None
     keys: Keys | None = None
     checkpoint: Checkpoint | None = None
+    run: Confirmation | None = None  # what running both models has shown
 
 
 class CheckResult(Result, frozen=True, kw_only=True):

@@ -13,8 +13,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-from dl_depth.features.gate.checking import profile_entry
+from dl_depth.features.confirming.verdict import with_fingerprint
+from dl_depth.features.gate.plans import plan_of, working_in
 from dl_depth.features.profile.metrics import Architecture, architecture_of
+from dl_depth.features.profile.profiling import examine
 from dl_depth.support.errors import DlDepthError, listed
 from dl_depth.support.ownership import OUR_FOLDER
 from dl_depth.support.records import grouped
@@ -167,7 +169,9 @@ def main(root: str, tree: str, folder: str, exchange: str) -> None:
     results: list[Architecture | str] = []
     for entry in pickle.loads(Path(exchange).read_bytes()):
         try:
-            results.append(architecture_of(profile_entry(entry, Path(folder))))
+            with working_in(Path(folder)):
+                plan = plan_of(entry)
+                results.append(with_fingerprint(architecture_of(examine(plan)), plan))
         except DlDepthError as error:
             results.append(str(error))
         if changed := reads.take_changed():

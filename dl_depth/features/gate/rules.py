@@ -5,12 +5,20 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from dl_depth.features.checkpoints.keys import owner
+from dl_depth.features.confirming.verdict import Verdict
 from dl_depth.features.diff.details import is_cut_off, output_changes
 from dl_depth.features.diff.result import Change
 from dl_depth.features.diff.weights import silent_changes
 from dl_depth.features.profile.metrics import Architecture
 from dl_depth.features.profile.report import Report, Violation
 from dl_depth.support.errors import DlDepthError, did_you_mean, listed
+
+# By the outcome of the run.
+_SILENT_CHANGES = {
+    "differs": "The model computes something else",
+    "same": "A setting has changed",
+    "unconfirmed": "The graph has changed",
+}
 
 
 class Breach(NamedTuple):
@@ -27,8 +35,8 @@ def _places(modules: Sequence[str]) -> str:
     return listed(dict.fromkeys(module or "the model's own forward" for module in modules), most=3)
 
 
-def _lost_shortcut(before: Architecture, after: Architecture, changes: Sequence[Change]) -> Breach | None:
-    modules = [change.module for change in changes if change.loses_shortcut]
+def _lost_shortcut(before: Architecture, after: Architecture, verdict: Verdict) -> Breach | None:
+    modules = [change.module for change in verdict.changes if change.loses_shortcut]
     if not modules:
         return None
     return Breach(
@@ -36,7 +44,7 @@ def _lost_shortcut(before: Architecture, after: Architecture, changes: Sequence[
     )
 
 
-def _cut_off_layer(before: Architecture, after: Architecture, changes: Sequence[Change]) -> Breach | None:
+def _cut_off_layer(before: Architecture, after: Architecture, verdict: Verdict) -> Breach | None:
     cut_off_before = [layer.module for layer in before.layers if is_cut_off(layer)]
     cut_off_now = [layer.module for layer in after.layers if is_cut_off(layer)]
     if len(cut_off_now) <= len(cut_off_before):
@@ -46,42 +54,51 @@ def _cut_off_layer(before: Architecture, after: Architecture, changes: Sequence[
     return Breach(modules, f"No output depends on {_places(modules)}. Use its result, or remove it.")
 
 
-def _changed_outputs(before: Architecture, after: Architecture, changes: Sequence[Change]) -> Breach | None:
+def _changed_outputs(before: Architecture, after: Architecture, verdict: Verdict) -> Breach | None:
     differences = output_changes(before.returned or [], after.returned or [])
     if not differences:
         return None
     return Breach([""], f"The outputs have changed: {'; '.join(differences[:3])}.")
 
 
-def _silent_change(before: Architecture, after: Architecture, changes: Sequence[Change]) -> Breach | None:
-    modules = [change.module for change in silent_changes(before, after, changes)]
+def _silent_change(before: Architecture, after: Architecture, verdict: Verdict) -> Breach | None:
+    modules = [change.module for change in silent_changes(before, after, verdict.changes)]
     if not modules:
         return None
-    return Breach(
-        modules, f"The model computes something else in {_places(modules)}, and no weight differs to show it."
-    )
+    what = _SILENT_CHANGES[verdict.run.outcome]
+    return Breach(modules, f"{what} in {_places(modules)}, and no weight differs to show it.")
+
+
+def _incompatible_weights(before: Architecture, after: Architecture, verdict: Verdict) -> Breach | None:
+    keys = verdict.keys
+    if not keys:
+        return None
+    names = [*(resized.key for resized in keys.resized), *keys.missing, *keys.unexpected, *keys.renamed.values()]
+    modules = list(dict.fromkeys(map(owner, names)))
+    where = listed((module or "the model itself" for module in modules), most=3)
+    return Breach(modules, f"Checkpoints of the earlier model no longer load: their keys or shapes differ in {where}.")
 
 
 # What `fail_on` may name.
-RULES: dict[str, Callable[[Architecture, Architecture, Sequence[Change]], Breach | None]] = {
+RULES: dict[str, Callable[[Architecture, Architecture, Verdict], Breach | None]] = {
     "lost_shortcut": _lost_shortcut,
     "cut_off_layer": _cut_off_layer,
     "changed_outputs": _changed_outputs,
     "silent_change": _silent_change,
+    "incompatible_weights": _incompatible_weights,
 }
 
 
-def broken_rules(
-    rules: Sequence[str], before: Architecture, after: Architecture, changes: Sequence[Change]
-) -> list[Violation]:
+def broken_rules(rules: Sequence[str], before: Architecture, after: Architecture, verdict: Verdict) -> list[Violation]:
     """Returns those of these `fail_on` rules that the changes break. Raises if the baseline is too old to tell."""
-    if (rules and not before.age.has_traits) or ("silent_change" in rules and not before.age.has_behaviour):
+    needs_keys = not {"silent_change", "incompatible_weights"}.isdisjoint(rules)
+    if (rules and not before.age.has_traits) or (needs_keys and not before.age.has_behaviour):
         raise DlDepthError(
             f"{before.name} lacks what fail_on needs. On unchanged code, run `dldepth check --update`, and commit it."
         )
     found = []
     for rule in rules:
-        if breach := RULES[rule](before, after, changes):
+        if breach := RULES[rule](before, after, verdict):
             found.append(breach.as_violation(rule, after.name))
     return found
 

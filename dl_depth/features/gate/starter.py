@@ -26,10 +26,11 @@ models:
       macs:
         max_increase: 0%
     fail_on:
-      - lost_shortcut    # a shortcut is gone, and the layers that it went around are not
-      - cut_off_layer    # no output depends on a layer any more
-      - changed_outputs  # their number, shapes or dtypes differ
-      - silent_change    # old weights would load without complaint, and compute something else
+      - lost_shortcut         # a shortcut is gone, and the layers that it went around are not
+      - cut_off_layer         # no output depends on a layer any more
+      - changed_outputs       # their number, shapes or dtypes differ
+      - silent_change         # an edit computes something else, and no weight shows it
+      - incompatible_weights  # earlier checkpoints no longer load
 """
 
 

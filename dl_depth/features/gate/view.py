@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from dl_depth.features.checkpoints.view import checkpoint_blocks, verdict_blocks
+from dl_depth.features.checkpoints.view import checkpoint_blocks
+from dl_depth.features.confirming.view import weights_blocks
 from dl_depth.features.diff.view import change_blocks, metric_rows
 from dl_depth.features.gate.result import OUTDATED, CheckResult, ModelCheck
 from dl_depth.features.profile.metrics import METRICS
@@ -13,7 +14,7 @@ from dl_depth.support.errors import listed
 from dl_depth.support.records import grouped
 from dl_depth.support.units import counted
 
-_ONLY_EVAL = "This baseline holds only an eval pass. --update adds training, constants and keys."
+_INCOMPLETE = "This baseline is from an earlier release. --update adds what it lacks."
 
 
 def document_of(result: CheckResult, detail: Detail) -> Document:
@@ -52,15 +53,16 @@ def _model_blocks(model: ModelCheck, detail: Detail) -> list[Block]:
     blocks += violation_blocks(model.violations)
     blocks += problem_blocks(model.problems)
     blocks += checkpoint_blocks(model.checkpoint)
-    if detail.all or model.changes or model.existing_weights != "same":
-        blocks += verdict_blocks(model.existing_weights, model.keys)
+    is_unconfirmed = model.run is not None and model.run.outcome == "unconfirmed"
+    if detail.all or model.changes or model.existing_weights != "same" or is_unconfirmed:
+        blocks += weights_blocks(model.existing_weights, model.keys, model.run)
     if model.totals:
         blocks += _figure_blocks(model, detail)
     if model.changes or (model.baseline and detail.all):
         blocks += change_blocks(model.changes)
     has_outdated_figures = any(warning.startswith(OUTDATED) for warning in model.warnings)
     if model.is_outdated and not model.changes and not has_outdated_figures:
-        blocks.append(Text(_ONLY_EVAL, "faint"))
+        blocks.append(Text(_INCOMPLETE, "faint"))
     blocks += [Text(warning, "warning") for warning in model.warnings]
     return blocks
 

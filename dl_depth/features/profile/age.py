@@ -17,12 +17,13 @@ class Age(NamedTuple):
     rules_version: int = RULES_VERSION
     has_traits: bool = True  # the traits of its layers, and what the model returns
     has_behaviour: bool = True  # its keys, constants and training pass, which a saved report may lack even today
+    has_run: bool = True  # a fingerprint, or the reason why it has none; a report never does
     has_guessed_dropouts: bool = False  # some of its rates were guessed from the names of attributes
     # Zeros carried paths, and a 1x1 layer was a projection shortcut even behind an activation of its own.
     has_first_path_rules: bool = False
 
 
-def age_of(rules_version: int, totals: Any, *, returned: object, behaviour: object) -> Age:
+def age_of(rules_version: int, totals: Any, *, returned: object, behaviour: object, run: object = None) -> Age:
     """Returns the age of a report or baseline that has these fields, each of which is None if it is missing."""
     # Live totals came with today's rules for paths. A model that returns no tensor has none either, but has no paths.
     has_first_path_rules = rules_version == _UNVERSIONED and totals.live_macs is None
@@ -30,6 +31,7 @@ def age_of(rules_version: int, totals: Any, *, returned: object, behaviour: obje
         rules_version=rules_version,
         has_traits=returned is not None,
         has_behaviour=behaviour is not None,
+        has_run=run is not None,
         has_guessed_dropouts=holds_least_memory_only(totals),  # one release ended both
         has_first_path_rules=has_first_path_rules,
     )

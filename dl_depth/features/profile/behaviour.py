@@ -1,9 +1,14 @@
 """What a diff records of a model beyond its eval pass."""
 
 from dl_depth.engine.figures.backward import GradientRule
+from dl_depth.engine.figures.guards import Guard
 from dl_depth.engine.figures.layers import Layer
 from dl_depth.engine.figures.traits import Output
 from dl_depth.support.records import Record
+
+# What later passes depend on is listed among a training pass's outputs, under keys that start with these.
+UPDATED_BUFFER = "updated buffer"
+RANDOM_CHOICE = "random choice"
 
 
 class TrainingPass(Record, frozen=True):
@@ -16,6 +21,23 @@ class TrainingPass(Record, frozen=True):
     without_gradient: list[str] = []  # the trainable weights that the loss does not reach
 
 
+class HeldConstant(Record, frozen=True):
+    """A buffer or a plain attribute whose values the code alone decides. Its fields are those of a `Constant`."""
+
+    shape: list[int]
+    sketch: list[float]
+    values: list[float] = []
+    extent: list[float] = []
+
+
+class Precision(Record, frozen=True):
+    """The dtypes in which a model's convolutions and products run."""
+
+    usual: str
+    unusual: dict[str, str]  # by module
+    amp: str | None = None  # the autocast that they run under
+
+
 class Behaviour(Record, frozen=True):
     """The keys that a model saves, and what it does in training."""
 
@@ -23,3 +45,10 @@ class Behaviour(Record, frozen=True):
     training: TrainingPass | None
     can_train: bool | None  # None if finding out would take more than this machine has
     error: str | None = None  # why there is no training pass
+    # These three are None in a baseline that was stored without them.
+    guards: list[Guard] | None = None  # of training, or else of eval mode, with those that only eval mode has
+    precision: Precision | None = None
+    constants: dict[str, HeldConstant] | None = None  # by name
+    # What a real run must know. A baseline holds neither.
+    trained_buffers: list[str] = []  # saved ones that are drawn at random or that training writes, as weights are
+    label_kind: str | None = None  # of the labels that it takes in training

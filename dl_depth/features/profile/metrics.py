@@ -11,6 +11,7 @@ from dl_depth.engine.figures.traits import Output
 from dl_depth.engine.graph.shapes import Input
 from dl_depth.features.profile.age import Age, age_of, holds_least_memory_only
 from dl_depth.features.profile.behaviour import Behaviour
+from dl_depth.features.profile.fingerprint import Fingerprint
 from dl_depth.features.profile.report import Report
 from dl_depth.features.train_step.result import StepSettings
 from dl_depth.support.records import Record
@@ -174,6 +175,7 @@ class Architecture(NamedTuple):
     hardware: str | None = None  # what its forecasts are for
     args: dict[str, str] = {}  # as in `Report`; a baseline holds only those for forward
     age: Age = Age()
+    run: Fingerprint | str | None = None  # as it was stored, or why it could not be run
 
 
 def totals_of(report: Report) -> Totals:

@@ -196,7 +196,7 @@ def with_passes(
     if "behaviour" in passes:
         from dl_depth.features.profile.passes.behaviour import with_behaviour
 
-        report = with_behaviour(report, model)
+        report = with_behaviour(report, model, plan.step.amp if plan.step else None)
     if "train_step" in passes and plan.step:
         from dl_depth.features.train_step.estimating import estimate_step
 

@@ -40,14 +40,24 @@ class TrainingIteration:
             return self.settings.amp  # FSDP's mixed precision gathers the weights in 16 bits, and needs no autocast
         return self.dtype
 
-    def inputs(self, module: nn.Module, batch: int | None = None, given: Arguments | None = None) -> Arguments:
-        """Returns the model's inputs with labels, at this batch. Unless the plain ones are `given`, it makes them."""
+    def inputs(
+        self,
+        module: nn.Module,
+        batch: int | None = None,
+        given: Arguments | None = None,
+        *,
+        measures_scores: bool = False,
+    ) -> Arguments:
+        """Returns the model's inputs with labels, at this batch. Unless the plain ones are `given`, it makes them.
+
+        If those have other sizes than the traced ones, it `measures_scores` by a forward pass, to size the labels.
+        """
         accepted = self.model.parameters_of(module)
         given = given or self.model.make_inputs(module, self.model.fills)
         plain = cast_floats(given, getattr(torch, self.weight_dtype)) if self.weight_dtype else given
 
         def scores() -> Shape:
-            if self.model.settings.symbol_value is None:
+            if self.model.settings.symbol_value is None and not measures_scores:
                 return first_output_shape(self.model)
             with torch.no_grad():
                 return tuple(find_tensors(self.model.forward(module, plain))[0].shape)

@@ -44,7 +44,8 @@ def test_a_teams_week(cli, write, project):
     renamed = PROJECT.replace("self.blocks", "self.trunk")
     write("net.py", renamed)
     outcome = cli("check")
-    assert outcome.code == 0 and "renamed trunk" in outcome.text
+    assert outcome.code == 1 and "renamed trunk" in outcome.text and "no longer load" in outcome.text
+    assert cli("check", "--update").code == 0
     commit()
 
     write("net.py", renamed.replace("Block(8)", "Block(16)"))

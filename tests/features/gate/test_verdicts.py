@@ -60,7 +60,6 @@ SAME = [
     (".softmax(1)", ".softmax(-1)"),
     (RETURN, '{"side": self.side(pooled), "scores": self.head(self.drop(x[:, 0])).softmax(1)}'),
     ("pooled = x", "assert not x.isnan().any() and (x * 2).abs().max() < 1e9; pooled = x"),
-    ("self.mix", "self.other_name"),
 ]
 # With words that the diff must hold.
 SILENT = [
@@ -85,7 +84,7 @@ SILENT = [
     (INIT, f"{INIT}.requires_grad_(False)", "frozen tensors 0 to 2"),
 ]
 HARMLESS = [
-    (INIT, f"{INIT}; self.register_buffer('steps', torch.zeros(100))", "buffers 72 B to 472 B"),
+    (INIT, f"{INIT}; self.register_buffer('steps', torch.zeros(100))", "buffer steps added"),
     ("range(3)", "range(2)", "removed"),
     (INIT, "self.mix = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1, groups=8), nn.Conv2d(8, 8, 1))", "groups"),
 ]
@@ -124,7 +123,13 @@ def text(result):
 def test_another_spelling_passes(old, new, verdicts):
     starter, frozen = verdicts(old, new)
     assert starter.ok and frozen.ok, frozen
-    assert ("--update" in text(frozen)) == ("other_name" in new)
+    assert "--update" not in text(frozen)
+
+
+def test_a_rename_breaks_only_the_rule_on_weights(verdicts):
+    starter, frozen = verdicts("self.mix", "self.other_name")
+    assert [violation.metric for violation in starter.models[0].violations] == ["incompatible_weights"]
+    assert frozen.ok and "--update" in text(frozen)
 
 
 @pytest.mark.parametrize(("old", "new", "words"), SILENT)
@@ -136,9 +141,10 @@ def test_the_starter_fails_a_silent_change(old, new, words, verdicts):
 
 
 @pytest.mark.parametrize(("old", "new", "words"), HARMLESS)
-def test_only_a_baseline_without_limits_fails_a_change_to_the_weights(old, new, words, verdicts):
+def test_a_change_to_the_weights_is_not_silent(old, new, words, verdicts):
     starter, frozen = verdicts(old, new)
-    assert (starter.ok, frozen.ok, frozen.models[0].existing_weights) == (True, False, "incompatible"), starter
+    assert [violation.metric for violation in starter.models[0].violations] == ["incompatible_weights"], starter
+    assert (frozen.ok, frozen.models[0].existing_weights) == (False, "incompatible")
     assert words in text(frozen)
 
 

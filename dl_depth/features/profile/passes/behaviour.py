@@ -1,5 +1,7 @@
 """Records what a diff needs beyond the eval pass: the training pass, its backward pass, and constants by value."""
 
+import statistics
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -9,7 +11,7 @@ import torch
 from dl_depth.engine.capture.constants import RUNNING_STATISTICS, ConstantReader, held_constants
 from dl_depth.engine.capture.devices import CPU
 from dl_depth.engine.capture.failures import PassFailed, TooFewSamples
-from dl_depth.engine.capture.forward import record_call
+from dl_depth.engine.capture.forward import autocast_trace, record_call
 from dl_depth.engine.capture.interception import DROPOUTS, Interceptor
 from dl_depth.engine.capture.observers import Observer
 from dl_depth.engine.capture.open_model import SEED, Build, OpenModel
@@ -18,13 +20,21 @@ from dl_depth.engine.capture.skipping.runners import NeedsRealRun
 from dl_depth.engine.figures.backward import gradient_rules
 from dl_depth.engine.figures.depth.topology import Topology
 from dl_depth.engine.figures.experts import find_routing
+from dl_depth.engine.figures.guards import Guard, find_guards, product_dtypes
 from dl_depth.engine.figures.layers import LayerTable
 from dl_depth.engine.figures.traits import Output
 from dl_depth.engine.graph.constants import Constant, are_equal
 from dl_depth.engine.graph.trace import Kind, Trace
 from dl_depth.engine.operators.families.elementwise import elementwise
 from dl_depth.engine.operators.invocation import Invocation
-from dl_depth.features.profile.behaviour import Behaviour, TrainingPass
+from dl_depth.features.profile.behaviour import (
+    RANDOM_CHOICE,
+    UPDATED_BUFFER,
+    Behaviour,
+    HeldConstant,
+    Precision,
+    TrainingPass,
+)
 from dl_depth.features.profile.report import Report
 from dl_depth.features.train_step.iteration import TrainingIteration
 from dl_depth.features.train_step.recording import first_step
@@ -32,10 +42,11 @@ from dl_depth.features.train_step.result import StepSettings
 from dl_depth.support.errors import DlDepthError
 
 
-def with_behaviour(report: Report, model: OpenModel) -> Report:
+def with_behaviour(report: Report, model: OpenModel, amp: str | None) -> Report:
     """Adds what the model does in training, and the values of its constants, to a report.
 
-    This build has another seed, and is trained on. So a tensor that it holds alike is a constant of the code.
+    This build has another seed, and is trained on. So a tensor that it holds alike is a constant of the code. `amp` is
+    the autocast of the training step that the user asked for.
     """
     turn = TrainingIteration(model, StepSettings(optimizer="sgd"))
     held: dict[str, Constant | None] = {}
@@ -59,8 +70,47 @@ def with_behaviour(report: Report, model: OpenModel) -> Report:
     }
     training = _training_pass(*traces, changing) if traces else None
     table, returned = _table_with_values(model.traces["forward"], changing)
-    behaviour = Behaviour(model.history.state, training, can_train, error)
+    eval_trace = model.traces["forward"]
+    sketched = {name: constant for name, constant in model.history.held.items() if constant}
+    behaviour = Behaviour(
+        model.history.state,
+        training,
+        can_train,
+        error,
+        guards=_guards_of(eval_trace, traces[0] if traces else None, changing),
+        precision=_precision_of(model, traces[0] if traces else eval_trace, amp),
+        constants={name: _held(constant) for name, constant in sketched.items() if name not in changing},
+        trained_buffers=[name for name in sketched if name in changing and name in model.history.state],
+        label_kind=turn.label_kind if traces else None,
+    )
     return report._replace(layers=table.layers, returned=returned, behaviour=behaviour)
+
+
+def _held(constant: Constant) -> HeldConstant:
+    return HeldConstant(list(constant.shape), constant.sketch, list(constant.values), list(constant.extent))
+
+
+def _guards_of(in_eval: Trace, in_training: Trace | None, changing: set[str]) -> list[Guard]:
+    """Returns the guards of both modes. One that both have comes once."""
+    found: Counter[Guard] = Counter()
+    for trace in filter(None, (in_eval, in_training)):
+        found |= Counter(find_guards(_with_unsteady(trace, changing)))
+    return list(found.elements())
+
+
+def _precision_of(model: OpenModel, trace: Trace, amp: str | None) -> Precision | None:
+    """Returns the dtypes of the products in this trace, or in a pass under `amp`. None if it has no products."""
+    if amp:
+        try:
+            trace = autocast_trace(model, amp)
+        except PassFailed:  # the training step reports it
+            return None
+    dtypes = product_dtypes(trace)
+    if not dtypes:
+        return None
+    usual = statistics.mode(dtypes.values())
+    unusual = {module: names for module, names in dtypes.items() if names != usual}
+    return Precision(usual, unusual, amp or model.settings.amp)
 
 
 def _training_pass(forward: Trace, step: Trace, changing: set[str]) -> TrainingPass:
@@ -86,9 +136,13 @@ def _table_with_values(trace: Trace, changing: set[str]) -> tuple[LayerTable, li
 
     The tensors named in `changing` differ from one build or step to the next, so their values are left out.
     """
-    unsteady = trace.unsteady.union(value for value, constant in trace.constants.items() if constant.name in changing)
-    table = LayerTable(Topology(find_routing(trace._replace(unsteady=unsteady)).trace))
+    table = LayerTable(Topology(find_routing(_with_unsteady(trace, changing)).trace))
     return table, table.add_values()
+
+
+def _with_unsteady(trace: Trace, changing: set[str]) -> Trace:
+    held = (value for value, constant in trace.constants.items() if constant.name in changing)
+    return trace._replace(unsteady=trace.unsteady.union(held))
 
 
 def _record_training(turn: TrainingIteration, build: Build) -> tuple[Trace, Trace]:
@@ -112,7 +166,7 @@ def _record_training(turn: TrainingIteration, build: Build) -> tuple[Trace, Trac
             """Returns what later passes depend on, such as a moving average. They are numbered, so renames pass."""
             buffers = (buffer for name, buffer in module.named_buffers() if not name.endswith(RUNNING_STATISTICS))
             updated = [buffer for buffer in buffers if recorder.value_of(buffer).producer is not None]
-            return [*_numbered("updated buffer", updated), *_numbered("random choice", reader.choices)]
+            return [*_numbered(UPDATED_BUFFER, updated), *_numbered(RANDOM_CHOICE, reader.choices)]
 
         try:
             forward, outputs = record_call(model, module, arguments, interceptor, recorder, effects)

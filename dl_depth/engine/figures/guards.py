@@ -1,0 +1,84 @@
+"""The numbers that guard a computation against extreme values, and the precision of its products.
+
+An ordinary input leaves these idle, so two models can differ in them and still give the same results in a run.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from dl_depth.engine.figures.spelling import respelled, show_option
+from dl_depth.engine.graph.trace import MULTIPLYING, Node, Trace
+from dl_depth.support.records import Record
+
+EPSILON = "epsilon"
+_TINY = 1e-3  # a number up to this size is an epsilon, whether it is added or is a floor
+_WEAKEST_VISIBLE_CAP = 100  # a soft cap that is wider bends ordinary values too little to show
+_BOUNDING = ("clamp", "threshold", "maximum", "minimum", "gt", "ge", "lt", "le")
+_BUILT_IN_BOUNDS = {"relu6": 6, "hardswish": 6, "hardsigmoid": 6}  # as they are written by hand
+_DEFAULT_EPSILONS = {"layer_norm": 1e-5, "group_norm": 1e-5, "cosine_similarity": 1e-8, "pairwise_distance": 1e-6}
+_NOISE = ("randn", "randn_like", "normal")
+
+
+class Guard(Record, frozen=True):
+    """One use of an epsilon, a bound, a soft cap, a replacement for NaN, or a draw of noise."""
+
+    kind: str
+    value: str
+    module: str
+    source: str | None = None
+
+
+def find_guards(trace: Trace) -> list[Guard]:
+    """Returns the guards on floating-point values that an output depends on, however each is spelled."""
+    live = trace.reaching()
+    guards = []
+    for written in trace.nodes:
+        if live.isdisjoint(written.outputs):
+            continue
+        for kind, value in _guards_in(trace, respelled(trace, written)):
+            guards.append(Guard(kind, show_option(value), trace.module_of(written), written.source))
+    return guards
+
+
+def _guards_in(trace: Trace, node: Node) -> Iterator[tuple[str, object]]:
+    if node.op in _NOISE:  # since one draw that is shared and two that are not look alike in a repeatable run
+        yield "noise", ""
+    operands = [trace.values[value] for value in node.inputs]
+    if not any((value.varies or value.learned) and "float" in value.dtype for value in operands):
+        return
+    options = dict(node.options)
+    if epsilon := options.get("eps", _DEFAULT_EPSILONS.get(node.op)):
+        yield EPSILON, epsilon
+    elif node.op in _BUILT_IN_BOUNDS:
+        yield "bound", _BUILT_IN_BOUNDS[node.op]
+    elif node.op in _BOUNDING:
+        for number in _numbers_in(trace, node):
+            yield EPSILON if abs(number) <= _TINY else "bound", number
+    elif node.op == "add":
+        yield from ((EPSILON, number) for number in _numbers_in(trace, node) if abs(number) <= _TINY)
+    elif node.op == "nan_to_num":
+        yield "replacement for NaN", ""
+    elif node.op == "tanh" and (producer := operands[0].producer) is not None:
+        scaling = respelled(trace, trace.nodes[producer])
+        if scaling.op == "mul":
+            caps = (1 / abs(number) for number in _numbers_in(trace, scaling))
+            yield from (("soft cap", cap) for cap in caps if cap > _WEAKEST_VISIBLE_CAP)
+
+
+def _numbers_in(trace: Trace, node: Node) -> list[float]:
+    """Returns the node's plain numbers and its constants of one number, less zeros."""
+    numbers = [value for _, value in node.options if type(value) in (int, float)]
+    for operand in node.operands:
+        constant = trace.constants.get(operand)
+        if constant and len(constant.values) == 1 and operand not in trace.unsteady:
+            numbers += constant.values
+    return [number for number in numbers if number]
+
+
+def product_dtypes(trace: Trace) -> dict[str, str]:
+    """Returns the dtypes in which each module's convolutions and products run, as in `bfloat16 and float32`."""
+    dtypes = defaultdict(set)
+    for node in trace.nodes:
+        if node.kind in MULTIPLYING and node.macs and node.outputs:
+            dtypes[trace.module_of(node)].add(trace.values[node.outputs[0]].dtype)
+    return {module: " and ".join(sorted(names)) for module, names in dtypes.items()}

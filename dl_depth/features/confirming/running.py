@@ -1,0 +1,151 @@
+"""Takes a model's fingerprint: chooses weights and inputs on which it runs well, and then runs it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from dl_depth.engine.capture.devices import CPU, memory_budget
+from dl_depth.engine.capture.failures import PassFailed
+from dl_depth.engine.capture.forward import forward_trace
+from dl_depth.engine.capture.integers import spread_fills
+from dl_depth.engine.capture.open_model import OpenModel, bytes_to_run
+from dl_depth.engine.graph.trace import Trace
+from dl_depth.features.confirming.passes import PassSketches, Specimen
+from dl_depth.features.confirming.result import NotRun
+from dl_depth.features.diff.weights import SAME_KEYS, KeyMatch
+from dl_depth.features.profile.behaviour import Behaviour
+from dl_depth.features.profile.fingerprint import Fingerprint, Recipe
+from dl_depth.features.profile.plan import Plan
+from dl_depth.features.profile.profiling import opened
+from dl_depth.support.errors import DlDepthError
+
+_GAINS = (1.4, 1.0, 0.7, 0.5, 0.25)  # the first keeps a plain stack of ReLUs alive; shortcuts without norms need less
+_MOST_GROWTH = 20  # of activations over the first layer's, past which a softmax or a sigmoid would saturate
+_MOST_MACS_TO_DOUBLE = 5 * 10**9  # a larger model keeps a batch of 1
+
+
+def first_fingerprint(plan: Plan, behaviour: Behaviour, *, is_quick: bool = False) -> Fingerprint:
+    """Returns the fingerprint of the plan's model, by a recipe that is chosen for it. Raises `NotRun` if it has none.
+
+    A quick one is of forward passes in float32.
+    """
+    with _opened_to_run(plan) as model:
+        recipe = _choose_recipe(model, behaviour)
+        if not is_quick:
+            with suppress(PassFailed):  # code that counts on float32's bits, or an operator that has no wider kernel
+                return _run(model, behaviour, recipe._replace(dtype="float64"), SAME_KEYS)
+        return _run(model, behaviour, recipe, SAME_KEYS, is_quick=is_quick)
+
+
+def fingerprint_by(
+    recipe: Recipe, plan: Plan, behaviour: Behaviour, match: KeyMatch, *, is_quick: bool = False, jitters: bool = False
+) -> Fingerprint:
+    """Returns the fingerprint of the plan's model, on the weights and inputs of an earlier one's recipe.
+
+    With `jitters`, the weights move by a rounding error, which shows how far rounding alone can move the results.
+    """
+    if is_quick:
+        recipe = recipe._replace(dtype="float32")
+    with _opened_to_run(plan) as model:
+        return _run(model, behaviour, recipe, match, is_quick=is_quick, jitters=jitters)
+
+
+@contextmanager
+def _opened_to_run(plan: Plan) -> Iterator[OpenModel]:
+    """Opens the model for the CPU and without autocast. Whatever goes wrong in the context is raised as `NotRun`."""
+    try:
+        with opened(plan) as as_planned:
+            model = as_planned.with_settings(amp=None)
+            forward_trace(model)
+            yield model
+    except DlDepthError as error:
+        raise NotRun(f"it fails on made-up weights and inputs ({' '.join(str(error).split()).rstrip('.')})") from error
+
+
+def _require_room(trace: Trace, recipe: Recipe) -> None:
+    width = 2 if recipe.dtype == "float64" else 1
+    weights_and_gradients = 8 * sum(parameter.elements for parameter in trace.parameters)
+    activations = bytes_to_run(trace, has_weights=True, backward=True, times=recipe.batch or 1)
+    if width * (weights_and_gradients + activations) > memory_budget(CPU):
+        raise NotRun("this machine has too little memory for it")
+
+
+def _choose_recipe(model: OpenModel, behaviour: Behaviour) -> Recipe:
+    """Returns the most searching inputs that the model takes, with weights that neither vanish nor blow up."""
+    failure = None
+    for recipe in _candidate_inputs(model, behaviour):
+        _require_room(model.traces["forward"], recipe)
+        try:
+            return _with_gain(model, behaviour, recipe)
+        except PassFailed as error:
+            failure = error
+    assert failure
+    raise failure
+
+
+def _candidate_inputs(model: OpenModel, behaviour: Behaviour) -> Iterator[Recipe]:
+    """Yields recipes from the most searching inputs to those of the profile.
+
+    A batch of 2 shows what mixes samples, spread tokens what depends on their order, and padding what masks do.
+    """
+    trace = model.traces["forward"]
+    shapes = [item.shape for item in trace.input_specs]
+    has_one_sample = bool(shapes) and len(shapes[0]) > 1 and shapes[0][0] == 1
+    can_double = model.makes_up_inputs and has_one_sample and trace.macs <= _MOST_MACS_TO_DOUBLE
+    has_integers = any(trace.values[value].dtype.startswith(("int", "bool")) for value in trace.inputs)
+    spread = spread_fills(trace) | model.fills
+    for fills in [spread, model.fills] if spread != model.fills else [spread]:
+        integers = [(position, span.start, span.stop) for position, span in fills.items()]
+        for pads in (True, False) if has_integers or behaviour.label_kind else (False,):
+            for batch in (2, None) if can_double else (None,):
+                yield Recipe("float32", _GAINS[0], batch, integers, pads, behaviour.label_kind)
+
+
+def _with_gain(model: OpenModel, behaviour: Behaviour, recipe: Recipe) -> Recipe:
+    """Returns the recipe with the largest gain that keeps activations in range, or else with the one that does best."""
+    growths = {}
+    for gain in _GAINS:
+        specimen = Specimen(model, recipe._replace(gain=gain), SAME_KEYS, behaviour.trained_buffers)
+        specimen.run(training=False, measures_sizes=True)
+        if specimen.has_nan:
+            continue
+        sizes = specimen.activation_sizes or [1]
+        growths[gain] = max(sizes) / max(sizes[0], 1)
+        if growths[gain] <= _MOST_GROWTH:
+            break
+    if not growths:
+        raise PassFailed("Its outputs are NaN.")
+    return recipe._replace(gain=min(growths, key=growths.__getitem__))
+
+
+def _run(
+    model: OpenModel,
+    behaviour: Behaviour,
+    recipe: Recipe,
+    match: KeyMatch,
+    *,
+    is_quick: bool = False,
+    jitters: bool = False,
+) -> Fingerprint:
+    """Runs the model in eval mode, in training, and then in eval mode again, which shows what training left behind."""
+    _require_room(model.traces["forward"], recipe)
+
+    def build() -> Specimen:
+        return Specimen(model, recipe, match, behaviour.trained_buffers, jitters=jitters)
+
+    specimen = build()
+    passes: dict[str, PassSketches] = {}
+    try:
+        passes["eval"] = specimen.run(training=False, backward=not is_quick)
+    except PassFailed:
+        if is_quick:
+            raise
+        specimen = build()  # code for inference need not allow gradients
+        passes["eval"] = specimen.run(training=False)
+    operators = f"{specimen.operator_sum:x}" if specimen.operator_sum else None
+    if behaviour.training:
+        with suppress(PassFailed):  # the fingerprint then lacks training, and so confirms nothing about it
+            passes["training"] = specimen.run(training=True, backward=not is_quick)
+            if not is_quick:
+                passes["later"] = {"outputs": specimen.run(training=False)["outputs"]}
+    sketches = {f"{mode} {subject}": found for mode, subjects in passes.items() for subject, found in subjects.items()}
+    return Fingerprint(recipe, sketches, operators)

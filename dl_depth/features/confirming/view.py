@@ -1,0 +1,30 @@
+"""Says what becomes of existing weights, in words that show whether a run has confirmed it."""
+
+from dl_depth.features.checkpoints.keys import Keys
+from dl_depth.features.checkpoints.view import verdict_blocks
+from dl_depth.features.confirming.result import Confirmation
+from dl_depth.output.document import Block, Text
+
+_BY_GRAPH = {
+    "same": Text("Existing weights load, and the graph is the same."),
+    "changed": Text("Existing weights load, but the graph differs, so they may compute something else.", "warning"),
+}
+_NOT_REACHED = Text("Existing weights load, but something has changed that this input does not show.", "warning")
+
+
+def weights_blocks(verdict: str | None, keys: Keys | None, run: Confirmation | None) -> list[Block]:
+    """Returns the verdict on existing weights, and then what the run showed or why there was none."""
+    if not verdict or not run:
+        return []
+    if run.outcome == "unconfirmed":
+        if verdict == "incompatible":
+            return verdict_blocks(verdict, keys)
+        return [_BY_GRAPH[verdict], Text(f"No run confirms this, since {run.detail}.", "faint")]
+    seen = f"{run.detail} ({run.source})" if run.first_layer and run.source else run.detail
+    if verdict == "incompatible":
+        evidence = Text(f"With those keys made to match, and on the same inputs, {seen}.")
+        return [*verdict_blocks(verdict, keys), evidence]
+    evidence = Text(f"On the same weights and inputs, {seen}.", "faint" if run.outcome == "same" else "plain")
+    if verdict == "changed" and run.outcome == "same":
+        return [_NOT_REACHED, evidence]
+    return [*verdict_blocks(verdict, keys), evidence]

@@ -1,0 +1,86 @@
+"""Gives a model made-up weights that depend only on their keys and shapes, and never on its initialisation."""
+
+from collections.abc import Collection
+
+import torch
+from torch import nn
+
+from dl_depth.engine.capture import parameters
+from dl_depth.engine.capture.constants import RUNNING_STATISTICS
+from dl_depth.engine.operators import torch_private
+from dl_depth.features.confirming.noise import fill_with, period_for
+from dl_depth.features.confirming.result import NotRun
+from dl_depth.features.diff.weights import KeyMatch
+from dl_depth.features.profile.fingerprint import Recipe
+
+_FLOAT32_ROUNDING = 1e-7
+
+
+def keyed_weights(module: nn.Module, match: KeyMatch) -> dict[str, torch.Tensor]:
+    """Returns the parameters and the buffers that a checkpoint holds, by their keys in the earlier model.
+
+    Tied ones come once, under the first of their keys in the alphabet.
+    """
+    state = module.state_dict(keep_vars=True)
+    saved_buffers = [(key, buffer) for key, buffer in module.named_buffers(remove_duplicate=False) if key in state]
+    named = [*module.named_parameters(remove_duplicate=False), *saved_buffers]
+    by_key = {match.earlier_key(torch_private.public_path(key)): tensor for key, tensor in named}
+    first_keys: dict[int, str] = {}
+    for key in sorted(by_key):
+        first_keys.setdefault(id(by_key[key]), key)
+    return {key: by_key[key] for key in first_keys.values()}
+
+
+def make_up_weights(
+    module: nn.Module, recipe: Recipe, match: KeyMatch, trained_buffers: Collection[str], *, jitters: bool = False
+) -> dict[str, torch.Tensor]:
+    """Overwrites the module's parameters and trained buffers, and returns its `keyed_weights`.
+
+    A bias that the earlier model had is put back, and one that it lacked is zero, so the rest can still be compared.
+    With `jitters`, each number moves as far as rounding to float32 would move it.
+    """
+    for holder, _ in parameters.find_parameters(module):
+        if not isinstance(holder, torch.Tensor) or not _is_plain_float(holder):
+            raise NotRun("its weights are quantized or packed")
+    _restore_biases(module, match)
+    trained = set(map(match.earlier_key, trained_buffers))
+    weights = keyed_weights(module, match)
+    dtype = getattr(torch, recipe.dtype)
+    for key, tensor in weights.items():
+        if not _is_plain_float(tensor):
+            continue
+        tensor.data = tensor.data.to(dtype.to_complex() if tensor.is_complex() else dtype)
+        if key in match.added_biases:
+            tensor.data.zero_()
+        elif isinstance(tensor, nn.Parameter) or key in trained or key.endswith(RUNNING_STATISTICS):
+            elements = torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data
+            period = _period_of(key, tensor, elements.numel(), recipe.gain)
+            if jitters:
+                period = period * (1 + _FLOAT32_ROUNDING * period_for(f"jitter {key}", len(period)))
+            fill_with(elements, period)
+    return weights
+
+
+def _is_plain_float(tensor: torch.Tensor) -> bool:
+    is_dense = tensor.layout is torch.strided and not torch_private.is_wrapper(tensor)
+    return is_dense and (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _restore_biases(module: nn.Module, match: KeyMatch) -> None:
+    for path, shape in match.removed_biases.items():
+        layer = dict(module.named_modules()).get(path)
+        if layer is None or getattr(layer, "bias", NotImplemented) is not None:
+            raise NotRun("the two models have different weights")
+        layer.bias = nn.Parameter(torch.empty(shape))
+
+
+def _period_of(key: str, tensor: torch.Tensor, count: int, gain: float) -> torch.Tensor:
+    """Returns numbers that keep activations alive: scaled by fan-in for a matrix, small for a shift, else near 1."""
+    name = key.rpartition(".")[2]
+    fan_in = tensor.shape[1:].numel()
+    long_axes = sum(size > 1 for size in tensor.shape)
+    if long_axes > 1 or (fan_in > 1 and "weight" in name):
+        return period_for(key, count) * (gain / max(fan_in, 1) ** 0.5)
+    if "bias" in name or "mean" in name:
+        return period_for(key, count) * 0.1
+    return period_for(key, count, "uniform") + 0.5  # positive, since it may be a variance or go into a logarithm

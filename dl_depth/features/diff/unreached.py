@@ -1,0 +1,72 @@
+"""Changes that an ordinary input does not show: in epsilons, bounds and caps, and in the precision of products."""
+
+from collections import Counter
+
+from dl_depth.engine.figures.guards import EPSILON, Guard
+from dl_depth.features.diff.result import Change
+from dl_depth.features.profile.metrics import Architecture
+from dl_depth.support.errors import listed
+from dl_depth.support.records import grouped
+
+
+def guard_changes(old: Architecture, new: Architecture) -> list[Change]:
+    """Returns a change for each kind of guard of which one model has more, or others, wherever they stand."""
+    if not old.behaviour or not new.behaviour or old.behaviour.guards is None or new.behaviour.guards is None:
+        return []
+    before = grouped(old.behaviour.guards, lambda guard: guard.kind)
+    after = grouped(new.behaviour.guards, lambda guard: guard.kind)
+    changes = []
+    for kind in dict.fromkeys([*before, *after]):
+        old_counts, new_counts = _count_values(before[kind]), _count_values(after[kind])
+        gone, added = old_counts - new_counts, new_counts - old_counts
+        if not gone and not added:
+            continue
+        guard = _odd_one(after[kind], added, before[kind]) or _odd_one(before[kind], gone, after[kind])
+        assert guard
+        source = guard.source if added else None
+        changes.append(Change("changed", guard.module, _describe(kind, gone, added), source=source, beyond_run=True))
+    return changes
+
+
+def _count_values(guards: list[Guard]) -> Counter[str]:
+    """Counts guards by their value. An epsilon counts once, since one norm may do the work of two."""
+    counts = Counter(guard.value for guard in guards)
+    if any(guard.kind == EPSILON for guard in guards):
+        return Counter(counts.keys())
+    return counts
+
+
+def _odd_one(guards: list[Guard], values: Counter[str], others: list[Guard]) -> Guard | None:
+    """Returns a guard with one of these values, preferring one that the other model lacks in that module."""
+    known = {(guard.module, guard.value) for guard in others}
+    candidates = [guard for guard in guards if guard.value in values]
+    return min(candidates, key=lambda guard: (guard.module, guard.value) in known, default=None)
+
+
+def _describe(kind: str, gone: Counter[str], added: Counter[str]) -> str:
+    """Returns the change in words.
+
+    >>> _describe("epsilon", Counter(["1e-06"]), Counter(["1e-05"])), _describe("bound", Counter(["6"]), Counter())
+    ('epsilon 1e-06 to 1e-05', 'bound 6 removed')
+    """
+    was, now = listed(gone, most=3), listed(added, most=3)
+    if gone and added:
+        return f"{kind} {was} to {now}"
+    return " ".join(filter(None, (kind, was or now, "removed" if gone else "added")))
+
+
+def precision_changes(old: Architecture, new: Architecture) -> list[Change]:
+    """Returns a change for each module whose products run in other dtypes, as after an autocast guard is removed."""
+    before = old.behaviour.precision if old.behaviour else None
+    after = new.behaviour.precision if new.behaviour else None
+    if not before or not after or before.amp != after.amp:
+        return []
+    sources = {layer.module: layer.source for layer in reversed(new.layers) if layer.macs}
+    changes = []
+    for module in dict.fromkeys([*after.unusual, *before.unusual]):
+        is_in_both = module in sources and any(layer.macs and layer.module == module for layer in old.layers)
+        was, now = before.unusual.get(module, before.usual), after.unusual.get(module, after.usual)
+        if is_in_both and was != now:
+            detail = f"{was} to {now}" + (f" under {after.amp} autocast" if after.amp else "")
+            changes.append(Change("changed", module, f"products in {detail}", source=sources[module], beyond_run=True))
+    return changes

@@ -1,0 +1,27 @@
+"""What a baseline keeps of a real run on made-up weights. `features.confirming` takes it and compares it."""
+
+from typing import Literal
+
+from dl_depth.support.records import Record
+
+Sketch = tuple[float, float, float]  # a tensor's norm, and its projections on fixed random directions
+
+
+class Recipe(Record, frozen=True):
+    """How a run's weights and inputs were made. A model that is to be compared with it gets the same."""
+
+    dtype: Literal["float32", "float64"] = "float64"
+    gain: float = 1.4  # a matrix's elements have this standard deviation, over the root of its fan-in
+    batch: int | None = None  # in place of the given one
+    integers: list[tuple[int, int, int]] = []  # the position of each input that is spread, and its start and stop
+    pads: bool = False  # masks, lengths and labels are not the same throughout
+    label_kind: str | None = None  # of the labels that it is given in training
+
+
+class Fingerprint(Record, frozen=True):
+    """Sketches of what one run computed."""
+
+    recipe: Recipe
+    # By a mode and a subject, as in "training gradients"; and then by the key of an output or the path of a module.
+    sketches: dict[str, dict[str, Sketch]]
+    operators: str | None = None  # a digest of those that ran, and of their sizes, if values can steer the model
