@@ -107,7 +107,7 @@ def applied(source, node, text):
 
 
 def results(file, shape):
-    """The state dict's shapes; and in float64, on weights drawn by name, each output and gradient in both modes."""
+    """The state dict's shapes; and in float64, on weights drawn by name, outputs, gradients and statistics."""
     torch.set_default_dtype(torch.float64)
     try:
         model, found = runpy.run_path(file)["build"](), []
@@ -132,6 +132,7 @@ def results(file, shape):
             except RuntimeError:
                 return {}, None
             found += [*outputs, *(torch.zeros_like(it) if it.grad is None else it.grad for it in model.parameters())]
+            found += [buffer.clone() for name, buffer in model.named_buffers() if "running_" in name]
         return {key: item.shape for key, item in model.state_dict().items()}, found
     finally:
         torch.set_default_dtype(torch.float32)
@@ -163,7 +164,6 @@ def trials(name, source, shape, count, draws):
     """For each edit, whether it is harmful, whether the verdict says so, and what it was."""
     Path("before.py").write_text(source)
     (keys, truth), lines = lines_run(lambda: results("before.py", shape), "before.py")
-    before = dl_depth.compare(["before.py:build"] * 2, [shape]).models[0]
     edits, wanted = edits_of(source, lines), {False: count // 3, True: count - count // 3}
     while any(wanted.values()) and (kinds := sorted(kind for kind in edits if edits[kind])):
         kind = draws.choice(kinds)
@@ -177,8 +177,9 @@ def trials(name, source, shape, count, draws):
         if (own is None or own_keys == keys) and wanted[is_harmful]:
             wanted[is_harmful] -= 1
             try:
-                found = dl_depth.compare([before, "after.py:build"], [shape])
+                found = dl_depth.compare(["before.py:build", "after.py:build"], [shape])
                 is_caught, said = found.existing_weights != "same", [change.detail for change in found.changes[:2]]
+                said.append(found.run.detail)
             except dl_depth.DlDepthError as error:
                 is_caught, said = True, [str(error)]
             yield is_harmful, is_caught, f"{name}:{node.lineno}, {kind}: `{code(node)[:60]}` to `{text[-90:]}` {said}"

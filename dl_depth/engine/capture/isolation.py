@@ -3,6 +3,7 @@
 import logging
 import random
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
@@ -14,6 +15,7 @@ import torch
 
 from dl_depth.engine.capture.patches import patched
 from dl_depth.engine.operators import torch_private
+from dl_depth.support.ownership import is_users_file
 from dl_depth.support.progress import ONE_AT_A_TIME
 
 _SEEDS = random.Random(0)  # in place of the system's entropy
@@ -33,15 +35,27 @@ def sandbox(device: torch.device | None = None) -> Iterator[None]:
 
 
 def _without_entropy() -> ExitStack:
-    """Returns a context in which a generator that is made without a seed, as by `default_rng()`, gets one of ours."""
+    """Returns a context in which a generator that the model makes without a seed, as by `default_rng()`, gets one.
+
+    A library's generator may outlive the context, and may need its entropy, so it keeps that.
+    """
+
+    def bits_for_numpy(draw: Callable[[int], int]) -> Callable[[int], int]:
+        return lambda count: _SEEDS.getrandbits(count) if _is_called_by_the_model() else draw(count)
 
     def seeding(seed: Callable[..., None]) -> Callable[..., None]:
         def seeded(generator: random.Random, a: Any = None, version: int = 2) -> None:
-            seed(generator, _SEEDS.getrandbits(64) if a is None else a, version)
+            seed(generator, _SEEDS.getrandbits(64) if a is None and _is_called_by_the_model() else a, version)
 
         return seeded
 
-    return patched({"numpy.random.bit_generator.randbits": lambda _: _SEEDS.getrandbits, "random.Random.seed": seeding})
+    return patched({"numpy.random.bit_generator.randbits": bits_for_numpy, "random.Random.seed": seeding})
+
+
+def _is_called_by_the_model() -> bool:
+    """Whether the nearest caller outside this file and `random` is the model's own code."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    return is_users_file(next(file for file in files if file not in (__file__, random.__file__)))
 
 
 Switch = tuple[Callable[[], Any], Callable[[Any], Any]]  # how to read a global setting, and how to write it

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from dl_depth.engine.capture.patches import patched
+from dl_depth.engine.figures.spelling import show_option
 from dl_depth.engine.operators import torch_private
-from dl_depth.engine.operators.invocation import Invocation, tensors_in
+from dl_depth.engine.operators.invocation import Invocation, options_of, tensors_in
 from dl_depth.engine.operators.registry import operator_of
 from dl_depth.features.confirming.noise import fill_with, period_for
 
@@ -32,7 +33,7 @@ class RepeatableArithmetic(torch_private.OperatorMode):
         self._dtype = dtype
         self._draws: Counter[int] = Counter()  # by their size
         self._most_repeats = _MOST_REPEATS
-        self.operator_sum: int | None = None  # once it is set, a checksum of each operator and its sizes is added
+        self.operator_sum: int | None = None  # once it is set, a checksum of each call is added
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -56,8 +57,7 @@ class RepeatableArithmetic(torch_private.OperatorMode):
             call = self._widened(asked)
             result = self._draw(call) if call.generator else func(*call.args, **call.kwargs)
             if self.operator_sum is not None:
-                sizes = [tensor.numel() for tensor in tensors_in([result])]
-                self.operator_sum += zlib.crc32(f"{call.name}{sizes}".encode())
+                self.operator_sum += _checksum(call, result)
             if call.name == "lift_fresh":  # a tensor from a list or from NumPy
                 return self._wide(result)
             wanted = asked.kwargs.get("dtype")
@@ -111,6 +111,13 @@ class RepeatableArithmetic(torch_private.OperatorMode):
             return _fill(result, uniform, lambda noise, chance: noise >= 1 - chance, chance)
         low, high = _argument(call, "from", 0), _argument(call, "to", 1)
         return fill_with(result, low + (high - low) * uniform)
+
+
+def _checksum(call: Invocation, result: Any) -> int:
+    """Returns a checksum of the operator, its options and the shapes of its results."""
+    options = [show_option(value) for _, value in options_of(call)]
+    shapes = [tuple(tensor.shape) for tensor in tensors_in([result]) if not tensor.is_nested]
+    return zlib.crc32(f"{call.name}{options}{shapes}".encode())
 
 
 def _argument(call: Invocation, name: str, otherwise: Any) -> Any:

@@ -49,8 +49,8 @@ class Specimen:
         with model.wrap_user_errors("Setting its weights"):
             self._weights = make_up_weights(self._module, recipe, match, trained_buffers, jitters=jitters)
         self._layer_names = self._name_layers()
+        self.operator_sum = 0  # a checksum of the operators in its forward passes, if values can steer those
         # Of the latest pass:
-        self.operator_sum = 0  # a checksum of the forward pass's operators and their sizes
         self.has_nan = False
         self.activation_sizes: list[float] = []  # the root mean square of each layer's output, if they are measured
 
@@ -113,7 +113,7 @@ class Specimen:
             with register_module_forward_hook(add_output):
                 yield
         finally:
-            self.operator_sum = self._arithmetic.operator_sum or 0
+            self.operator_sum += self._arithmetic.operator_sum or 0
             self._arithmetic.operator_sum = None
 
     def _sketch_outputs(self, outputs: dict[str, torch.Tensor]) -> PassSketches:

@@ -141,11 +141,11 @@ def _run(
             raise
         specimen = build()  # code for inference need not allow gradients
         passes["eval"] = specimen.run(training=False)
-    operators = f"{specimen.operator_sum:x}" if specimen.operator_sum else None
     if behaviour.training:
         with suppress(PassFailed):  # the fingerprint then lacks training, and so confirms nothing about it
             passes["training"] = specimen.run(training=True, backward=not is_quick)
             if not is_quick:
                 passes["later"] = {"outputs": specimen.run(training=False)["outputs"]}
     sketches = {f"{mode} {subject}": found for mode, subjects in passes.items() for subject, found in subjects.items()}
+    operators = f"{specimen.operator_sum:x}" if specimen.operator_sum else None
     return Fingerprint(recipe, sketches, operators)

@@ -1,5 +1,6 @@
 """Holds the diff of two graphs to a real run: drops the edits that compute the same, and adds what no graph shows."""
 
+import itertools
 from typing import NamedTuple
 
 from dl_depth.engine.figures.layers import layers_behind
@@ -22,6 +23,8 @@ _MOST_MACS = 20 * 10**9
 _MOST_PARAMS = 200 * 10**6
 _MOST_LAYERS = 20_000
 _WORTH_A_QUICK_RUN = 200 * 10**6  # MACs, below which float64 is quick too
+# What float32 may do to a layer of a deep network. In training, the statistics of a small batch magnify it.
+_QUICK_ROUNDING = {"eval": 1e-4, "training": 1e-3}
 _OTHER_WEIGHTS = "the two models have different weights"
 
 
@@ -32,8 +35,8 @@ class Verdict(NamedTuple):
     existing_weights: str
     keys: Keys | None
     run: Confirmation
-    # On the same weights both ran the same operators, so any other figures come from their initial weights.
-    costs_the_same: bool = False
+    # On the same weights both ran the same operators, so any other sizes and figures come from their initial weights.
+    is_identical: bool = False
 
 
 def take_fingerprint(model: Architecture, plan: Plan, *, is_quick: bool = False) -> Fingerprint:
@@ -77,23 +80,39 @@ def judge_change(old: Architecture, new: Architecture, plan: Plan, old_plan: Pla
     except NotRun as reason:
         run = Confirmation("unconfirmed", str(reason))
     moved = None
+    is_identical = run.outcome == "same" and trial.ran_the_same_operators
     if run.outcome == "same":
-        changes = _beyond_the_run(changes, old, new)
+        changes = _beyond_the_run(changes, old, new, is_identical=is_identical)
         moved = trial.match.moved
     else:
         changes = trial.without_cleared(changes)
     if run.outcome == "differs" and not silent_changes(old, new, changes):
         changes.insert(0, _unexplained(run))
     weights, keys = existing_weights(old, new, changes, moved)
-    return Verdict(changes, weights, keys, run, run.outcome == "same" and trial.ran_the_same_operators)
+    return Verdict(changes, weights, keys, run, is_identical)
 
 
-def _beyond_the_run(changes: list[Change], old: Architecture, new: Architecture) -> list[Change]:
-    """Returns the changes that stand although both models gave the same results."""
+def _beyond_the_run(changes: list[Change], old: Architecture, new: Architecture, *, is_identical: bool) -> list[Change]:
+    """Returns the changes that stand although both models gave the same results.
+
+    If one `is_identical` to the other in the run, even their settings differ only by their initial weights.
+    """
+    changes = _without_reorderings(changes, old, new)
+    if is_identical:
+        return [change for change in changes if change.kind == "renamed" or change.changes_weights]
     kept = [change for change in changes if not _a_run_can_clear(change)]
     if any(change.beyond_run for change in kept) or len(kept) == len(changes):
         return kept
     return guard_changes(old, new) + kept
+
+
+def _without_reorderings(changes: list[Change], old: Architecture, new: Architecture) -> list[Change]:
+    """Returns the changes, less renamings among like layers that have only been called in another order."""
+    if not old.behaviour or not new.behaviour or old.behaviour.state != new.behaviour.state:
+        return changes
+    if {layer.module for layer in old.layers} != {layer.module for layer in new.layers}:
+        return changes
+    return [change for change in changes if change.kind != "renamed"]
 
 
 def _a_run_can_clear(change: Change) -> bool:
@@ -174,7 +193,7 @@ class _Trial:
         except NotRun:
             return None
         gaps = widest_gaps(before, after, of_all_layers=True).values()
-        if any(gap.size > ROUNDING["float32"] for gap in gaps if gap.subject != "magnitudes"):
+        if any(gap.size > _QUICK_ROUNDING[gap.mode] for gap in gaps if gap.subject != "magnitudes"):
             return None
         if "training outputs" in before.sketches.keys() & after.sketches.keys():
             return Confirmation("same", "outputs and buffers agree, in eval mode and in training")
@@ -199,11 +218,13 @@ class _Trial:
         if self._runs is None:
             return False
         before, after = self._runs
-        return after.operators is not None and before.operators == after.operators
+        assert self._old.behaviour and self._new.behaviour
+        has_same_constants = self._old.behaviour.constants == self._new.behaviour.constants
+        return after.operators is not None and before.operators == after.operators and has_same_constants
 
     def without_cleared(self, changes: list[Change]) -> list[Change]:
         """Returns the changes, less those after which some layer still gives the same outputs in both models."""
-        if self._runs is None or guard_changes(self._old, self._new):
+        if self._runs is None or guard_changes(self._old, self._new) or self._may_have_other_gradients():
             return changes
         before, after = self._runs
         groups = [group for group in after.sketches if group.endswith("layers") and group in before.sketches]
@@ -211,20 +232,33 @@ class _Trial:
         for group in groups:
             for gap in gaps_in(group, before, after):
                 sizes[gap.name] = max(gap.size, sizes.get(gap.name, 0))
-        agreeing = {self.match.later_module(name) for name, size in sizes.items() if size <= ROUNDING["float64"]}
-        ends = [layer.name for layer in self._new.layers if layer.module in agreeing and not layer.is_function]
-        cleared = layers_behind(self._new.layers, ends)
-        if self._may_have_other_gradients():
-            return changes
-        return [
-            change
-            for change in changes
-            if not (_a_run_can_clear(change) and change.layers and cleared.issuperset(change.layers))
-        ]
+        agreeing = {name for name, size in sizes.items() if size <= ROUNDING["float64"]}
+        old_cleared = _layers_up_to(self._old, agreeing)
+        new_cleared = _layers_up_to(self._new, set(map(self.match.later_module, agreeing)))
+
+        def is_cleared(change: Change) -> bool:
+            if not _a_run_can_clear(change) or not (change.layers or change.removed_layers):
+                return False
+            return new_cleared.issuperset(change.layers) and old_cleared.issuperset(change.removed_layers)
+
+        return [change for change in changes if not is_cleared(change)]
 
     def _may_have_other_gradients(self) -> bool:
         """Whether the models cut or change gradients in different numbers of places, which no forward pass shows."""
         return _count_gradient_cuts(self._old) != _count_gradient_cuts(self._new)
+
+
+def _layers_up_to(model: Architecture, modules: set[str]) -> set[str]:
+    """Returns the names of these modules' layers, and of all the layers that lead to them.
+
+    Work on a mask has no edges, so all of it that runs before the last of them is included.
+    """
+    ends = [layer.name for layer in model.layers if layer.module in modules and not layer.is_function]
+    if not ends:
+        return set()
+    read = {name for layer in model.layers for name in layer.inputs} | set(model.outputs)
+    earlier = itertools.takewhile(lambda layer: layer.name != ends[-1], model.layers)
+    return layers_behind(model.layers, ends) | {layer.name for layer in earlier if layer.name not in read}
 
 
 def _count_gradient_cuts(model: Architecture) -> int:

@@ -13,6 +13,8 @@ def guard_changes(old: Architecture, new: Architecture) -> list[Change]:
     """Returns a change for each kind of guard of which one model has more, or others, wherever they stand."""
     if not old.behaviour or not new.behaviour or old.behaviour.guards is None or new.behaviour.guards is None:
         return []
+    if not _are_recorded_alike(old, new):
+        return []
     before = grouped(old.behaviour.guards, lambda guard: guard.kind)
     after = grouped(new.behaviour.guards, lambda guard: guard.kind)
     changes = []
@@ -26,6 +28,11 @@ def guard_changes(old: Architecture, new: Architecture) -> list[Change]:
         source = guard.source if added else None
         changes.append(Change("changed", guard.module, _describe(kind, gone, added), source=source, beyond_run=True))
     return changes
+
+
+def _are_recorded_alike(old: Architecture, new: Architecture) -> bool:
+    """Whether both have a training pass, or neither. Guards and precisions are taken from that where there is one."""
+    return bool(old.behaviour and old.behaviour.training) == bool(new.behaviour and new.behaviour.training)
 
 
 def _count_values(guards: list[Guard]) -> Counter[str]:
@@ -59,14 +66,14 @@ def precision_changes(old: Architecture, new: Architecture) -> list[Change]:
     """Returns a change for each module whose products run in other dtypes, as after an autocast guard is removed."""
     before = old.behaviour.precision if old.behaviour else None
     after = new.behaviour.precision if new.behaviour else None
-    if not before or not after or before.amp != after.amp:
+    if not before or not after or before == after or before.amp != after.amp or not _are_recorded_alike(old, new):
         return []
-    sources = {layer.module: layer.source for layer in reversed(new.layers) if layer.macs}
+    old_modules = {layer.module for layer in old.layers if layer.macs}
+    sources = {layer.module: layer.source for layer in new.layers if layer.macs and layer.module in old_modules}
     changes = []
-    for module in dict.fromkeys([*after.unusual, *before.unusual]):
-        is_in_both = module in sources and any(layer.macs and layer.module == module for layer in old.layers)
+    for module in sources:
         was, now = before.unusual.get(module, before.usual), after.unusual.get(module, after.usual)
-        if is_in_both and was != now:
+        if was != now:
             detail = f"{was} to {now}" + (f" under {after.amp} autocast" if after.amp else "")
             changes.append(Change("changed", module, f"products in {detail}", source=sources[module], beyond_run=True))
     return changes

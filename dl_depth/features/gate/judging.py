@@ -110,8 +110,8 @@ class Judge:
         verdict = verdict._replace(changes=changes, run=self._with_sources_from_here([verdict.run])[0])
         before = migrate(stored, model, changes)
         outdated = outdated_figures(stored, before) if is_against_file else []
-        if verdict.costs_the_same and not changes:
-            before = before._replace(totals=model.totals)
+        if verdict.is_identical and not changes:
+            before = before._replace(totals=model.totals, layers=model.layers, returned=model.returned)
         found = self._violations(model, before, verdict)
         for metric in outdated:
             found = self._without_outdated_bounds(found, metric, stored, before)

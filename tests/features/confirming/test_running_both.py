@@ -1,0 +1,263 @@
+"""Edits on which the graphs and a real run disagree. Each expected verdict follows from the arithmetic of the edit."""
+
+# ruff: noqa: E501
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import dl_depth
+from dl_depth.features.confirming import verdict
+
+SOURCE = """
+import math
+import random
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.stem = nn.Embedding(20, 8), nn.Linear(8, 8)
+        self.q, self.k, self.v = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
+        self.branches = nn.ModuleDict({name: nn.Linear(8, 8) for name in "abc"})
+        self.gain, self.head = nn.Parameter(torch.ones(8)), nn.Linear(8, 20)
+        self.register_buffer("rates", 1 / 100 ** (torch.arange(8) / 8), persistent=False)
+        self.register_buffer("order", torch.randperm(8), persistent=False)
+        self.register_buffer("seen", torch.zeros(8), persistent=False)
+        self.noise = np.random.default_rng()
+
+    def forward(self, tokens, mask, labels=None):
+        x = self.stem(self.embed(tokens) + (torch.arange(6)[:, None] * self.rates).sin())[..., self.order]
+        x = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-12) * self.gain
+        q, k, v = self.q(x), self.k(x), self.v(x)
+        scores = (q @ k.mT / math.sqrt(8)).masked_fill(mask[:, None] == 0, -1e9)
+        x = x + F.dropout(scores.softmax(-1), 0.1, self.training) @ v
+        x = sum(F.relu6(self.branches[name](x) / 4) for name in "abc")
+        x = x * x.sigmoid() * float(np.sqrt(2.0)) - self.seen
+        if self.training:
+            self.seen = x.detach().mean((0, 1))
+            x = x * self.noise.uniform(0.9, 1.1) * random.Random().uniform(0.9, 1.1)
+        logits = self.head(x)
+        logits = 1e4 * torch.tanh(logits / 1e4)
+        if labels is not None:
+            return F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), ignore_index=-1)
+        return logits
+"""
+INPUTS = ["1x6:int64", "1x6:int64"]
+BY_HAND = "scores = (q @ k.mT / math.sqrt(8)).masked_fill(mask[:, None] == 0, -1e9)\n        x = x + F.dropout(scores.softmax(-1), 0.1, self.training) @ v"
+RMS_NORM = "x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-12) * self.gain"
+FUSED = "x = x + F.scaled_dot_product_attention(q, k, v, {}, 0.1 * self.training)"
+SAME = {
+    "fused attention": (BY_HAND, FUSED.format("mask[:, None].bool()")),
+    "a scale that moves": ("q @ k.mT / math.sqrt(8)", "(q / 8**0.25) @ (k / 8**0.25).mT"),
+    "another way to mask": ("-1e9", "-math.inf"),
+    "a fused norm": (RMS_NORM, "F.rms_norm(x, [8], self.gain, 1e-12)"),
+    "a fused activation": ("x * x.sigmoid()", "F.silu(x)"),
+    "a sum in another order": ('/ 4) for name in "abc"', '/ 4) for name in "cab"'),
+    "the same table": ("1 / 100 ** (torch.arange(8) / 8)", "torch.exp(-math.log(100) * torch.arange(8.0) / 8)"),
+    "a constant of float32's precision": ("float(np.sqrt(2.0))", "1.4142135"),
+    "a new initialisation": ('self.register_buffer("rates"', 'nn.init.trunc_normal_(self.q.weight); self.register_buffer("rates"'),
+    "a cast to float32": ("self.head(x)", "self.head(x.float())"),
+}  # fmt: skip
+DIFFERENT = {
+    "a mask that is ignored": (BY_HAND, FUSED.format("None")),
+    "samples that mix": ("- self.seen", "- self.seen + x.mean(0) - x"),
+    "labels that are not shifted": ("labels[:, 1:]", "labels[:, :-1]"),
+    "rounding to 16 bits": ("self.head(x)", "self.head(x.half().float())"),
+    "state that no checkpoint holds": ("x.detach().mean((0, 1))", "x.detach().amax((0, 1))"),
+}
+NOT_REACHED = {
+    "a fused norm with another epsilon": (RMS_NORM, "F.rms_norm(x, [8], self.gain, 1e-11)", "epsilon 1e-12 to 1e-11"),
+    "a bound removed": ("F.relu6(", "F.relu(", "bound 6 removed"),
+    "a bound added": ("self.head(x)", "self.head(torch.minimum(x, torch.tensor(1e3)))", "bound 1000 added"),
+    "a soft cap removed": ("1e4 * torch.tanh(logits / 1e4)", "logits", "soft cap 10000 removed"),
+    "another soft cap": ("1e4", "2e4", "10000 to 20000"),
+    "another label to ignore": ("ignore_index=-1", "ignore_index=-2", "ignore_index -1 to -2"),
+}
+
+
+def edited(old, new, source=SOURCE, inputs=INPUTS, **options):
+    assert old in source
+    Path("before.py").write_text(source)
+    Path("after.py").write_text(source.replace(old, new))
+    return dl_depth.compare(["before.py:Net", "after.py:Net"], inputs, **options)
+
+
+def words(result):
+    return " ".join(str(result).split())
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_graphs_that_agree_in_a_run_are_the_same(name):
+    found = edited(*SAME[name])
+    assert (found.existing_weights, found.run.outcome, found.changes) == ("same", "same", []), found
+
+
+@pytest.mark.parametrize("name", DIFFERENT)
+def test_the_run_reaches_what_a_profiles_inputs_pass_by(name):
+    found = edited(*DIFFERENT[name])
+    assert (found.existing_weights, found.run.outcome) == ("changed", "differs"), found
+    assert all(change.source for change in found.changes)
+
+
+@pytest.mark.parametrize("name", NOT_REACHED)
+def test_a_setting_that_the_run_does_not_reach_is_a_change(name):
+    old, new, expected = NOT_REACHED[name]
+    found = edited(old, new)
+    assert (found.existing_weights, found.run.outcome) == ("changed", "same"), found
+    assert expected in words(found) and "this input does not show" in words(found)
+
+
+def stack(forward, layers="nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)"):
+    return f"""
+import numpy as np
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = {layers}
+
+    def forward(self, x):
+        {forward}
+"""
+
+
+def test_work_in_numpy_is_placed_and_sized():
+    source = stack(
+        "return self.c(self.b(torch.from_numpy(self.a(x).detach().numpy() * 1.0)))",
+        "nn.Linear(8, 8), nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)",
+    )
+    found = edited("* 1.0", "* 1.25", source, ["4x8"])
+    assert (found.run.first_layer, found.run.source, found.existing_weights) == ("b", "after.py:12", "changed")
+    assert 0.2 <= found.run.difference < 0.5  # the rest is linear, so it is 0.25 / 1.25, which projections estimate
+
+
+def test_a_change_behind_an_argmax_is_seen():
+    source = stack("return self.c(self.b(self.a(x))).argmax(-1)")
+    assert edited("self.a(x)", "self.a(x) * 1.001", source, ["2x8"]).run.outcome == "differs"
+
+
+def test_a_change_at_the_start_of_a_deep_stack_is_seen():
+    layers = "nn.Linear(8, 8), nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(150))), nn.Linear(8, 8)"
+    source = stack("return self.c(self.b(nn.functional.gelu(self.a(x))))", layers)
+    assert edited("self.a(x))", "self.a(x), approximate='tanh')", source, ["2x8"]).existing_weights == "changed"
+
+
+def test_a_chaotic_model_is_left_to_its_graph():
+    """The logistic map doubles an error at each step, so after 200 no two spellings agree."""
+    loop = "y = self.a(x).sigmoid()\n        for _ in range(200): y = 4 * y * (1 - y)\n        return self.c(self.b(y))"
+    found = edited("4 * y * (1 - y)", "4 * y - 4 * y * y", stack(loop), ["2x8"])
+    assert (found.run.outcome, "rounding alone" in found.run.detail) == ("unconfirmed", True)
+
+
+def test_a_model_that_is_too_large_gets_other_words(monkeypatch):
+    monkeypatch.setattr(verdict, "_MOST_PARAMS", 100)
+    unchanged, respelled = edited("", ""), edited(*SAME["a fused activation"])
+    assert "the graph is the same. No run confirms this, since it has over 100 parameters" in words(unchanged)
+    assert "may compute something else" in words(respelled) and "compute the same" not in words(unchanged)
+
+
+def test_a_renaming_comes_from_the_wiring():
+    renamed = SOURCE.replace("self.q, self.k, self.v =", "self.third, self.first, self.second =")
+    renamed = renamed.replace("self.q(x), self.k(x), self.v(x)", "self.first(x), self.second(x), self.third(x)")
+    found = edited(SOURCE, renamed)
+    assert (found.keys.renamed, found.run.outcome) == ({"q.": "first.", "k.": "second.", "v.": "third."}, "same")
+
+
+def test_an_autocast_guard_shows_under_amp():
+    guarded = "with torch.autocast('cuda', enabled=False): y = self.b(self.a(x).float())\n        return self.c(y)"
+    arguments = "with torch.autocast('cuda', enabled=False): ", "", stack(guarded), ["2x8"]
+    assert edited(*arguments).existing_weights == "same"
+    found = edited(*arguments, amp="bfloat16")
+    assert (found.existing_weights, "float32 to bfloat16" in words(found)) == ("changed", True)
+
+
+def test_a_model_in_16_bits_is_run_wide():
+    assert edited(*SAME["fused attention"], dtype="bfloat16").existing_weights == "same"
+    assert edited(*DIFFERENT["a mask that is ignored"], dtype="bfloat16").run.outcome == "differs"
+
+
+def test_modules_that_are_passed_in_keep_their_weights():
+    class Swish(nn.Module):
+        def forward(self, x):
+            return x * x.sigmoid()
+
+    first, second = (nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), act) for act in (nn.SiLU(), Swish()))
+    before = {key: tensor.clone() for key, tensor in second.state_dict().items()}
+    assert dl_depth.compare([first, second], ["3x4"]).existing_weights == "same"
+    torch.testing.assert_close(dict(second.state_dict()), before, rtol=0, atol=0)
+    assert torch.get_default_dtype() == torch.float32
+
+
+@pytest.fixture
+def gate(write):
+    def after(*edits, source=SOURCE, settings=f"input: {INPUTS}, fail_on: [silent_change]"):
+        write("net.py", source)
+        write("dldepth.yaml", f"models: [{{model: 'net.py:Net', baseline: net.json, {settings}}}]")
+        assert dl_depth.check(update=True).ok
+        for old, new in edits:
+            assert old in source
+            source = source.replace(old, new)
+        write("net.py", source)
+        return dl_depth.check().models[0]
+
+    return after
+
+
+NO_BIAS = ("nn.Embedding(20, 8), nn.Linear(8, 8)", "nn.Embedding(20, 8), nn.Linear(8, 8, bias=False)")
+WIDER_HEAD = ("nn.Linear(8, 20)", "nn.Linear(8, 24)")
+
+
+@pytest.mark.parametrize("weights", [NO_BIAS, WIDER_HEAD])
+def test_each_edit_is_judged_alone(gate, weights):
+    assert gate(weights).ok
+    assert gate(weights, SAME["fused attention"]).ok
+    assert not gate(weights, DIFFERENT["a mask that is ignored"]).ok
+    assert not gate(weights, ("F.relu6(", "F.relu(")).ok
+
+
+def test_a_new_initialisation_passes_where_shapes_depend_on_values(gate):
+    source = stack("y = self.a(x)\n        return self.c(self.b(y[y[:, 0] > 0]))")
+    shifted = "\n\n    def forward", "\n        nn.init.constant_(self.a.bias, 9)\n\n    def forward"
+    settings = "input: 64x8, fail_on: [silent_change, changed_outputs], limits: {macs: {max_increase: 0}}"
+    outcome = gate(shifted, source=source, settings=settings)
+    assert outcome.ok, outcome.violations
+
+
+def test_a_fingerprint_holds_on_another_processor_thread_count_and_hash_seed(gate):
+    source = SOURCE.replace('/ 4) for name in "abc"', '/ 4) for name in set("abc")')
+    assert gate(source=source).run.outcome == "same"
+    elsewhere = {
+        "ATEN_CPU_CAPABILITY": "default",
+        "MKL_CBWR": "COMPATIBLE",
+        "OMP_NUM_THREADS": "3",
+        "PYTHONHASHSEED": "7",
+    }
+    command = [sys.executable, "-m", "dl_depth", "check", "--json"]
+    done = subprocess.run(command, env=os.environ | elsewhere, capture_output=True, text=True)
+    assert (done.returncode, json.loads(done.stdout)["models"][0]["run"]["outcome"]) == (0, "same"), done.stdout
+
+
+def test_a_larger_model_is_confirmed_in_float32_and_still_shows_a_hidden_change(gate, monkeypatch):
+    monkeypatch.setattr(verdict, "_WORTH_A_QUICK_RUN", 0)
+    source = stack("return self.c(self.b(torch.from_numpy(self.a(x).detach().numpy() * 1.0)))")
+    settings = "input: 4x8, fail_on: [silent_change]"
+    assert gate(source=source, settings=settings).run.detail.startswith("outputs and buffers agree")
+    assert gate(("* 1.0", "* 1.001"), source=source, settings=settings).run.outcome == "differs"
+
+
+def test_a_buffer_that_holds_nan_is_not_taken_for_updated(gate):
+    buffer = 'self.register_buffer("spare", torch.tensor([{}])); self.noise ='
+    source = SOURCE.replace("self.noise =", buffer.format("math.nan"))
+    assert gate((buffer.format("math.nan"), buffer.format("1.0")), source=source).ok
