@@ -57,6 +57,8 @@ class FileGuard:
     def __init__(self) -> None:
         self.notes: list[str] = []  # for the report
         self._began = time.time()
+        # The first call deletes a file while it holds a lock, so it must not come from within a wrapper.
+        self._temporary_folder = Path(tempfile.gettempdir()).resolve()
         self._other_threads = set(threading.enumerate()) - {threading.current_thread()}  # a Python caller's own
         self._is_importing = False
         self._read_as_text: set[Path] = set()
@@ -153,7 +155,7 @@ class FileGuard:
         if not status.st_size or _made_earlier.get(file) == status.st_mtime_ns:
             return False
         began = self._began
-        if file.parent == Path(tempfile.gettempdir()).resolve():
+        if file.parent == self._temporary_folder:
             began -= 1  # a file's time lags the clock, which matters for those that libraries make and remove at once
         return not began <= status.st_mtime <= time.time() + 1
 

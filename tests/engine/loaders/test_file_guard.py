@@ -127,6 +127,10 @@ def test_a_constructors_exit_handler_is_not_run(model, program):
     assert program("profile", model("atexit.register(rmtree, 'run')"), "-i", "1x4").code == 0
 
 
+def test_a_build_may_be_the_first_in_its_process_to_ask_for_the_temporary_folder(model, program):
+    assert program("profile", model("tempfile.gettempdir()"), "-i", "1x4").code == 0
+
+
 def test_a_model_that_is_passed_in_python_is_guarded(model):
     def forward(m, x, delete=shutil.rmtree):
         delete("run")
