@@ -14,7 +14,7 @@ _OPTIONS = {
     "batch": number("Batch size; 8 in place of 1.", min=1, max=2**20),
     "data": text("DIR|cifar10", "Real images and labels."),
     "init": text("own|he", "The model's own initialisation, or He's."),
-    "weights": text("FILE", "Safetensors, or a saved state dict.", kind=Path),
+    "weights": text("FILE", "A checkpoint. FILE#KEY chooses a state dict in it.", kind=Path),
     "eval_mode": switch("--eval", "Measure in eval mode."),
     "seed": number("For weights, inputs and paths.", min=0, max=2**32 - 1),
     "max_paths": number("The budget; up to it, the depth is exact.", min=1),

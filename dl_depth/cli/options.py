@@ -75,7 +75,7 @@ PLAN = {
     "chunked_loss": switch("--chunked-loss", "Compute the head and its loss in chunks."),
     "shards": number("Estimate memory per GPU under FSDP."),
     "fit": text("CARD|BYTES", "Find the largest batch, or L in -i 1xL, that fits rtx4090 or 24GB."),
-    "weights": text("FILE", "Would this checkpoint load? Only its shapes are read.", kind=Path),
+    "weights": text("FILE", "Would this checkpoint load? FILE#KEY chooses in it.", kind=Path),
     "fail_on": texts("METRIC:LIMIT", "Exit 1 past a ceiling (macs:4.2G), floor (macs:1G..) or growth (macs:+5%)."),
 }
 # The headings of --help, and the options under each.

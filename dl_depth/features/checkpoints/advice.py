@@ -2,6 +2,7 @@
 
 import math
 
+from dl_depth.engine.graph.module_paths import ancestors
 from dl_depth.features.checkpoints.keys import Keys, owner
 from dl_depth.features.checkpoints.questions import Question
 from dl_depth.features.checkpoints.result import Checkpoint
@@ -35,6 +36,10 @@ def untied_finding(untied: list[list[str]]) -> str:
 def advice_on_the_rest(checkpoint: Checkpoint) -> list[Block]:
     """Returns what to do about the faults that neither an argument nor a change to the keys mends."""
     rest = checkpoint.rest or checkpoint.keys
+    lacking_layers = set(map(owner, rest.missing))
+    reformed = [key for key in rest.unexpected if owner(key) in lacking_layers]
+    if reformed and not checkpoint.questions:
+        return [Text(_advice_on_another_form(reformed[0]))]
     if checkpoint.questions or rest.ambiguous:
         return _question_blocks(checkpoint.questions)
     if rest.count:
@@ -59,11 +64,22 @@ def _question_blocks(questions: list[Question]) -> list[Block]:
     return [*blocks, Text(advice)]
 
 
+def _advice_on_another_form(key: str) -> str:
+    """Returns what to do about a layer that kept its name, and whose tensors have other names than were saved."""
+    return (
+        f"The layer of {key} now keeps its tensors in another form, and dldepth cannot tell which is which. If a "
+        "weight norm or a spectral norm was added or removed, load the file into the layer as it was, and then add or "
+        "remove that with torch.nn.utils."
+    )
+
+
 def _word(question: Question) -> str:
     if question.kind == "split":
         return f"Was {question.saved[0]} split into some of {listed(question.wanted)}, and in which order?"
     if question.kind == "joined":
         return f"Were some of {listed(question.saved)} fused into {question.wanted[0]}, and in which order?"
+    if question.saved[0].rpartition(".")[2].isdigit():
+        return f"Have the layers from {question.saved[0]} on moved along, or is it now {listed(question.wanted, 'or')}?"
     return f"Is {question.saved[0]} now {listed(question.wanted, 'or')}?"
 
 
@@ -105,7 +121,8 @@ def _advice_on_unexpected(keys: Keys, judge: str) -> str:
     whole_modules = set(keys.modules)
     for key in keys.unexpected:
         is_adapter = any(word in key.lower() for word in _ADAPTER_WORDS)
-        if is_adapter or (owner(key) and not whole_modules):
+        is_of_the_model = not owner(key) and key in ("weight", "bias")
+        if is_adapter or is_of_the_model or (owner(key) and whole_modules.isdisjoint(ancestors(key))):
             return (
                 f"{key} belongs to a layer that the model has, which may compute something else without it. Give the "
                 "layer a place for it, or fold it into the layer's weights. Drop it only if it was never trained."

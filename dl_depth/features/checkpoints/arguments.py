@@ -1,6 +1,7 @@
 """Guesses the arguments with which a model was built when its weights were saved."""
 
 import inspect
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -8,11 +9,13 @@ from typing import Any
 from torch import nn
 
 from dl_depth.engine.capture.open_model import OpenModel
+from dl_depth.engine.graph.module_paths import ancestors
 from dl_depth.features.checkpoints.keys import Keys
 
 # Libraries take these through **kwargs, so no signature shows them.
 _COMMON_ARGUMENTS = ("num_classes", "in_chans", "in_channels")
 _COMMON_ATTRIBUTES = ("img_size", "image_size", "patch_size", "window_size")
+_SHAPES_NOTHING = re.compile("^_|^return_|^output_(attentions|hidden_states)|^use_cache$|_token_id$|dropout")
 _MOST_EXTRA = 5  # rows that a table may have beyond its grid, for class tokens and the like
 
 
@@ -29,7 +32,8 @@ def find_settings(model: OpenModel, module: nn.Module) -> dict[str, Any]:
         takes_any_name = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     if takes_any_name:
         found = _common_attributes(module) | found
-    return {name: value for name, value in (found | model.args).items() if _is_setting(value)}
+    found |= model.args
+    return {name: value for name, value in found.items() if _is_setting(value) and not _SHAPES_NOTHING.search(name)}
 
 
 def _common_attributes(module: nn.Module) -> dict[str, Any]:
@@ -72,7 +76,7 @@ def guess_arguments(settings: dict[str, Any], keys: Keys, *, tries_switches: boo
     for saved, wanted in wrong_sizes:
         yield from _factors(settings, saved, wanted)
     # One that counts blocks, of which there are usually about 8.
-    extra_blocks = len(set(map(_numbered, keys.unexpected)) - {""}) - len(set(map(_numbered, keys.missing)) - {""})
+    extra_blocks = _count_blocks(keys.unexpected, keys) - _count_blocks(keys.missing, keys)
     if extra_blocks:
         for name in sorted(numbers, key=lambda name: abs(numbers[name] - 8)):
             yield name, numbers[name] + extra_blocks
@@ -138,6 +142,12 @@ def _root(size: int, axes: int) -> int | None:
         return None
     side = round(size ** (1 / axes))
     return side if side**axes == size else None
+
+
+def _count_blocks(names: list[str], keys: Keys) -> int:
+    """Returns how many numbered blocks these keys belong to, of the modules that one side lacks as a whole."""
+    whole_modules = set(keys.modules)
+    return len({_numbered(name) for name in names if whole_modules.intersection(ancestors(name))} - {""})
 
 
 def _numbered(key: str) -> str:

@@ -78,6 +78,17 @@ class CheckpointFile:
         beside = () if self._choice else self._beside(chosen, part, fits, wanted)
         return Saved(state, versions, loading, prefix or None, len(keys) < len(chosen.entries), beside)
 
+    def notes(self) -> list[str]:
+        """Returns a sentence on any averaged weights in the file that are no state dict, and so cannot be chosen."""
+        root = self._contents.root
+        if not isinstance(root, dict):
+            return []
+        readable = {candidate.steps[0] for candidate in self._candidates if candidate.steps}
+        names = [str(key) for key, item in root.items() if is_averaged(str(key)) and _may_hold_weights(item)]
+        if names := [name for name in names if name not in readable]:
+            return [f"The file also holds {listed(names)}, perhaps averaged weights, but not as a state dict."]
+        return []
+
     def _likeliest(self, fits: dict[str, int]) -> _Candidate:
         """Returns the state dict that is meant where the user named none. Raises if several are as likely."""
         candidates = [candidate for candidate in self._candidates if fits[candidate.name]]
@@ -158,6 +169,17 @@ def _find_candidates(item: Any, steps: tuple[str, ...], access: str, seen: set[i
     for key, step, child in children:
         if isinstance(child, dict | list | tuple) and not str(key).endswith("_extra_state"):
             yield from _find_candidates(child, (*steps, str(key)), access + step, seen | {id(item)})
+
+
+def _may_hold_weights(item: Any) -> bool:
+    """Returns whether an item is a pickled module, or a list of tensors, or has one of those directly in it."""
+    if isinstance(item, Foreign) and isinstance(item.attributes, dict) and not _is_module(item):
+        item = item.attributes
+    inner = item.values() if isinstance(item, dict) else ()
+    for part in (item, *inner):
+        if _is_module(part) or (isinstance(part, list) and part and isinstance(part[0], StoredTensor)):
+            return True
+    return False
 
 
 def _is_module(item: Any) -> bool:

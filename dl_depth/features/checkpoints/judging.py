@@ -27,10 +27,15 @@ from dl_depth.support.records import grouped
 LARGE = 2**14  # elements; a trial copies no tensor that has more
 _COMPARED_AT_ONCE = 2**22  # elements
 _SHARDED_KINDS = ("DTensor", "ShardedTensor")
+_NO_VERSIONS = (
+    "The file lacks the versions of its modules, which state_dict() keeps as `_metadata`. Safetensors drops those, "
+    "and so does a copy into a new dict."
+)
 # The lines of the error that `load_state_dict` raises.
 _HEADING = "Error(s) in loading state_dict"
 _KEYS_LINE = re.compile(r'(Missing|Unexpected) key\(s\) in state_dict: "(.*)"\. ?')
 _SIZE_LINE = re.compile(r"size mismatch for (.*): copying a param with shape .*?\[(.*?)\].* model is .*?\[(.*?)\].*")
+_COPY_LINE = re.compile(r'While \w+ the parameter named "(.*?)", .* an exception occurred : \(.(.*).,\)')
 
 
 @dataclass
@@ -60,9 +65,14 @@ class Outcome:
 
     def note_error(self, error: BaseException, given: Mapping[str, Any], own: Mapping[str, Any]) -> None:
         """Notes an error that ended the loading. The keys can then be compared only by their names."""
-        self.errors.append(f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
+        self.errors.append(describe_error(error))
         self.missing = [key for key in own if key not in given]
         self.unexpected = [key for key in given if key not in own]
+
+
+def describe_error(error: BaseException) -> str:
+    """Returns an error's type and the start of its message, on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 def shapes_of(state: Mapping[str, Any]) -> dict[str, list[int]]:
@@ -93,6 +103,8 @@ def load_state(module: nn.Module, own: Mapping[str, Any], saved: Saved) -> Outco
             _read_complaints(str(error), outcome)
         else:
             outcome.note_error(error, state, own)
+    if saved.versions is None and any("version" in error for error in outcome.errors):
+        outcome.notes.append(_NO_VERSIONS)
     outcome.hollow += [key for key in outcome.unexpected if key.endswith("flat_param")]  # FSDP's local state dict
     return outcome
 
@@ -106,6 +118,8 @@ def _read_complaints(message: str, outcome: Outcome) -> None:
         elif match := _SIZE_LINE.fullmatch(line):
             saved, wanted = ([int(size) for size in re.findall("[0-9]+", sizes)] for sizes in match.group(2, 3))
             outcome.note_resized(match[1], saved, wanted)
+        elif match := _COPY_LINE.match(line):
+            outcome.errors.append(f"{match[1]} cannot be copied: {match[2][:300]}")
         else:
             outcome.errors.append(" ".join(line.split())[:400])
 

@@ -66,7 +66,8 @@ def compare_keys(saved: Shapes, wanted: Shapes, moved: Mapping[str, str] | None 
         for key, shape in wanted.items()
         if key in sources and saved[sources[key]] != shape
     ]
-    shared = {path for key in {*saved, *wanted} - {*missing, *unexpected} for path in ancestors(key)} | {""}
+    shared = _modules_of(saved) & _modules_of(wanted)
+    shared |= _modules_of([*used, *sources]) | {""}
     modules = dict.fromkeys(outermost_outside(owner(key), shared) for key in missing + unexpected)
     renamed = as_prefixes({key: target for key, target in moved.items() if key != target}, saved)
     # When the numbers in a Sequential shift, some layers are missing, and others seem resized.
@@ -74,6 +75,11 @@ def compare_keys(saved: Shapes, wanted: Shapes, moved: Mapping[str, str] | None 
     lacking_shapes = {squeezed(wanted[key]) for key in missing + misplaced if wanted[key]}
     ambiguous = [key for key in unexpected + misplaced if saved[key] and squeezed(saved[key]) in lacking_shapes]
     return Keys(missing, unexpected, resized, renamed, list(filter(None, modules)), ambiguous)
+
+
+def _modules_of(keys: Iterable[str]) -> set[str]:
+    """Returns every module that holds one of these keys, at any depth."""
+    return {path for module in set(map(owner, keys)) for path in ancestors(module)}
 
 
 def pair_by_names(saved: Shapes, wanted: Shapes) -> dict[str, str]:

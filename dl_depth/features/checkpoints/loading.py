@@ -20,11 +20,16 @@ from dl_depth.engine.operators import torch_private
 from dl_depth.features.checkpoints.arguments import find_settings, guess_arguments
 from dl_depth.features.checkpoints.choosing import CheckpointFile, Saved
 from dl_depth.features.checkpoints.judging import Outcome, load_state, on_trial, shapes_of
-from dl_depth.features.checkpoints.keys import Shapes
+from dl_depth.features.checkpoints.keys import Keys, Shapes
 from dl_depth.features.checkpoints.mending import Trial, try_and_mend
-from dl_depth.features.checkpoints.pretrained import is_transformers_model, try_pretrained, with_base_prefix
+from dl_depth.features.checkpoints.pretrained import (
+    is_transformers_model,
+    leave_output_alone,
+    try_pretrained,
+    with_base_prefix,
+)
 from dl_depth.features.checkpoints.result import Checkpoint
-from dl_depth.support.errors import DlDepthError
+from dl_depth.support.errors import DlDepthError, listed
 
 _MOST_TRIALS = 24
 
@@ -45,7 +50,10 @@ def try_checkpoint(request: ModelRequest, file: str | Path) -> Checkpoint:
 
     `file` may be `FILE#KEY`, to choose among the state dicts in it.
     """
-    first = _attempt(request, {}, CheckpointFile(file).state_for)
+    opened = CheckpointFile(file)
+    first = _attempt(request, {}, opened.state_for)
+    if first.is_pretrained:
+        first = _excuse_idle_parameters(request, first)
     best = first if first.trial.outcome.hollow else _search_arguments(request, first)
     saved, outcome = first.saved, first.trial.outcome
     mended = best.trial.mended_outcome
@@ -68,8 +76,25 @@ def try_checkpoint(request: ModelRequest, file: str | Path) -> Checkpoint:
         regrouped=best.trial.regrouped,
         rest=None if mended.is_sound else best.trial.rest,
         questions=best.trial.questions,
-        notes=outcome.notes,
+        notes=outcome.notes + opened.notes(),
     )
+
+
+def _excuse_idle_parameters(request: ModelRequest, attempt: _Attempt) -> _Attempt:
+    """Returns the attempt as a sound one, with a note, if all that the file lacks is what its output does not need.
+
+    `from_pretrained` makes those afresh, and some official checkpoints count on that.
+    """
+    missing = attempt.trial.outcome.missing
+    outcome = replace(attempt.trial.outcome, missing=[])
+    if not missing or not outcome.is_sound:
+        return attempt
+    with open_model(request) as model:
+        if not leave_output_alone(model, missing):
+            return attempt
+    note = f"from_pretrained makes {listed(missing, most=2)} afresh, on which the output in inference does not depend."
+    outcome = replace(outcome, notes=[*outcome.notes, note])
+    return attempt._replace(trial=Trial(outcome, Keys(), [], {}, outcome, Keys(), []))
 
 
 def _search_arguments(request: ModelRequest, first: _Attempt) -> _Attempt:

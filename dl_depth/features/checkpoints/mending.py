@@ -106,7 +106,7 @@ def _regrouped(saved: Saved, regrouped: list[Regrouping]) -> Saved:
             del state[key]
         for key, shape in zip(entry.wanted, entry.shapes, strict=True):
             storage = zero_storage(4 * torch.Size(shape).numel())
-            state[key] = torch.empty(0, dtype=torch.float32).set_(storage, 0, shape)
+            state[key] = torch.empty(0, dtype=torch.float32).set_(storage).view(shape)
     return saved._replace(state=state)
 
 

@@ -3,15 +3,17 @@
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import nn
 
+from dl_depth.engine.capture.forward import forward_trace
 from dl_depth.engine.capture.interception import Interceptor
-from dl_depth.engine.capture.open_model import Build
+from dl_depth.engine.capture.open_model import Build, OpenModel
 from dl_depth.engine.capture.skipping.runners import SkippingRunner
 from dl_depth.engine.loaders.huggingface.hub import offline
 from dl_depth.engine.operators import torch_private
@@ -19,6 +21,7 @@ from dl_depth.features.checkpoints.choosing import Saved
 from dl_depth.features.checkpoints.judging import (
     LARGE,
     Outcome,
+    describe_error,
     have_different_values,
     load_state,
     on_trial,
@@ -30,6 +33,8 @@ from dl_depth.features.checkpoints.keys import Shapes, owner
 from dl_depth.support.errors import DlDepthError, listed
 
 _NUMBER = re.compile("[0-9]+")
+# Its own message only points to a report in its log.
+_CONVERSION_FAILED = "Some tensors cannot be joined into the model's, as when an expert is missing or has another size."
 
 
 def is_from(module: nn.Module, library: str, base_class: str) -> bool:
@@ -72,8 +77,8 @@ def _try_transformers(model: Any, own: Mapping[str, Any], saved: Mapping[str, An
         given = [key for key in keys if key in state and getattr(state[key], "shape", None) == own[key].shape]
         if have_different_values([state[key] for key in given]):
             outcome.notes.append(
-                f"{listed(given)} differ in the file, so from_pretrained leaves them untied. "
-                "Set tie_word_embeddings=False, or other loaders keep only one."
+                f"{listed(given)} are tied in the model but differ in the file, so from_pretrained leaves them untied. "
+                "load_state_dict would keep only one."
             )
         for key in given[1:]:  # transformers would compare them in full
             del state[key]
@@ -102,7 +107,7 @@ def load_transformers(model: Any, own: Mapping[str, Any], state: dict[str, Any],
     """
     options = {"dtype": model.dtype, "output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
-        with offline():
+        with offline(), _without_progress_bars():
             loaded, info = type(model).from_pretrained(None, config=model.config, state_dict=state, **options)
     except MemoryError:
         raise
@@ -112,7 +117,7 @@ def load_transformers(model: Any, own: Mapping[str, Any], state: dict[str, Any],
                 "Whether these quantized weights load cannot be told here, since from_pretrained cannot run: "
                 f"{' '.join(str(error).split())[:300].rstrip('.')}. Provide what it asks for, or leave the weights out."
             ) from error
-        outcome.note_error(error, state, own)
+        outcome.errors.append(_CONVERSION_FAILED if "CONVERSION" in str(error) else describe_error(error))
         return None
     places = {key: place for place, key in enumerate(own)}
     outcome.missing = sorted(info["missing_keys"], key=lambda key: (places.get(key, len(places)), key))
@@ -125,6 +130,19 @@ def load_transformers(model: Any, own: Mapping[str, Any], state: dict[str, Any],
     return loaded
 
 
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """A context in which transformers draws no progress bar."""
+    logging = sys.modules["transformers"].logging
+    was_enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            logging.enable_progress_bar()
+
+
 def _excuse_other_heads(outcome: Outcome, wanted: Shapes) -> None:
     """Turns the unexpected keys that the model does without, such as the head for another task, into a note.
 
@@ -135,7 +153,8 @@ def _excuse_other_heads(outcome: Outcome, wanted: Shapes) -> None:
     unused = []
     for key in outcome.unexpected:
         is_of_a_layer = f"{owner(key)}.weight" in wanted or f"{owner(owner(key))}.weight" in wanted
-        if is_of_a_layer or _NUMBER.sub("#", key) in patterns:
+        is_counter = key.endswith("num_batches_tracked")
+        if not is_counter and (is_of_a_layer or _NUMBER.sub("#", key) in patterns):
             faults.append(key)
         else:
             unused.append(key)
@@ -144,6 +163,27 @@ def _excuse_other_heads(outcome: Outcome, wanted: Shapes) -> None:
     outcome.unexpected = []
     if unused:
         outcome.notes.append(f"from_pretrained leaves out {listed(unused, most=2)}, which this model has no use for.")
+
+
+def leave_output_alone(model: OpenModel, keys: list[str]) -> bool:
+    """Returns whether these are all parameters on which the model's output in inference does not depend.
+
+    Such are a mask token, and a pooler whose result is dropped. A layer that does not run is not, since other inputs
+    may reach it.
+    """
+    try:
+        trace = forward_trace(model)
+    except DlDepthError:
+        return False
+    reaching = trace._replace(outputs=(*trace.outputs, *trace.read)).reaching()
+    needed = {trace.values[value].parameter for value in reaching}
+    read = {trace.values[value].parameter for node in trace.nodes for value in node.operands}
+    idle = set()
+    for index, parameter in enumerate(trace.parameters):
+        is_of_a_layer = parameter.name.endswith(("weight", "bias"))
+        if index not in needed and (index in read or not is_of_a_layer):
+            idle.add(parameter.name)
+    return idle.issuperset(keys)
 
 
 def _try_adapter(build: Build, own: Mapping[str, Any], state: Mapping[str, Any]) -> Outcome:

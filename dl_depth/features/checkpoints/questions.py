@@ -29,11 +29,12 @@ def find_questions(keys: Keys, saved: Shapes, wanted: Shapes) -> list[Question]:
     questions = [Question("split", [layer], parts) for layer, parts in _wholes(spare, lacking)]
     questions += [Question("joined", parts, [layer]) for layer, parts in _wholes(lacking, spare)]
     asked = {layer for question in questions for layer in question.saved}
+    reformed = set(map(owner, keys.unexpected)) & set(map(owner, keys.missing)) - {""}  # they kept their names
     by_shape = grouped(lacking, lambda layer: squeezed(lacking[layer]))
     by_block = grouped(lacking, lambda layer: (_block(layer), squeezed(lacking[layer])))
     for layer, shape in spare.items():
         candidates = by_block.get((_block(layer), squeezed(shape))) or by_shape.get(squeezed(shape))
-        if candidates and layer not in asked:
+        if candidates and layer not in asked and layer not in reformed:
             questions.append(Question("renamed", [layer], candidates[:_MOST_CANDIDATES]))
     return questions
 

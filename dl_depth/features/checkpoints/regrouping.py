@@ -81,6 +81,7 @@ def _fusions(fused: Shapes, separate: Shapes) -> Iterator[tuple[str, list[str]]]
     parts = [_parse(key, shape) for key, shape in separate.items() if shape]
     by_parent = grouped(parts, lambda part: (part.parent, part.name, _role(part.layer)))
     by_block = grouped(parts, lambda part: (_numbers(part.parent), part.name, _role(part.layer)))
+    found = {}
     for key, shape in fused.items():
         whole = _parse(key, shape)
         roles = _roles_in(whole.layer)
@@ -90,7 +91,11 @@ def _fusions(fused: Shapes, separate: Shapes) -> Iterator[tuple[str, list[str]]]
         if not any(matches):
             matches = [by_block.get((_numbers(whole.parent), whole.name, role), []) for role in roles]
         if all(len(match) == 1 for match in matches) and _stack_up_to([match[0] for match in matches], shape):
-            yield key, [match[0].key for match in matches]
+            found[key] = [match[0].key for match in matches]
+    for key, its_parts in found.items():
+        weight = key.removesuffix("bias") + "weight"
+        if weight in found or weight not in fused:  # a bias alone is no use
+            yield key, its_parts
 
 
 def _parse(key: str, shape: list[int]) -> _Tensor:
@@ -118,7 +123,7 @@ def _role(layer: str) -> str:
 
 def _roles_in(layer: str) -> list[str]:
     """Returns the roles that a fused layer's name lists: its words, or its letters if it is one word."""
-    if layer == _BY_HEAD:
+    if layer == _BY_HEAD or layer.isdigit():
         return []
     roles = _STANDS_FOR.get(layer) or _role(layer)
     return roles.split("_") if "_" in roles else list(roles)

@@ -101,7 +101,11 @@ def _loading_blocks(checkpoint: Checkpoint) -> list[Block]:
 
 def _fault_blocks(checkpoint: Checkpoint) -> list[Block]:
     """Returns the verdict on a checkpoint that is not sound, and what is wrong with it."""
-    verdict = "loads, but wrongly" if checkpoint.loads else "does not load"
+    verdict = "does not load"
+    if checkpoint.loads:
+        verdict = "loads, but wrongly"
+    elif checkpoint.judge == "from_pretrained" and not (checkpoint.keys.resized or checkpoint.errors):
+        verdict = "does not load in full"  # it only warns
     blocks: list[Block] = [Text(f"{checkpoint.file} {verdict}.", "bad")]
     if checkpoint.keys.count:
         blocks.append(_table(checkpoint.keys))

@@ -56,7 +56,7 @@ def measure_gradients(
         device, "Measuring gradients", seed=setup.seed, needed=needed, fit=Adjustments(batch=options.batch_for)
     )
     if options.weights:
-        weights.load_weights(module, options.weights)
+        setup = setup._replace(averaged_beside=weights.load_weights(module, options.weights))
     elif options.init == "he":
         weights.initialise_he(module, trace)
     batch = Batch(arguments, options.max_paths)

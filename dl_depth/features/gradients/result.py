@@ -33,6 +33,7 @@ class Setup(Record, frozen=True):
     seed: int
     loss: str = "cross-entropy"  # or projection; this and the dtype follow from the model
     dtype: str = "float32"
+    averaged_beside: list[str] = []  # the keys of averaged weights in the file, which were not the ones measured
 
 
 class Gradients(Result, frozen=True, kw_only=True):

@@ -84,10 +84,13 @@ def _describe_setup(setup: Setup) -> str:
     loss = "a fixed random projection of the output"
     if setup.loss == "cross-entropy":
         loss = f"cross-entropy on {'their' if setup.data else 'random'} labels"
-    return (
+    description = (
         f"Measured with {weights}, in {setup.mode} mode, on {inputs}, with {loss} "
         f"(seed {setup.seed}, {setup.dtype}, {setup.device})."
     )
+    if setup.averaged_beside:
+        description += f" For its averaged weights, give the file as {setup.weights}#{setup.averaged_beside[0]}"
+    return description
 
 
 def _norm_table(shown: list[LayerGradient], every: list[LayerGradient]) -> doc.Table:

@@ -15,6 +15,7 @@ from dl_depth.features.checkpoints.judging import Outcome, load_state, readable_
 from dl_depth.features.checkpoints.keys import as_prefixes, pair_through_wrappers
 from dl_depth.features.checkpoints.mending import with_renamed_keys
 from dl_depth.features.checkpoints.pretrained import is_transformers_model, load_transformers, with_base_prefix
+from dl_depth.features.checkpoints.references import is_averaged
 from dl_depth.support.errors import DlDepthError, listed
 
 _REMEDY = "It must come from this model, built with the same arguments. `dldepth shapecheck --weights` says more."
@@ -51,10 +52,11 @@ def _parameter_behind(trace: Trace, number: int, through: tuple[Kind, ...]) -> i
     return value.parameter
 
 
-def load_weights(model: nn.Module, file: str | Path) -> None:
+def load_weights(model: nn.Module, file: str | Path) -> list[str]:
     """Loads `FILE` or `FILE#KEY` into the model. Raises if a parameter would not get its saved values, or more remain.
 
-    Missing buffers and spare integers, such as counters, do not change a gradient and are let pass.
+    Missing buffers and spare integers, such as counters, are let pass. Returns the keys of any averaged weights that
+    lie beside those that were loaded.
     """
     own = model.state_dict(keep_vars=True)
     checkpoint = CheckpointFile(file)
@@ -80,6 +82,7 @@ def load_weights(model: nn.Module, file: str | Path) -> None:
             raise DlDepthError(f"{file} {fault} {listed(keys, most=3)}. {_REMEDY}")
     if outcome.errors:
         raise DlDepthError(f"{file} does not load: {outcome.errors[0].rstrip('.')}. {_REMEDY}")
+    return [key for key in saved.beside if is_averaged(key)]
 
 
 def _may_be_a_weight(state: Mapping[str, Any], key: str) -> bool:

@@ -253,6 +253,12 @@ def test_averaged_weights_are_named_and_can_be_chosen(key):
     assert_same(printed_state(dl_depth.shapecheck(small, weights=f"w.pth#{key}")), averaged)
     chosen, alone = (dl_depth.gradients(small, ["2x8"], weights=file) for file in (f"w.pth#{key}", "averaged.pth"))
     assert chosen.layers == alone.layers
+    assert f"w.pth#{key}" in repr(dl_depth.gradients(small, ["2x8"], weights="w.pth"))
+
+
+def test_averaged_weights_that_are_no_state_dict_are_named():
+    torch.save({"model": small().state_dict(), "ema": {"shadow_params": list(small().parameters())}}, "w.pth")
+    assert "also holds ema" in repr(dl_depth.shapecheck(small, weights="w.pth"))
 
 
 def test_torchs_own_averaged_model_is_unwrapped():

@@ -298,6 +298,11 @@ def test_what_belongs_to_a_layer_is_not_to_be_dropped(extra):
     assert "strict=False" not in text_of(check(small, small().state_dict() | {extra: torch.ones(3)}))
 
 
+def test_a_layer_in_another_form_is_not_paired_with_itself():
+    text = text_of(check(lambda: folded(id), folded(nn.utils.spectral_norm).state_dict()))
+    assert "another form" in text and "?" not in text and "strict=False" not in text
+
+
 class Tables(nn.Module):
     def __init__(self, window=12, image=32, patch=8, words=50, kernel=(3, 5), ratio=4.0):
         super().__init__()

@@ -60,7 +60,7 @@ def test_tied_weights_that_differ_are_left_untied():
     result = check(model.state_dict() | {"lm_head.weight": torch.ones(2000, 16)})
     loaded = transformers.LlamaForCausalLM.from_pretrained("model")
     assert loaded.lm_head.weight is not loaded.model.embed_tokens.weight
-    assert result.ok and "tie_word_embeddings=False" in repr(result)
+    assert result.ok and "untied" in repr(result)
 
 
 def test_an_adapter_is_judged_alone():
@@ -73,3 +73,23 @@ def test_an_adapter_is_judged_alone():
     assert dl_depth.shapecheck("hf:adapter", ["1x4"], weights="adapter").ok
     resized = dl_depth.shapecheck("hf:adapter", ["1x4"], {"r": 8}, weights="adapter").checkpoint.keys.resized
     assert (resized[0].saved, resized[0].wanted) == ([4, 16], [8, 16])
+
+
+def test_a_parameter_that_only_training_reads_may_be_missing(cli):
+    convolutions = {"conv_dim": (8,), "conv_stride": (5,), "conv_kernel": (10,), "num_conv_pos_embedding_groups": 2}
+    model = saved(transformers.Wav2Vec2ForCTC, **convolutions).eval()
+    state = load_file("model/model.safetensors")
+    del state["wav2vec2.masked_spec_embed"]
+    save_file(state, "model/model.safetensors", {"format": "pt"})
+    outcome = cli("shapecheck", "hf:model", "-i", "1x400", "--weights", "model")
+    assert (outcome.code, outcome.err) == (0, "") and "masked_spec_embed afresh" in outcome.text
+    sound = torch.randn(1, 400)
+    torch.testing.assert_close(type(model).from_pretrained("model")(sound).logits, model(sound).logits)
+
+
+def test_a_loose_parameter_that_inference_reads_may_not():
+    saved(transformers.ViTModel, image_size=8, patch_size=4)
+    state = load_file("model/model.safetensors")
+    del state["embeddings.cls_token"]
+    save_file(state, "model/model.safetensors", {"format": "pt"})
+    assert dl_depth.shapecheck("hf:model", weights="model").checkpoint.keys.missing == ["embeddings.cls_token"]

@@ -9,25 +9,32 @@ from dl_depth.support.files import read_json
 
 _NUMBERED = re.compile(r"(?P<stem>.*?)(?P<number>[0-9]+)(?P<tail>[-_]of[-_](?P<count>[0-9]{1,6})\.\w+)")
 # The first pattern that any file in a folder matches gives the checkpoint.
-_IN_A_FOLDER = (
+_AS_LIBRARIES_SAVE = (
     "model.safetensors", "model.safetensors.index.json", "diffusion_pytorch_model.safetensors",
-    "*.safetensors.index.json", "*.safetensors", "pytorch_model.bin", "*.bin.index.json", "*model*.bin", "*model*.pt",
-    "*model*.pth", "*.pth", "*.pt", "*.ckpt", "*.bin",
+    "*.safetensors.index.json", "*.safetensors", "pytorch_model.bin", "*.bin.index.json", "*model*.bin",
 )  # fmt: skip
+_AS_SCRIPTS_SAVE = ("*model*.pt", "*model*.pth", "*.pth", "*.pt", "*.ckpt", "*.bin")
 
 
 def find_files(path: Path) -> list[Path]:
     """Returns the files of the checkpoint that a file, an index, a folder or any one numbered shard stands for."""
     if not path.is_dir():
         return _files_of(path)
-    for pattern in _IN_A_FOLDER:
-        found = sorted(file for file in path.glob(pattern) if not file.name.startswith("."))
-        if found:
-            if found[0].suffix != ".safetensors":
-                refuse_other_folder(path)
-            return _files_in_folder(found)
-    refuse_other_folder(path)
-    raise DlDepthError(f"{path} holds no safetensors, and no file from torch.save. Pass the file that has the weights.")
+    found = _first_matches(path, _AS_LIBRARIES_SAVE)
+    if not found:
+        refuse_other_folder(path)  # whose ranks' files would match next
+        found = _first_matches(path, _AS_SCRIPTS_SAVE)
+    if not found:
+        raise DlDepthError(f"{path} holds no safetensors and no .pt file. Pass the file that has the weights.")
+    return _files_in_folder(found)
+
+
+def _first_matches(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    """Returns the files in a folder that match the first pattern that any does. Hidden files are left out."""
+    for pattern in patterns:
+        if found := sorted(file for file in folder.glob(pattern) if not file.name.startswith(".")):
+            return found
+    return []
 
 
 def _files_in_folder(found: list[Path]) -> list[Path]:

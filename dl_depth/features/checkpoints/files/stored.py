@@ -151,10 +151,12 @@ class StoredSparse(StoredTensor):
     parts: Sequence[StoredTensor] = ()  # its indices, and then its values
 
     def make(self) -> Any:
-        parts = [part.make() for part in self.parts]
+        *indices, values = (part.make() for part in self.parts)
+        shape = list(self.shape)
         if self.layout is torch.sparse_coo:
-            return torch.sparse_coo_tensor(parts[0], parts[1], self.shape, check_invariants=True)
-        return torch.sparse_compressed_tensor(*parts, self.shape, layout=self.layout, check_invariants=True)
+            return torch.sparse_coo_tensor(indices[0], values, shape, check_invariants=True)
+        starts, places = indices
+        return torch.sparse_compressed_tensor(starts, places, values, shape, layout=self.layout, check_invariants=True)
 
 
 @dataclass(eq=False)
