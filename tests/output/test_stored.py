@@ -85,7 +85,7 @@ def test_the_report_and_the_baseline_of_edf0278_open_and_gate():
     assert holds(compared.models[0].to_dict(), json.loads(Path("report.json").read_text()))
     assert (compared.changes, compared.violations) == ([], [])
     (checked,) = dl_depth.check().models
-    assert (checked.ok, checked.changes, checked.is_outdated) == (True, [], False)
+    assert (checked.ok, checked.changes, checked.run.outcome) == (True, [], "unconfirmed")
     Path("net.yaml").write_text(Path("net.yaml").read_text().replace("block: basic", "block: basic, shortcut: false"))
     assert "lost_shortcut" in [violation.metric for violation in dl_depth.check().models[0].violations]
 
