@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dl_depth.api.profiling import Args, Model
 from dl_depth.engine.graph.shapes import Shape
 from dl_depth.features.checkpoints.result import Checkpoint
+from dl_depth.features.profile.limits import Limit
 from dl_depth.features.profile.plan import Plan
 from dl_depth.features.profile.profiling import checkpoint_of, examine, report_despite_errors
 from dl_depth.features.profile.report import Report
@@ -29,18 +30,25 @@ def shapecheck(
     sizes: str | None = None,
     **options: Any,
 ) -> ShapeCheck:
-    """Returns every residual sum and concatenation, and each place where shapes do not fit, even if the pass crashes.
+    """Returns each place where shapes do not fit, even if the pass crashes, and the mistakes that run.
 
-    `allow` accepts problems that run, by their module or line. `sizes` repeats the check at other sizes of input, such
+    `allow` accepts what runs, by its module or line. `sizes` repeats the check of shapes at other sizes of input, such
     as "224,256" or "30-33".
     """
     plan = Plan.of("shapecheck", model, inputs, args, device, options)
     if sizes is not None and (plan.inputs_from or plan.is_saved):
         raise DlDepthError("--sizes makes the inputs itself, so it needs a model that runs, and -i or a default input.")
+    if any(limit.metric.name != "mistakes" or limit.is_growth or limit.is_floor for limit in plan.limits):
+        raise DlDepthError(
+            "shapecheck takes only a ceiling on mistakes, as in --fail-on mistakes:0. For others, use profile."
+        )
+    if plan.limits and (plan.is_saved or sizes is not None):
+        raise DlDepthError("Mistakes are looked for by running a model at one size. Leave out --fail-on.")
     if plan.is_saved:
         return _result(examine(plan), allow, [])
     wanted_sizes = None if sizes is None else parse_sizes(sizes)
     from dl_depth.engine.loaders.loading import open_model
+    from dl_depth.features.profile.passes.mistakes import with_mistakes
     from dl_depth.features.shapes.size_trials import find_valid_sizes
 
     report = None
@@ -51,15 +59,24 @@ def shapecheck(
             report = report_despite_errors(opened)
             if wanted_sizes is None:
                 valid_sizes = find_valid_sizes(opened, report.inputs, report.layers, _standing_problems(report, allow))
+                if "forward" in opened.traces and not report.mismatches and not report.shapes.stopped:
+                    report = with_mistakes(report, opened, allow, with_errors=True)
     checkpoint = checkpoint_of(plan)
 
     if report is None:
+        if plan.limits:
+            raise DlDepthError("Mistakes are looked for by running the model. Give its input with -i.")
         loads = checkpoint is not None and checkpoint.is_sound
         return ShapeCheck(ok=loads, merges=[], problems=[], model=opened.name, checkpoint=checkpoint)
     if wanted_sizes is None:
-        return _result(report, allow, [], checkpoint)._replace(valid_sizes=valid_sizes)
+        return _held_to(plan.limits, _result(report, allow, [], checkpoint)._replace(valid_sizes=valid_sizes))
     checks, shown = _check_sizes(plan, report, wanted_sizes, allow)
     return _result(shown, allow, checks, checkpoint)
+
+
+def _held_to(limits: Sequence[Limit], check: ShapeCheck) -> ShapeCheck:
+    broken = [str(limit) for limit in limits if limit.is_past(len(check.mistakes), limit.amount)]
+    return check._replace(ok=check.ok and not broken, broken_limits=broken)
 
 
 def _check_sizes(
@@ -111,11 +128,13 @@ def _result(
         problems=problems,
         model=report.model,
         inputs=report.inputs,
-        allowed=allowed,
+        allowed=[*report.shapes.allowed, *allowed],
         stopped=report.shapes.stopped,
         sizes=sizes,
         notes=report.notes,
         layers=layers,
+        mistakes=[mistake for mistake in report.mistakes or () if not mistake.allowed],
+        allowed_mistakes=[mistake for mistake in report.mistakes or () if mistake.allowed],
     )
 
 

@@ -37,7 +37,7 @@ def build_report(trace: Trace, model: str, args: dict[str, Any], hardware: Hardw
         receptive_field=table.fields.of_model(),
         memory=_memory(counts),
         layer_counts={kind: kinds[kind] for kind in WEIGHT_KINDS},
-        shapes=Shapes(not merges.problems, merges.merges, merges.problems, trace.failure),
+        shapes=Shapes(not merges.problems, merges.merges, merges.problems, trace.failure, merges.allowed),
         modules=_containers(trace),
         layers=table.layers,
         outputs=table.outputs,

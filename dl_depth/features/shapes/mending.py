@@ -48,6 +48,12 @@ class Findings(NamedTuple):
     def with_problems(self, problems: list[Problem], stopped: str | None) -> "Findings":
         return self._replace(shapes=self.shapes._replace(ok=not problems, problems=problems, stopped=stopped))
 
+    def with_allowed(self, problems: list[Problem]) -> "Findings":
+        """Returns the findings with those of these allowed problems that they lack."""
+        known = {(problem.module, problem.source) for problem in self.shapes.allowed}
+        new = [problem for problem in problems if (problem.module, problem.source) not in known]
+        return self._replace(shapes=self.shapes._replace(allowed=[*self.shapes.allowed, *new]))
+
 
 class _TrialRun(NamedTuple):
     """One pass of the model with some edits."""
@@ -165,7 +171,7 @@ class _Mender:
         # A merge that failed ran only as it was mended.
         failed_lines = {(failure.module, failure.source) for failure in first.trace.failures}
         merges = [merge for merge in findings.shapes.merges if (merge.module, merge.source) not in failed_lines]
-        findings = findings._replace(shapes=findings.shapes._replace(merges=merges))
+        findings = findings._replace(shapes=findings.shapes._replace(merges=merges, allowed=last.finder.allowed))
         return findings.with_problems(problems, last.trace.failure)
 
     def mend_training_mode(self, findings: Findings) -> Findings:
@@ -173,6 +179,7 @@ class _Mender:
         if findings.shapes.stopped:
             return findings
         found, last = self._mend_all(self._start_training())
+        findings = findings.with_allowed(last.finder.allowed)
         problems = [*findings.shapes.problems, *(problem._replace(in_training=True) for problem in found)]
         error = last.trace.failure
         error_is_last_problem = bool(found) and not found[-1].fix["known"]

@@ -2,16 +2,16 @@
 
 import re
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 from dl_depth.engine.figures.depth.bitsets import is_subset
 from dl_depth.engine.figures.layers import LayerTable
 from dl_depth.engine.graph.faults import Failure, Fault, Fix
-from dl_depth.engine.graph.module_paths import is_within, show_module
+from dl_depth.engine.graph.module_paths import show_module
 from dl_depth.engine.graph.settings import Join
 from dl_depth.engine.graph.shapes import show_shape
 from dl_depth.engine.graph.trace import Kind, Node
+from dl_depth.features.shapes.allowing import has_allow_comment, is_named
 from dl_depth.features.shapes.explaining import causes
 from dl_depth.features.shapes.explaining.broadcasts import outer_broadcasts, shrank_by_accident
 from dl_depth.features.shapes.explaining.operands import wrong_sum
@@ -20,6 +20,8 @@ from dl_depth.support.errors import listed
 from dl_depth.support.records import Record, grouped
 
 _UNTRIED = Fix("No fix was tried here. dldepth shapecheck tries them.")
+_MEANT = Fix("A comment on its line allows it.")
+_KINDS_THAT_RUN = ("broadcast", "batch")
 _MOST_EDITS_SHOWN = 4
 _WIDEST_CODE = 76
 
@@ -36,7 +38,7 @@ class Merge(Record, frozen=True):
 class Problem(Record, frozen=True):
     """One shape mistake as it is reported: its cause, and its fix."""
 
-    kind: str  # mismatch, which fails; or broadcast or batch, which run
+    kind: str  # mismatch, which fails on shapes; error, which fails otherwise; or broadcast or batch, which run
     module: str
     shapes: list[list[int | str]]  # for a layer, what it got and what it expects
     message: str
@@ -48,6 +50,11 @@ class Problem(Record, frozen=True):
     depends_on_size: bool = False  # an input of another height, width or length might not have it
     repeats: list[str] = []  # the other modules with the same mistake, which the fix mends too
     in_training: bool = False  # it was found in the pass in training mode
+
+    @property
+    def runs(self) -> bool:
+        """Whether the code runs in spite of it, so that it may be meant."""
+        return self.kind in _KINDS_THAT_RUN
 
 
 class MergeFinder:
@@ -64,7 +71,13 @@ class MergeFinder:
         self._input_bits = (1 << len(self._trace.inputs)) - 1
         self.site = site or Site(self._trace.values, self._trace.nodes, self._trace.calls)
         self.merges, broadcast_sums = self._find_merges()
-        self.failures = self._find_failures(broadcast_sums)
+        self.failures: list[Failure] = []
+        self.allowed: list[Problem] = []  # by a comment on their line
+        for failure in self._find_failures(broadcast_sums):
+            if failure.kind in _KINDS_THAT_RUN and _is_commented(failure):
+                self.allowed.append(self.problem(failure, failure.explanations[0], _MEANT))
+            else:
+                self.failures.append(failure)
 
     def _find_merges(self) -> tuple[list[Merge], list[Failure]]:
         """Returns the merges, and a failure for each residual sum among them that runs only by broadcasting."""
@@ -186,6 +199,11 @@ class MergeFinder:
         return False
 
 
+def _is_commented(failure: Failure) -> bool:
+    """Whether `# dldepth: allow` stands on the line of a failure, or on that of one of its possible causes."""
+    return any(map(has_allow_comment, {failure.source, *(fault.source for fault in failure.explanations)}))
+
+
 def explain_each(problems: Sequence[Problem]) -> list[tuple[Problem, list[str]]]:
     """Returns each problem with its lines of plain text. The same problem in the repeats of a block comes once."""
 
@@ -242,24 +260,15 @@ def fix_lines(fix: dict[str, Any]) -> list[str]:
 
 
 def split_allowed(problems: Sequence[Problem], patterns: Sequence[str]) -> tuple[list[Problem], list[Problem]]:
-    """Returns the problems that stand, and those that the user allows.
+    """Returns the problems that stand, and those that the patterns allow.
 
-    A pattern is a module's path, a wildcard or a source line. Only a problem that runs can be allowed, and only if the
-    patterns name it in each module that has it.
+    Only a problem that runs can be allowed. Those that a comment accepts were set aside when the model was profiled.
     """
-    patterns = [pattern.strip() for pattern in patterns if pattern]
     standing = []
     allowed = []
     for problem in problems:
-        modules = (problem.module, *problem.repeats)
-        if problem.kind != "mismatch" and all(_is_named(module, problem.source or "", patterns) for module in modules):
+        if problem.runs and is_named((problem.module, *problem.repeats), problem.source, patterns):
             allowed.append(problem)
         else:
             standing.append(problem)
     return standing, allowed
-
-
-def _is_named(module: str, source: str, patterns: Sequence[str]) -> bool:
-    """Whether a pattern matches the module, a module around it, or the line, with or without its folder."""
-    names = (module or ".", source, source.rpartition("/")[2])
-    return any(is_within(module, pattern) or any(fnmatchcase(name, pattern) for name in names) for pattern in patterns)

@@ -13,6 +13,7 @@ _MOST_LAYERS = 12
 # The singular and the plural for each kind of problem.
 _NOUNS = {
     "mismatch": ("mismatch", "mismatches"),
+    "error": ("error", "errors"),
     "broadcast": ("accidental broadcast", "accidental broadcasts"),
     "batch": ("change of the batch size", "changes of the batch size"),
 }
@@ -44,7 +45,7 @@ def fix_blocks(problem: Problem) -> list[Block]:
     fix = problem.fix
     advice, *code = fix_lines(fix)
     blocks: list[Block] = [Text(advice), *map(Code, code)]
-    if fix["params"]:
+    if fix["params"] and problem.shapes:
         blocks.append(Text(_describe_cost(problem), "faint"))
     batches = fix.get("batches") or []
     if len(batches) > 1:
@@ -62,6 +63,14 @@ def _describe_cost(problem: Problem) -> str:
         if is_batch_symbolic:
             text += " a sample"
     return f"{text}."
+
+
+def how_to_allow(module: str, source: str | None) -> str:
+    """Returns the sentence that says how to accept a finding in this module, on this line."""
+    option = f"add --allow {module or source or '.'}"
+    if source:
+        return f'If that is meant, end its line with "# dldepth: allow", or {option}'
+    return f"If that is meant, {option}"
 
 
 def last_layers(headings: list[str], rows: Sequence[Any], when: str) -> list[Block]:

@@ -2,6 +2,7 @@
 
 from dl_depth.engine.graph.shapes import Input
 from dl_depth.features.checkpoints.result import Checkpoint
+from dl_depth.features.mistakes.result import Mistake
 from dl_depth.features.shapes.merges import Merge, Problem
 from dl_depth.features.shapes.pairs import ComparedAxis
 from dl_depth.features.shapes.sizes import ValidSizes
@@ -16,6 +17,7 @@ class Shapes(Record, frozen=True):
     merges: list[Merge]
     problems: list[Problem]
     stopped: str | None = None  # an error after a mismatch, past which nothing was checked
+    allowed: list[Problem] = []  # those that `# dldepth: allow` accepts
 
 
 class SizeCheck(Record, frozen=True):
@@ -41,7 +43,7 @@ class ShapeCheck(Result, frozen=True, kw_only=True):
     problems: list[Problem]
     model: str | None = None
     inputs: list[Input] = []
-    allowed: list[Problem] = []  # those that `--allow` accepts
+    allowed: list[Problem] = []  # those that `--allow` or `# dldepth: allow` accepts
     stopped: str | None = None  # an error past which nothing was checked
     notes: list[str] = []  # on what was not checked
     sizes: list[SizeCheck] = []
@@ -50,5 +52,8 @@ class ShapeCheck(Result, frozen=True, kw_only=True):
     layout: str | None = None  # how two typed shapes were read, such as NCHW
     axes: list[ComparedAxis] = []  # of two typed shapes
     checkpoint: Checkpoint | None = None
+    mistakes: list[Mistake] = []  # those that run. They change `ok` only through a limit.
+    allowed_mistakes: list[Mistake] = []
+    broken_limits: list[str] = []  # on the number of mistakes
 
     view = "dl_depth.features.shapes.view"

@@ -6,13 +6,15 @@ from typing import Any
 from dl_depth.engine.graph.shapes import Shape, show_shape
 from dl_depth.features.checkpoints.result import Checkpoint
 from dl_depth.features.checkpoints.view import checkpoint_blocks
+from dl_depth.features.mistakes.view import mistake_blocks
 from dl_depth.features.shapes.merges import Merge, Problem
 from dl_depth.features.shapes.pairs import LAYOUTS, ComparedAxis
-from dl_depth.features.shapes.problem_view import fix_blocks, last_layers, problem_blocks, verdict
+from dl_depth.features.shapes.problem_view import fix_blocks, how_to_allow, last_layers, problem_blocks, verdict
 from dl_depth.features.shapes.result import ShapeCheck, SizeCheck
 from dl_depth.features.shapes.sizes import ValidSizes
 from dl_depth.output.document import Block, Cell, Detail, Document, Number, Table, Text, Tone
 from dl_depth.support.errors import listed
+from dl_depth.support.units import counted
 
 
 def document_of(check: ShapeCheck, detail: Detail) -> Document:
@@ -28,10 +30,11 @@ def document_of(check: ShapeCheck, detail: Detail) -> Document:
     else:
         blocks.append(_summary(check))
     blocks += problem_blocks(check.problems)
-    if allowable := next((problem for problem in check.problems if problem.kind != "mismatch"), None):
-        blocks.append(Text(f"If that is meant, add --allow {allowable.module or allowable.source or '.'}", "faint"))
+    if allowable := next((problem for problem in check.problems if problem.runs), None):
+        blocks.append(Text(how_to_allow(allowable.module, allowable.source), "faint"))
     if check.valid_sizes:
         blocks.append(Text(_describe_valid_sizes(check.valid_sizes, check.inputs[0].shape), "good"))
+    blocks += mistake_blocks(check.mistakes)
     blocks += _caveats(check)
     rows = [[layer.name, layer.type, show_shape(layer.output_shape)] for layer in check.layers]
     blocks += last_layers(["Layer", "Type", "Output"], rows, "that ran")
@@ -44,6 +47,11 @@ def _summary(check: ShapeCheck) -> Text:
     counts = verdict(check.merges, check.problems)
     if check.problems:
         return counts._replace(text=f"{counts.text}.")
+    if check.mistakes:
+        found = f"The shapes fit, but there may be {counted(len(check.mistakes), 'mistake')}"
+        if check.broken_limits:
+            return Text(f"{found}, which breaks the limit {listed(check.broken_limits)}.", "bad")
+        return Text(f"{found}.", "warning")
     if check.merges:
         return Text(f"No problems. {counts.text}.", "good")
     return Text("No problems.", "good")
@@ -80,7 +88,7 @@ def _size_blocks(check: ShapeCheck) -> list[Block]:
 def _first_problem(size: SizeCheck) -> str:
     if size.problems:
         problem = size.problems[0]
-        return f"{problem.module or '(model)'}: {' and '.join(map(show_shape, problem.shapes))}"
+        return f"{problem.module or '(model)'}: {' and '.join(map(show_shape, problem.shapes)) or problem.kind}"
     if size.error:
         return size.error.splitlines()[0]
     return ""
@@ -171,7 +179,10 @@ def _records(check: ShapeCheck) -> list[dict[str, Any]]:
     if check.sizes:
         return records + [_size_record(size) for size in check.sizes]
     places: list[Merge | Problem] = [*check.merges, *check.problems]
-    return records + [_place_record(place) for place in places]
+    records += map(_place_record, places)
+    for mistake in check.mistakes:
+        records.append({"kind": mistake.kind, "module": mistake.module, "shapes": "", "source": mistake.source})
+    return records
 
 
 def _key_records(checkpoint: Checkpoint) -> list[dict[str, Any]]:
