@@ -55,7 +55,7 @@ PLAN = {
     "device": text("cpu|cuda|cuda:N", "Run the model for real there."),
     "inputs_from": text("FILE.py:FUNCTION", "A function that gives the inputs: a tuple, a dict, or one."),
     "dtype": text("bfloat16|float16|...", "Cast the model and its float inputs to this."),
-    "lora": text("RANK", "Freeze the model, and adapt it as peft's all-linear does.", kind=int),
+    "lora": text("RANK", "Freeze the model, and adapt each linear layer but the head.", kind=int),
     "latency": switch("--latency", "Time real passes on the device."),
     "threads": number("CPU threads for --latency."),
     "hardware": text("NAME", "Forecast time on h100, a calibration.yaml, or 989TFLOPs,3.35TB/s,80GB."),

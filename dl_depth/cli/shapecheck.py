@@ -19,7 +19,7 @@ _SUBJECTS = typer.Argument(
     metavar="MODEL | SHAPE SHAPE", help="A model, or an input's shape and its branch's.", autocompletion=complete_model
 )
 _OPTIONS = {
-    "allow": texts("PATTERN", "Accept broadcasts and batch changes in these modules."),
+    "allow": texts("PATTERN", "Accept what is meant in these modules or lines."),
     "sizes": text("224,225,256", "Repeat the check at these input sizes."),
     "layout": text("NCHW|CHW|NLC|...", "How to read two shapes."),
 }
@@ -34,7 +34,7 @@ def shapecheck(
     layout: str | None,
     **plan_options: Any,
 ) -> None:
-    """Explain every shape error, with its fix and the input sizes that work."""
+    """Explain every shape error with its fix, and find the mistakes that run."""
     if every and (len(subjects) == 2 or printer.format in ("json", "jsonl", "csv")):
         raise DlDepthError("--all adds a model's sums to the table. JSON and CSV always list them. Leave it out.")
     if len(subjects) == 2:

@@ -214,6 +214,13 @@ def outside_the_pass() -> Iterator[None]:
             torch._C._push_on_torch_dispatch_stack(mode)
 
 
+def fake_tensors() -> Any:
+    """Returns a mode in which tensors have a device, a GPU too, and no memory. Real ones may be used beside them."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
 def is_faking() -> bool:
     """Whether `torch.export` or the compiler is running the model on tensors without data."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

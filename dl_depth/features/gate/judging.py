@@ -14,6 +14,7 @@ from dl_depth.features.gate.baseline import read_baseline, read_to_replace
 from dl_depth.features.gate.config import Entry
 from dl_depth.features.gate.plans import working_in
 from dl_depth.features.gate.result import OUTDATED, ModelCheck
+from dl_depth.features.mistakes.result import Mistake
 from dl_depth.features.profile.limits import Limit
 from dl_depth.features.profile.metrics import Architecture, architecture_of
 from dl_depth.features.profile.plan import Plan
@@ -23,7 +24,7 @@ from dl_depth.features.shapes.merges import Problem, split_allowed
 from dl_depth.support.errors import DlDepthError, listed
 
 _DEPTHS = ("nominal_depth", "effective_depth", "shortest_depth", "gradient_depth")
-_Located = TypeVar("_Located", Change, Problem, Confirmation)
+_Located = TypeVar("_Located", Change, Problem, Confirmation, Mistake)
 # The model in another revision, why it could not be profiled there, or None without --base.
 Past = Architecture | DlDepthError | None
 
@@ -51,6 +52,7 @@ class Judge:
         outcome = self._unjudged._replace(
             inputs=report.inputs,
             problems=self._with_sources_from_here(problems),
+            mistakes=self._with_sources_from_here([found for found in report.mistakes or () if not found.allowed]),
             warnings=warnings_about(report) + rules.misspelling_warnings(self._entry.forbid),
         )
         if report.mismatches:

@@ -5,6 +5,7 @@ from dl_depth.features.checkpoints.keys import Keys
 from dl_depth.features.checkpoints.result import Checkpoint
 from dl_depth.features.confirming.result import Confirmation
 from dl_depth.features.diff.result import Change
+from dl_depth.features.mistakes.result import Mistake
 from dl_depth.features.profile.metrics import Totals
 from dl_depth.features.profile.report import Violation
 from dl_depth.features.shapes.merges import Problem
@@ -35,6 +36,7 @@ class ModelCheck(Record, frozen=True):
     existing_weights: str | None = None
     keys: Keys | None = None
     checkpoint: Checkpoint | None = None
+    mistakes: list[Mistake] = []  # if there is a limit on them
     run: Confirmation | None = None  # what running both models has shown
 
 

@@ -116,10 +116,12 @@ def lost_training(before: Architecture, after: Architecture) -> list[Violation]:
 def unloadable_weights(report: Report) -> list[Violation]:
     """Returns a violation if the checkpoint under `weights` does not load."""
     checkpoint = report.checkpoint
-    if not checkpoint or not checkpoint.keys.count:
+    if not checkpoint or checkpoint.is_sound:
         return []
-    keys = [*checkpoint.keys.missing, *(resized.key for resized in checkpoint.keys.resized)]
-    breach = Breach([owner(key) for key in keys] or [""], f"{checkpoint.file} no longer loads.")
+    keys = [*checkpoint.keys.missing, *(resized.key for resized in checkpoint.keys.resized), *checkpoint.hollow]
+    keys += [key for group in checkpoint.untied for key in group]
+    what = "loads wrongly" if checkpoint.loads else "no longer loads"
+    breach = Breach([owner(key) for key in keys] or [""], f"{checkpoint.file} {what}.")
     return [breach.as_violation("weights", report.model, checkpoint.file)]
 
 

@@ -25,6 +25,8 @@ models:
         max_increase: 0%
       macs:
         max_increase: 0%
+      mistakes:  # those that run, as `dldepth shapecheck` finds them
+        max_increase: 0
     fail_on:
       - lost_shortcut         # a shortcut is gone, and the layers that it went around are not
       - cut_off_layer         # no output depends on a layer any more

@@ -6,6 +6,7 @@ from dl_depth.features.checkpoints.view import checkpoint_blocks
 from dl_depth.features.confirming.view import weights_blocks
 from dl_depth.features.diff.view import change_blocks, metric_rows
 from dl_depth.features.gate.result import OUTDATED, CheckResult, ModelCheck
+from dl_depth.features.mistakes.view import mistake_blocks
 from dl_depth.features.profile.metrics import METRICS
 from dl_depth.features.profile.views.violations import violation_blocks
 from dl_depth.features.shapes.problem_view import problem_blocks
@@ -52,6 +53,8 @@ def _model_blocks(model: ModelCheck, detail: Detail) -> list[Block]:
     blocks: list[Block] = [Text(f"{name}: passed", "heading") if model.ok else Text(f"{name}: FAILED", "bad")]
     blocks += violation_blocks(model.violations)
     blocks += problem_blocks(model.problems)
+    if any(violation.metric == "mistakes" for violation in model.violations):
+        blocks += mistake_blocks(model.mistakes)
     blocks += checkpoint_blocks(model.checkpoint)
     is_unconfirmed = model.run is not None and model.run.outcome == "unconfirmed"
     if detail.all or model.changes or model.existing_weights != "same" or is_unconfirmed:

@@ -90,6 +90,10 @@ def _train_macs(report: Report) -> int | None:
     return step.macs.total
 
 
+def _count_mistakes(report: Report) -> int | None:
+    return None if report.mistakes is None else sum(not mistake.allowed for mistake in report.mistakes)
+
+
 _NO_CARD = "it was stored without one (save it with --hardware, or run `dldepth check --update`)"
 _NOT_STORED = "it was stored without one (save it again, or run `dldepth check --update`)"
 _NOT_LIVE = f"it returns no tensor, or {_NOT_STORED}"
@@ -137,6 +141,8 @@ _ROWS = (
            is_counted=True, in_layer=lambda layer: 2 * layer.macs, usually="flops"),
     Metric("elementwise", "Element-wise operations", count_of("ops"), _reader("elementwise.total"), "40M",
            why_missing=_NOT_STORED, usually="elementwise"),
+    Metric("mistakes", "Mistakes", count_of("mistakes"), _count_mistakes, "0",
+           needs="mistakes", why_missing=_NOT_STORED),
 )  # fmt: skip
 METRICS = {metric.name: metric for metric in _ROWS}
 # Each has a default, so that a file stored before a metric was added still opens.

@@ -39,7 +39,7 @@ class PlanOptions:
     shards: int | None = _option("profile compare")
     fit: int | str | None = _option("profile")  # a card or a size
     weights: Any = _option("shapecheck")  # a checkpoint that should load
-    fail_on: str | Sequence[str] | None = _option("profile compare")
+    fail_on: str | Sequence[str] | None = _option("profile compare shapecheck")
 
 
 def options_of(command: str) -> list[str]:

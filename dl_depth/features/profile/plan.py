@@ -22,7 +22,7 @@ from dl_depth.support.errors import DlDepthError, listed
 from dl_depth.support.references import parse_reference
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
-_PASSES = ("train_step", "decode", "verify", "gradients", "latency", "behaviour")  # beyond the forward pass
+_PASSES = ("train_step", "decode", "verify", "gradients", "latency", "behaviour", "mistakes")  # beyond the forward one
 _MOST_THREADS = 1024
 
 
@@ -45,6 +45,8 @@ class Plan(PlanOptions):
 
     metrics: Sequence[Metric] = ()  # that something other than `fail_on` reads
     behaviour: bool = False  # it is to be compared, so all that it does is recorded
+    mistakes: bool = False  # those that run are looked for
+    allow: Sequence[str] = ()  # the modules and lines whose mistakes are meant
     label: str | None = None  # shown in place of the model's name
     positional: tuple[Any, ...] = ()  # arguments without names
     swept: tuple[str, ...] = ()  # the arguments that a sweep has set

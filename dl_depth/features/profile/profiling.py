@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING
 
 from dl_depth.engine.figures.experts import find_routing
 from dl_depth.features.checkpoints.result import Checkpoint
+from dl_depth.features.mistakes.plain_rules import quick_suspicions
 from dl_depth.features.profile.plan import Plan
 from dl_depth.features.profile.report import Report
 from dl_depth.features.profile.reporting import build_report, with_estimates
 from dl_depth.features.profile.training_results import TrainingResults
+from dl_depth.features.shapes.allowing import is_allowed
 from dl_depth.features.train_step.result import BatchFit, StepSettings
 from dl_depth.output.stored import parse_stored
 from dl_depth.support.errors import DlDepthError, listed
@@ -39,7 +41,15 @@ def examine(plan: Plan) -> Report:
         if plan.symbol:
             model, largest_fit = _settle_symbol(model, plan)
         report = with_passes(forward_report(model, plan), model, plan, plan.passes, largest_fit)
+        if report.mistakes is None and not report.mismatches:
+            report = report._replace(suspected=_suspected_kinds(model, plan))
     return report._replace(checkpoint=checkpoint_of(plan))
+
+
+def _suspected_kinds(model: "OpenModel", plan: Plan) -> list[str]:
+    suspicions = quick_suspicions(model.traces["forward"])
+    standing = (mistake for mistake in suspicions if not is_allowed([mistake.module], mistake.source, plan.allow))
+    return list(dict.fromkeys(mistake.kind for mistake in standing))
 
 
 def _refuse_to_run_saved(plan: Plan) -> None:
@@ -197,6 +207,10 @@ def with_passes(
         from dl_depth.features.profile.passes.behaviour import with_behaviour
 
         report = with_behaviour(report, model, plan.step.amp if plan.step else None)
+    if "mistakes" in passes:
+        from dl_depth.features.profile.passes.mistakes import with_mistakes
+
+        report = with_mistakes(report, model, plan.allow)
     if "train_step" in passes and plan.step:
         from dl_depth.features.train_step.estimating import estimate_step
 
@@ -204,6 +218,10 @@ def with_passes(
         report = report._replace(train_step=step)
         if report.forecast and step.forecast and step.forecast.samples_per_second:  # the step has found the batch
             report = report._replace(forecast=report.forecast.of_samples(step.batch))
+        if step.fit:
+            from dl_depth.features.profile.passes.mistakes import with_obstacles
+
+            report = with_obstacles(report, model, plan.allow)
     if "decode" in passes:
         from dl_depth.features.profile.passes.decoding import with_decoding
 

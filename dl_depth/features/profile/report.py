@@ -18,6 +18,7 @@ from dl_depth.features.hardware.forecast import Forecast
 from dl_depth.features.hardware.measured import Latency
 from dl_depth.features.hardware.needs import Needs
 from dl_depth.features.hardware.roofline import Roofline
+from dl_depth.features.mistakes.result import Mistake
 from dl_depth.features.profile.behaviour import Behaviour
 from dl_depth.features.profile.training_runs import Training
 from dl_depth.features.shapes.merges import Problem, explain_each, fix_lines
@@ -171,6 +172,9 @@ class Report(Result, frozen=True, kw_only=True):
     behaviour: Behaviour | None = None
     checkpoint: Checkpoint | None = None
     elementwise: Elementwise | None = None  # None in a report that was stored without it
+    mistakes: list[Mistake] | None = None  # if they were looked for
+    obstacles: list[Mistake] = []  # with --fit: those by which training fails on a GPU of any size
+    suspected: list[str] = []  # the kinds of mistake that the forward pass alone suggests
     rules_version: int = 1  # by which its figures were worked out
 
     view = "dl_depth.features.profile.views.report"

@@ -1,6 +1,7 @@
 """What qualifies a report's figures, in sentences that every command shows."""
 
 from dl_depth.engine.figures.layers import layers_behind
+from dl_depth.features.mistakes.result import KINDS
 from dl_depth.features.profile.report import Report
 from dl_depth.features.train_step.result import OPTIMIZERS, TrainStep
 from dl_depth.support.errors import listed
@@ -63,18 +64,22 @@ def _recording_warnings(report: Report) -> list[str]:
 
 
 def _weight_warnings(report: Report) -> list[str]:
-    """Returns warnings about weights that play no part in the output, or that no optimizer would see."""
+    """Returns warnings about weights that play no part in the output, and one line on any mistakes."""
     warnings = []
     if report.params.unused:
         warnings.append(
             f"Unused in eval mode: {listed(report.params.unused_parts or report.params.unused_names, most=4)}."
         )
-    if stranded := _stranded_layers(report):
+    kinds = report.suspected or [mistake.kind for mistake in report.mistakes or () if not mistake.allowed]
+    if kinds:
+        headings = listed(dict.fromkeys(KINDS[kind][0].lower() + KINDS[kind][1:] for kind in kinds))
+        warnings.append(f"This may be a mistake: {headings}. dldepth shapecheck gives the line.")
+    if "discarded" not in kinds and (stranded := _stranded_layers(report)):
         warnings.append(
             f"No path leads from {listed(stranded, most=3)} to an output, so the depths leave that out. A result "
             "that is dropped, or only chooses among other data, ends a path."
         )
-    if report.params.unregistered:
+    if report.params.unregistered and "unregistered" not in kinds:
         warnings.append(
             f"The count includes {report.params.unregistered:,} parameters that model.parameters() lacks, so no "
             "optimizer would see them. Are some modules in a plain list?"

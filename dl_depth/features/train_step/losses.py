@@ -20,7 +20,7 @@ def loss_of(output: Any, model: nn.Module) -> tuple[torch.Tensor | None, str]:
     Each scalar that the model returns is a term. So is each other output on which none of those depends.
     """
     model_losses, others = _split_outputs(output, model)
-    behind = _derivatives_behind(model_losses) if others else set()
+    behind = derivatives_behind(model_losses) if others else set()
     terms = [("own", loss.mean() if loss.dim() else loss) for loss in model_losses]
     vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)}
     for tensor in others:
@@ -56,7 +56,7 @@ def _split_outputs(output: Any, model: nn.Module) -> tuple[list[torch.Tensor], l
     return losses, others
 
 
-def _derivatives_behind(tensors: list[torch.Tensor]) -> set[Any]:
+def derivatives_behind(tensors: list[torch.Tensor]) -> set[Any]:
     """Returns every `grad_fn` that a backward pass from these tensors would run."""
     found: set[Any] = set()
     pending: list[Any] = [tensor.grad_fn for tensor in tensors]

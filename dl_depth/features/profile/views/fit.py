@@ -3,6 +3,7 @@
 from dl_depth.engine.graph.shapes import Input, is_tokens, show_shape
 from dl_depth.features.hardware.needs import Needs
 from dl_depth.features.hardware.verdicts import parts, verdict
+from dl_depth.features.mistakes.view import mistake_blocks
 from dl_depth.features.profile.report import ContextFit, Report
 from dl_depth.features.train_step.fit_view import largest_row, remedy_blocks, step_verdict
 from dl_depth.features.train_step.result import TrainStep
@@ -25,6 +26,9 @@ def _step_fit_blocks(report: Report, step: TrainStep) -> list[Block]:
     fit = step.fit
     if not fit:
         return []
+    if report.obstacles:
+        verdict_text = Text("no: training fails on a GPU of any size, until this is mended", "bad")
+        return [Facts([("Fits", verdict_text)]), *mistake_blocks(report.obstacles)]
     given = fit.given or Needs(step.settings.fit_bytes or 0, step.memory.peak_bytes)
     if step.batch and not fit.symbol:
         subject = f"a batch of {step.batch:,}"

@@ -1,0 +1,148 @@
+"""Finds tensors that would stay on the CPU once the model is moved to a GPU, and that meet one which has moved."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from dl_depth.engine.capture.constants import held_tensors
+from dl_depth.engine.capture.containers import Arguments, find_tensors, with_tensors
+from dl_depth.engine.capture.open_model import OpenModel
+from dl_depth.engine.capture.sources import SourceFinder
+from dl_depth.engine.operators import torch_private
+from dl_depth.engine.operators.invocation import tensors_in
+from dl_depth.features.mistakes.result import Mistake
+from dl_depth.support.ownership import is_users_file
+
+_IS_CUDA = torch.Tensor.is_cuda.__get__  # type: ignore[attr-defined]
+_MOVING = ("to", "cuda", "type", "type_as")
+# These take tensors of two devices: as indices, as lengths, or only for their shape.
+_CROSSING = (
+    "__getitem__", "__setitem__", "copy_", "index_put", "index_put_", "expand_as", "view_as", "reshape_as",
+    "new_tensor", "_pack_padded_sequence", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu", "ctc_loss",
+    "tensor_split", "is_same_size", "__set__",
+)  # fmt: skip
+
+
+class DeviceWatch(TorchFunctionMode):
+    """Follows which tensors would be on the GPU: weights, buffers, inputs, and whatever is made from or for them."""
+
+    def __init__(self, module: nn.Module, sources: SourceFinder, *, says_is_cuda: bool) -> None:
+        """With `says_is_cuda`, those tensors claim to be there, since code may move others only then."""
+        super().__init__()
+        self._says_is_cuda = says_is_cuda
+        self.mistakes: dict[str | None, Mistake] = {}  # by their line
+        self._module = module
+        self._sources = sources
+        self._paths = {id(part): torch_private.public_path(path) for path, part in module.named_modules()}
+        self._running: list[str] = []
+        self._moved = WeakIdKeyDictionary()
+        self._origins = WeakIdKeyDictionary()  # of those that have not: the line that made each, or its attribute
+        for name, tensor in held_tensors(module).items():
+            self._origins[tensor] = None, name
+        self._move(list(module.buffers()))
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Watches each call of the model in this context. It is the innermost mode, so it sees `.cuda()` first."""
+        if isinstance(self._module, torch.jit.ScriptModule):  # which takes no hooks, and calls no Python
+            yield
+            return
+        with (
+            self._module.register_forward_pre_hook(self._start, prepend=True, with_kwargs=True),
+            self._module.register_forward_hook(self._stop, always_call=True),
+            register_module_forward_pre_hook(self._enter),
+            register_module_forward_hook(self._leave, always_call=True),
+        ):
+            yield
+
+    def _start(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._move(find_tensors((args, kwargs)))
+        self.__enter__()
+
+    def _stop(self, module: nn.Module, args: Any, output: Any) -> None:
+        self.__exit__(None, None, None)
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        if id(module) in self._paths:
+            self._running.append(self._paths[id(module)])
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if id(module) in self._paths and self._running:
+            self._running.pop()
+
+    def _move(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            self._moved[tensor] = True
+
+    def _has_moved(self, tensor: torch.Tensor) -> bool:
+        return isinstance(tensor, nn.Parameter) or tensor in self._moved  # one in a plain list is another mistake
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if self._says_is_cuda and func == _IS_CUDA and is_users_file(sys._getframe(1).f_code.co_filename):
+            return self._has_moved(args[0])
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        results = tensors_in([result])
+        if not results:
+            return result
+        name = getattr(func, "__name__", "")
+        operands = tensors_in([*args, *kwargs.values()])
+        staying = [tensor for tensor in operands if not self._has_moved(tensor)]
+        is_given_a_device = kwargs.get("device") not in (None, "cpu") or (name in _MOVING and _names_a_device(args))
+        if is_given_a_device or len(staying) < len(operands):
+            if staying and not is_given_a_device and name not in _CROSSING:
+                self._note(name, [tensor for tensor in staying if tensor.dim()])
+            self._move(results)
+        elif self._running:
+            origin = next((self._origins[tensor] for tensor in staying if tensor in self._origins), None)
+            for tensor in results:
+                self._origins[tensor] = origin or (self._sources.current(), None)
+        return result
+
+    def _note(self, function: str, staying: list[torch.Tensor]) -> None:
+        """Notes that these tensors on the CPU have met one on the GPU."""
+        line = self._sources.current()
+        if not staying or not self._running or not line:
+            return
+        made_at, attribute = self._origins.get(staying[0], (None, None))
+        meeting = f"{function.strip('_')} at {line}" if made_at not in (None, line) else function.strip("_")
+        if attribute:
+            evidence = f"model.to(device) does not move {attribute}, so on a GPU {meeting} gets tensors of two devices."
+            fix = "Make it with register_buffer, with persistent=False if checkpoints are to stay as they are."
+        else:
+            evidence = f"It is made without a device, so on a GPU {meeting} gets tensors of two devices."
+            fix = "Pass device=x.device, where x is an input or a weight."
+        source = made_at or line
+        self.mistakes.setdefault(attribute or source, Mistake("device", self._running[-1], source, evidence, fix))
+
+
+def _names_a_device(args: tuple[Any, ...]) -> bool:
+    """Whether a call such as `to` moves its tensor, and does not only cast it."""
+    return not any(isinstance(item, torch.dtype) or item == "cpu" for item in args[1:2] if not torch.is_tensor(item))
+
+
+def fails_on_a_gpu(model: OpenModel, module: nn.Module, arguments: Arguments) -> bool | None:
+    """Returns whether torch refuses the pass on fake CUDA tensors for their devices, or None if it cannot tell.
+
+    It takes the module's tensors for good.
+    """
+
+    def on_gpu(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")
+
+    try:
+        with torch_private.fake_tensors(), torch.no_grad():
+            for part in module.modules():
+                for table in (part._parameters, part._buffers):
+                    table.update({name: on_gpu(tensor) for name, tensor in table.items() if tensor is not None})  # type: ignore[misc]
+            model.call(module, with_tensors(arguments, on_gpu))
+    except Exception as error:  # it is the user's code, on tensors that have no values
+        return True if "device" in str(error).lower() and "cpu" in str(error) else None
+    return False

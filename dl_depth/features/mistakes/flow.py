@@ -1,0 +1,336 @@
+"""Follows each axis of the inputs through a trace, and notes where its positions first affect each other.
+
+Where an operator's rule is unknown, its result's axes are unlabelled, so nothing is suspected of them.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from dl_depth.engine.graph.settings import (
+    Adaptive,
+    Convolution,
+    Flip,
+    Join,
+    Mix,
+    Pad,
+    Permute,
+    Reduce,
+    Roll,
+    Select,
+    Slice,
+    Sliding,
+    Split,
+)
+from dl_depth.engine.graph.shapes import Shape
+from dl_depth.engine.graph.trace import REARRANGING, Kind, Mask, Node, Trace
+from dl_depth.features.mistakes.labels import (
+    BATCH,
+    FEATURES,
+    Axes,
+    axis_of,
+    broadcast,
+    each_label,
+    labels_of,
+    reshaped,
+    resized,
+    unlabelled,
+)
+
+_RUNNING = ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")  # each position reads only earlier ones
+_MATRIX_PRODUCTS = ("matmul", "bmm", "mm", "addmm", "baddbmm")
+_LOSING_TRACK = ("alias", "as_strided", "diagonal", "unfold")
+
+
+class State(NamedTuple):
+    """What is known of one value."""
+
+    axes: Axes
+    # These two give, by label, the first node at which a position read others, and at which it read later ones.
+    mixed: Mapping[int, int] = {}
+    leaked: Mapping[int, int] = {}
+    ahead: Mapping[int, tuple[int, int]] = {}  # by label: how far windows reach ahead, and the node that made it so
+    is_masked: bool = False  # it is attention's scores or weights, behind a causal mask
+
+
+def is_causal_mask(mask: Mask | None, size: int) -> bool:
+    """Returns whether a mask over this many positions is a triangle or a part of one, even the wrong one."""
+    if mask is None or size < 3:
+        return False
+    if mask.size:
+        allowed = np.unpackbits(np.frombuffer(mask.allowed, np.uint8))[: mask.size**2].reshape(mask.size, -1)
+        return not np.triu(allowed, 1).any() or not np.tril(allowed, -1).any()
+    ruled_out = mask.share * size * size
+    return any(abs(ruled_out - side * (side - 1) / 2) < 0.5 for side in (size, size - 1))  # or off by one
+
+
+class AxisFlow:
+    """The `states` of a trace's values, and what was seen of each label on the way."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.states = [State(unlabelled(value.shape)) for value in trace.values]
+        self.input_axes: dict[int, tuple[int, int]] = {}  # by label, an input's position and its axis
+        self.causal: dict[int, int] = {}  # by label, its first causal mask, or else the first causal node
+        # These are sets of labels.
+        self.weighted = 0  # a weight has a row for each position, which fixes their number
+        self.told_apart = 0  # a constant or a weight differs from one position to the next
+        self.resampled = 0
+        self.of_graph = 0  # positions are joined by an input, as a graph's nodes are by its adjacency
+        self.encoded = 0  # attention went both ways along it before anything causal did
+        self._label_inputs()
+        for index, node in enumerate(trace.nodes):
+            if any(trace.values[value].varies for value in node.outputs):
+                self._index = index
+                self._follow(node)
+
+    def _label_inputs(self) -> None:
+        shapes = [self.trace.values[value].shape for value in self.trace.inputs]
+        for position, (value, shape) in enumerate(zip(self.trace.inputs, shapes, strict=True)):
+            axes = []
+            for axis, size in enumerate(shape):
+                if axis == 0 and shape[:1] == shapes[0][:1]:
+                    label = BATCH
+                else:
+                    label = BATCH << (len(self.input_axes) + 1)
+                    self.input_axes[label] = position, axis
+                axes.append(axis_of(label, size))
+            self.states[value] = State(tuple(axes))
+
+    def _follow(self, node: Node) -> None:
+        """Sets the states of a node's results."""
+        operands = [self.states[value] for value in node.operands]
+        self._state = _merged(operands)
+        for number, value in enumerate(node.outputs):
+            shape = self.trace.values[value].shape
+            axes = self._axes_after(node, [state.axes for state in operands], shape, number) if operands else None
+            if axes is None or len(axes) != len(shape) or 0 in shape:
+                axes = unlabelled(shape)
+            self.states[value] = self._state._replace(axes=resized(axes, shape))
+
+    def _mix(self, labels: int, *, is_causal: bool = False) -> None:
+        """Notes that the present node lets the positions with these labels read each other."""
+        state = self._state
+        here = dict.fromkeys(each_label(labels & ~FEATURES), self._index)
+        leaked = state.leaked if is_causal else {**here, **state.leaked}
+        self._state = state._replace(mixed={**here, **state.mixed}, leaked=leaked)
+
+    def _shift(self, labels: int, by: int) -> None:
+        """Notes that each position with these labels now reads `by` more positions ahead."""
+        ahead = dict(self._state.ahead)
+        for label in each_label(labels & ~FEATURES):
+            reach, cause = ahead.get(label, (0, self._index))
+            ahead[label] = reach + by, cause if reach > 0 else self._index
+        self._state = self._state._replace(ahead=ahead)
+
+    def _note_causal(self, labels: int) -> None:
+        for label in each_label(labels & ~FEATURES & ~self.encoded):
+            earlier = self.causal.get(label)
+            if earlier is None or (self._index in self.trace.masks and earlier not in self.trace.masks):
+                self.causal[label] = self._index
+
+    def _axes_after(self, node: Node, operands: list[Axes], shape: Shape, number: int) -> Axes | None:
+        """Returns the axes of the node's result with this number, at any sizes, or None if they are not known."""
+        first = operands[0]
+        settings = node.settings
+        if node.kind is Kind.PRODUCT:
+            return self._after_product(node, operands, shape)
+        if node.kind is Kind.ATTENTION:
+            return self._after_attention(node, operands)
+        if node.kind is Kind.RECURRENT:
+            return self._after_recurrence(node, first, shape, number)
+        if node.kind is Kind.NORM:
+            self._mix(labels_of(*_normalised_axes(node, first)))
+            return first
+        if node.op == "embedding":
+            return (*operands[len(node.inputs)], axis_of(FEATURES, shape[-1])) if node.selectors else None
+        if isinstance(settings, Convolution | Sliding | Adaptive):
+            return self._after_window(node, settings, first, shape)
+        if isinstance(settings, Reduce):
+            self._mix(labels_of(*(first[axis] for axis in settings.axes if axis < len(first))))
+            kept = tuple(axis for place, axis in enumerate(first) if place not in settings.axes)
+            return first if len(shape) == len(first) else kept
+        if isinstance(settings, Mix | Roll):
+            is_causal = node.op in _RUNNING or (self._state.is_masked and settings.axes == (len(first) - 1,))
+            self._mix(labels_of(*(first[axis] for axis in settings.axes if axis < len(first))), is_causal=is_causal)
+            return first
+        if isinstance(settings, Join):
+            parts = [axes for axes in operands if len(axes) == len(shape) - settings.is_new_axis]
+            if settings.is_new_axis:
+                parts = [(*axes[: settings.axis], (), *axes[settings.axis :]) for axes in parts]
+            return broadcast([resized(axes, shape) for axes in parts], shape)
+        if node.kind in REARRANGING or isinstance(settings, Flip | Pad):
+            return self._after_moving(node, first, shape)
+        if node.kind is Kind.RESIZE:
+            self.resampled |= labels_of(*first[2:])
+            return first
+        if node.op == "repeat" or (node.kind is Kind.GATHER and node.op in ("index_select", "gather")):
+            return first
+        if settings is None and node.kind not in (Kind.GATHER, Kind.UNKNOWN):
+            return self._after_elementwise(node, operands, shape)
+        return None
+
+    def _after_moving(self, node: Node, axes: Axes, shape: Shape) -> Axes | None:
+        """Returns the axes after a view, a copy, a flip or padding."""
+        settings = node.settings
+        before = self.trace.values[node.operands[0]].shape
+        if isinstance(settings, Flip):
+            self._mix(labels_of(*(axes[axis] for axis in settings.axes)) & BATCH)
+        if isinstance(settings, Permute | Flip):
+            return tuple(axes[axis] for axis in settings.order)
+        if isinstance(settings, Select):
+            return axes[: settings.axis] + axes[settings.axis + 1 :]
+        if isinstance(settings, Pad):
+            for axis, padding in zip(reversed(axes), reversed(settings.before), strict=False):
+                if padding:
+                    self._shift(labels_of(axis), -padding)
+            return axes
+        if isinstance(settings, Slice) and settings.start:
+            self._shift(labels_of(axes[settings.axis]), settings.start)
+        if isinstance(settings, Slice | Split) or before == shape:
+            return axes
+        if node.op in _LOSING_TRACK or 0 in shape:
+            return None
+        if np.prod(before) == np.prod(shape):
+            return reshaped(axes, shape)
+        return broadcast([axes], shape)
+
+    def _after_elementwise(self, node: Node, operands: list[Axes], shape: Shape) -> Axes | None:
+        shapes = [self.trace.values[value].shape for value in node.operands]
+        if not all(_broadcasts(operand, shape) for operand in shapes):
+            return None
+        axes = broadcast(operands, shape)
+        for value, operand in zip(node.operands, shapes, strict=True):
+            if node.kind in (Kind.SUM, Kind.MULTIPLY) and not self.trace.values[value].varies:
+                sizes = zip(reversed(axes), reversed(operand), strict=False)
+                self.told_apart |= labels_of(*(axis for axis, size in sizes if size > 1))
+        if len(shape) > 1 and is_causal_mask(self.trace.masks.get(self._index), shape[-1]):
+            self._note_causal(labels_of(axes[-1]) & labels_of(axes[-2]))
+            self._state = self._state._replace(is_masked=True)
+        return axes
+
+    def _after_product(self, node: Node, operands: list[Axes], shape: Shape) -> Axes | None:
+        is_masked = self._state.is_masked
+        self._state = self._state._replace(is_masked=False)
+        if len(node.inputs) != 2 or not shape:
+            return None
+        left, right = operands[:2]
+        factors = [self.trace.values[value] for value in node.inputs]
+        if node.op == "linear" and len(right) == 2:
+            right = right[::-1]
+        elif node.op not in _MATRIX_PRODUCTS or len(left) < 2 or len(right) < 2:
+            return None
+        summed = labels_of(*left[-1:], right[-2])
+        is_attention = bool(summed & labels_of(*left[-2:-1])) and all(factor.varies for factor in factors)
+        if is_attention and not is_masked:
+            self._note_encoding(summed)
+        self._mix(summed, is_causal=is_masked)
+        rows, columns = left[-2:-1], right[-1]
+        if not factors[1].varies:
+            columns = axis_of(FEATURES if factors[1].learned else 0, shape[-1])
+        elif not factors[0].varies and rows:
+            rows = (axis_of(FEATURES if factors[0].learned else 0, shape[-2]),)
+        if not all(factor.varies for factor in factors):
+            self.weighted |= summed
+        elif not all(factor.products_before for factor in factors):
+            self.of_graph |= summed
+        return (*broadcast([left[:-2], right[:-2]], shape[:-2]), *rows, columns)
+
+    def _note_encoding(self, labels: int) -> None:
+        self.encoded |= sum(label for label in each_label(labels) if label not in self.causal)
+
+    def _after_attention(self, node: Node, operands: list[Axes]) -> Axes | None:
+        if len(node.inputs) < 3 or min(map(len, operands[:3])) < 2:
+            return None
+        query, key, value = operands[:3]
+        keys = self.trace.values[node.inputs[1]].shape[-2]
+        is_causal = bool(dict(node.options).get("is_causal")) or is_causal_mask(self.trace.masks.get(self._index), keys)
+        own = labels_of(query[-2]) & labels_of(key[-2])
+        if is_causal:
+            self._note_causal(own)
+        else:
+            self._note_encoding(own)
+        self._mix(labels_of(key[-2]), is_causal=is_causal)
+        return (*query[:-1], value[-1])
+
+    def _after_recurrence(self, node: Node, axes: Axes, shape: Shape, number: int) -> Axes | None:
+        if not isinstance(node.settings, Mix) or len(axes) != 3 or len(shape) != 3:
+            return None
+        time = node.settings.axes[0]
+        features = axis_of(FEATURES, shape[-1])
+        self.weighted |= labels_of(axes[-1])
+        goes_one_way = self.trace.values[node.outputs[0]].shape[-1] == self.trace.values[node.outputs[1]].shape[-1]
+        self._mix(labels_of(axes[time]), is_causal=goes_one_way)
+        if number:  # a last state
+            return (), axes[1 - time], features
+        return (*axes[:2], features)
+
+    def _after_window(
+        self, node: Node, settings: Convolution | Sliding | Adaptive, axes: Axes, shape: Shape
+    ) -> Axes | None:
+        """Returns the axes after a convolution or a pool."""
+        rank = len(settings.output_size if isinstance(settings, Adaptive) else settings.kernel_size)
+        if len(axes) != len(shape) or len(axes) <= rank:
+            return None
+        for place, axis in enumerate(axes[-rank:]):
+            labels = labels_of(axis)
+            if isinstance(settings, Adaptive):
+                if shape[place - rank] != self.trace.values[node.inputs[0]].shape[place - rank]:
+                    self._mix(labels)
+                continue
+            kernel = settings.kernel_size[place]
+            if settings.stride[place] > 1 or getattr(settings, "transposed", False):
+                self.resampled |= labels
+            if kernel > 1:
+                self._mix(labels, is_causal=True)  # `ahead` says whether it is
+            self._shift(labels, (kernel - 1) * settings.dilation[place] - settings.padding[place])
+            reaches_back_only = all(self._state.ahead[label][0] <= 0 for label in each_label(labels & ~FEATURES))
+            if rank == 1 and kernel > 1 and reaches_back_only and isinstance(settings, Convolution):
+                self._note_causal(labels)
+        if not isinstance(settings, Convolution):
+            return axes
+        channels = labels_of(axes[-rank - 1])
+        if settings.groups == 1:
+            self.weighted |= channels
+        made = axis_of(0 if settings.groups > 1 and channels != FEATURES else FEATURES, shape[-rank - 1])
+        return (*axes[: -rank - 1], made, *axes[-rank:])
+
+
+def _merged(operands: list[State]) -> State:
+    """Returns what a result inherits from these operands. Of two causes, the earlier stands."""
+    if len(operands) == 1:
+        return operands[0]
+    ahead: dict[int, tuple[int, int]] = {}
+    for state in operands:
+        for label in each_label(labels_of(*state.axes) & ~FEATURES):
+            reach = state.ahead.get(label, (0, 0))
+            ahead[label] = max(reach, ahead.get(label, reach))
+    mixed = _earliest(state.mixed for state in operands)
+    leaked = _earliest(state.leaked for state in operands)
+    return State((), mixed, leaked, ahead, any(state.is_masked for state in operands))
+
+
+def _earliest(causes: Iterable[Mapping[int, int]]) -> dict[int, int]:
+    found: dict[int, int] = {}
+    for by_label in causes:
+        for label, node in by_label.items():
+            found[label] = min(node, found.get(label, node))
+    return found
+
+
+def _broadcasts(operand: Shape, result: Shape) -> bool:
+    sizes = zip(reversed(operand), reversed(result), strict=False)
+    return len(operand) <= len(result) and all(size in (1, full) for size, full in sizes)
+
+
+def _normalised_axes(node: Node, axes: Axes) -> Axes:
+    """Returns the axes over which a norm takes its statistics. One that uses running statistics has none."""
+    options = dict(node.options)
+    if "normalized_shape" in options:
+        return axes[-len(options["normalized_shape"]) :]
+    if options.get("training"):
+        return axes[:1] + axes[2:]
+    if options.get("use_input_stats"):
+        return axes[2:]
+    return axes[1:] if "num_groups" in options else ()

@@ -1,0 +1,112 @@
+"""Suspects that samples affect each other, or that a position of a causal model depends on later ones."""
+
+from typing import NamedTuple
+
+from dl_depth.engine.graph.trace import Kind, Node
+from dl_depth.features.mistakes.flow import AxisFlow
+from dl_depth.features.mistakes.labels import BATCH, labels_of
+from dl_depth.features.mistakes.result import Mistake, mistake_at
+
+
+class Dependence(NamedTuple):
+    """A mistake that stands if changing one position along an input's axis moves an output's other positions."""
+
+    mistake: Mistake
+    position: int  # of the input
+    axis: int
+    changed: int  # the position along that axis
+    outputs: dict[int, int]  # by the position of each output that has that axis, where it has it
+    is_suspected: bool = True  # the trace shows it; otherwise only a run could
+
+
+def _outputs_along(flow: AxisFlow, label: int, size: int) -> dict[int, int]:
+    """Returns the axis of each output that has this label on just one, whole. Scores of all pairs have two."""
+    found = {}
+    for position, value in enumerate(flow.trace.outputs):
+        axes = flow.states[value].axes
+        places = [place for place, axis in enumerate(axes) if labels_of(axis) & label]
+        if len(places) == 1 and flow.trace.values[value].shape[places[0]] == size:
+            found[position] = places[0]
+    return found
+
+
+def suspect_mixed_samples(flow: AxisFlow) -> Dependence | None:
+    """Returns where an output's samples first read each other, unless the first axis is no batch."""
+    trace = flow.trace
+    shape = trace.input_specs[0].shape if trace.input_specs else ()
+    if len(shape) < 2 or (flow.weighted | flow.told_apart | flow.of_graph) & BATCH or _is_time_first(flow):
+        return None
+    outputs = _outputs_along(flow, BATCH, shape[0])
+    causes = [flow.states[trace.outputs[position]].mixed.get(BATCH) for position in outputs]
+    cause = min((index for index in causes if index is not None), default=None)
+    if cause is None:
+        return None
+    node = trace.nodes[cause]
+    evidence = f"{node.called or node.op} works across the batch, so each sample's output depends on the others."
+    mistake = mistake_at(trace, node, "samples_mix", evidence, _fix_for_samples(flow, node))
+    middle = (shape[0] - 1) // 2  # which a recurrence over the batch passes on, whichever way it goes
+    return Dependence(mistake, 0, 0, middle, outputs)
+
+
+def _is_time_first(flow: AxisFlow) -> bool:
+    """Whether the first input's second axis can be the batch: an output keeps it, and nothing mixes or marks it."""
+    trace = flow.trace
+    shape = trace.input_specs[0].shape
+    if shape[1] == 1:  # which leaves no trace
+        is_sequence = len(shape) == 3 or "int" in str(trace.input_specs[0].dtype)
+        return is_sequence and not any(node.kind is Kind.CONVOLUTION for node in trace.nodes)
+    label = next(label for label, place in flow.input_axes.items() if place == (0, 1))
+    if (flow.weighted | flow.told_apart) & label:
+        return False
+    outputs = _outputs_along(flow, label, shape[1])
+    return any(label not in flow.states[trace.outputs[position]].mixed for position in outputs)
+
+
+def _fix_for_samples(flow: AxisFlow, node: Node) -> str:
+    layer_type = flow.trace.module_types.get(flow.trace.module_of(node), "")
+    if node.kind is Kind.RECURRENT or layer_type == "MultiheadAttention":
+        return "If your inputs have the batch first, build this layer with batch_first=True."
+    if dict(node.options).get("training"):
+        return "Keep running statistics, and pass training=self.training; or use a norm that works on one sample."
+    if node.kind in (Kind.ATTENTION, Kind.PRODUCT):
+        return "Put the batch before the last two axes of the operands."
+    return "Give it the axes of features or positions, and leave out that of the batch."
+
+
+def suspect_future(flow: AxisFlow) -> list[Dependence]:
+    """Returns a dependence to rule out for each axis along which the model has a causal mask or causal padding."""
+    trace = flow.trace
+    found = []
+    for label, causal in flow.causal.items():
+        position, axis = flow.input_axes.get(label, (0, 0))
+        length = trace.input_specs[position].shape[axis]
+        outputs = _outputs_along(flow, label, length)
+        if not outputs or flow.resampled & label:
+            continue
+        causes = []
+        for state in (flow.states[trace.outputs[output]] for output in outputs):
+            reach, window = state.ahead.get(label, (0, 0))
+            if reach > 0:
+                causes.append(window)
+            if label in state.leaked:
+                causes.append(state.leaked[label])
+        node = trace.nodes[min(causes, default=causal)]
+        if causes:
+            evidence = f"{node.called or node.op} reads later positions, though the model is causal elsewhere."
+            fix = _fix_for_future(node)
+        else:
+            evidence = "Later positions get past this mask or padding."
+            fix = "Check that it hides every later position, before the softmax, and that nothing else mixes positions."
+        mistake = mistake_at(trace, node, "sees_future", evidence, fix)
+        found.append(Dependence(mistake, position, axis, length - 1, outputs, is_suspected=bool(causes)))
+    return found
+
+
+def _fix_for_future(node: Node) -> str:
+    if node.kind in (Kind.CONVOLUTION, Kind.POOL):
+        return "Pad only on the left, by (kernel_size - 1) * dilation."
+    if node.kind is Kind.ATTENTION or node.op in ("softmax", "matmul", "bmm"):
+        return "Mask the scores here too, and take the softmax over the keys, after the mask."
+    if node.kind is Kind.RECURRENT:
+        return "Build it with bidirectional=False."
+    return "Work on each position alone, or on a running sum."

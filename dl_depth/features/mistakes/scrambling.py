@@ -1,0 +1,82 @@
+"""Finds reshapes that stand where a permute should, so that features and positions change places."""
+
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+
+from dl_depth.engine.graph.shapes import show_shape
+from dl_depth.engine.graph.trace import REARRANGING
+from dl_depth.features.mistakes.flow import AxisFlow
+from dl_depth.features.mistakes.labels import BATCH, FEATURES, Factor
+from dl_depth.features.mistakes.result import Mistake, mistake_at
+
+_RESHAPES = ("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "_reshape_alias")
+_MOST_FACTORS = 6  # whose orders are tried
+
+
+def find_scrambling(flow: AxisFlow) -> Iterator[Mistake]:
+    """Yields each reshape whose sizes fit its operand's only once features and positions are put in another order."""
+    trace = flow.trace
+    live = trace.reaching()
+    for node in trace.nodes:
+        if node.kind not in REARRANGING or node.op not in _RESHAPES or live.isdisjoint(node.outputs):
+            continue
+        factors = [factor for axis in flow.states[node.inputs[0]].axes for factor in axis]
+        before, after = trace.values[node.inputs[0]].shape, trace.values[node.outputs[0]].shape
+        if 0 in after or math.prod(before) != math.prod(after):
+            continue
+        if swapped := _swapped_roles(factors, [size for size in after if size > 1]):
+            evidence = f"{show_shape(before)} is read as {show_shape(after)}, so {swapped} change places."
+            fix = "Move the axes with permute or transpose. A reshape only splits and merges them, in their order."
+            yield mistake_at(trace, node, "scrambled", evidence, fix)
+
+
+def _role(factor: Factor) -> str | None:
+    if factor.labels.bit_count() != 1:
+        return None
+    return {FEATURES: "features", BATCH: "samples"}.get(factor.labels, "positions")
+
+
+def _swapped_roles(factors: list[Factor], sizes: list[int]) -> str | None:
+    """Returns what changes places if the reshape to these sizes is a permute in disguise, and otherwise None.
+
+    >>> _swapped_roles([Factor(FEATURES, 16), Factor(4, 5), Factor(8, 5)], [25, 16])
+    'features and positions'
+    >>> _swapped_roles([Factor(FEATURES, 16), Factor(4, 5), Factor(8, 5)], [2, 8, 25])
+    """
+    roles = list(map(_role, factors))
+    if None in roles or len(set(roles)) < 2 or len(factors) > _MOST_FACTORS or _keeps_roles_apart(factors, sizes):
+        return None
+    for order in itertools.permutations(range(len(factors))):
+        if not _keeps_roles_apart([factors[place] for place in order], sizes, is_exact=True):
+            continue
+        for first, second in itertools.combinations(order, 2):
+            if first > second and roles[first] != roles[second]:
+                return f"{roles[second]} and {roles[first]}"
+    # Or the result's axes are in another order, as when heads are split off in front of the positions.
+    if len(sizes) <= _MOST_FACTORS and {"features", "positions"} <= set(roles):
+        orders = itertools.permutations(sizes)
+        if any(_keeps_roles_apart(factors, order, is_exact=True) for order in orders):
+            return "features and positions"
+    return None
+
+
+def _keeps_roles_apart(factors: Sequence[Factor], sizes: Sequence[int], *, is_exact: bool = False) -> bool:
+    """Whether a reshape of these factors to these sizes only splits them and merges them in order.
+
+    If it `is_exact`, it may split nothing but features, as into heads, and merges only like with like or with the
+    batch. Otherwise it may do any one of splitting and merging in each place.
+    """
+    ends = list(itertools.accumulate((factor.size for factor in factors), operator.mul))
+    cuts = list(itertools.accumulate(sizes, operator.mul))
+    shared = [1, *sorted(set(ends) & set(cuts))]
+    for start, stop in itertools.pairwise(shared):
+        inside = [factor for factor, end in zip(factors, ends, strict=True) if start < end <= stop]
+        pieces = sum(start < cut <= stop for cut in cuts)
+        roles = set(map(_role, inside))
+        if is_exact and (len(roles - {"samples"}) > 1 or (pieces > 1 and roles != {"features"})):
+            return False
+        if len(roles) > 1 and pieces > 1:
+            return False
+    return True
