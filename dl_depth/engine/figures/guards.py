@@ -56,6 +56,10 @@ def _guards_in(trace: Trace, node: Node) -> Iterator[tuple[str, object]]:
             yield EPSILON if abs(number) <= _TINY else "bound", number
     elif node.op == "add":
         yield from ((EPSILON, number) for number in _numbers_in(trace, node) if abs(number) <= _TINY)
+    elif node.op.endswith("renorm"):
+        yield "bound", options.get("max_norm", options.get("maxnorm"))
+    elif node.op in ("huber_loss", "smooth_l1_loss"):
+        yield "bound", options.get("delta", options.get("beta", 1))
     elif node.op == "nan_to_num":
         yield "replacement for NaN", ""
     elif node.op == "tanh" and (producer := operands[0].producer) is not None:

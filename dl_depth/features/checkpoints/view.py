@@ -117,13 +117,23 @@ def _fault_blocks(checkpoint: Checkpoint) -> list[Block]:
     return blocks
 
 
+def _are_inferred(checkpoint: Checkpoint) -> bool:
+    """Whether no argument is a saved size itself. Half as many heads have the shapes of heads half as wide."""
+    sizes = {str(size) for resized in checkpoint.keys.resized for size in resized.saved}
+    return bool(sizes) and all(value.isdigit() and value not in sizes for value in checkpoint.args.values())
+
+
 def _fix_blocks(checkpoint: Checkpoint) -> list[Block]:
     """Returns the arguments and the code that mend a checkpoint, in whole or in part."""
     blocks: list[Block] = []
     lead = "Fix" if checkpoint.mended else "In part"
     if checkpoint.args:
         arguments = listed(f"{name}={value}" for name, value in checkpoint.args.items())
-        blocks.append(Text(f"{lead}: build the model with {arguments}."))
+        if _are_inferred(checkpoint):
+            doubt = "That fits its shapes. Other arguments may too, and would compute something else."
+            blocks.append(Text(f"Was it built with {arguments}? {doubt}"))
+        else:
+            blocks.append(Text(f"{lead}: build the model with {arguments}."))
     renamed = checkpoint.keys.renamed if checkpoint.renamed is None else checkpoint.renamed
     kinds = dict.fromkeys(entry.kind for entry in checkpoint.regrouped)
     changes = [_REGROUPINGS[kind] for kind in kinds]

@@ -33,6 +33,8 @@ def describe_difference(
 def _what_differs(gap: Gap, before: Fingerprint, after: Fingerprint) -> str:
     size = _show_share(gap.size)
     name = gap.name or "the model"
+    if after.has_nan and not before.has_nan:
+        return "the outputs now hold NaN"
     if gap.subject == "buffers":
         if gap.is_one_sided:
             return f"{name} is {'now' if gap.name in after.sketches[gap.group] else 'no longer'} updated"
@@ -66,7 +68,9 @@ def _show_share(share: float) -> str:
 def _first_layer(gap: Gap, before: Fingerprint, after: Fingerprint) -> str | None:
     """Returns the first module whose output differs; or for gradients, the first that the backward pass reaches."""
     layers = f"{gap.mode} layers"
-    if gap.subject == "buffers" or layers not in after.sketches:
+    if gap.subject == "buffers":
+        return gap.name if gap.name in after.sketches.get(layers, ()) else None
+    if layers not in after.sketches:
         return None
     least = max(ROUNDING[after.recipe.dtype], gap.size / 1000)
     if gap.subject != "gradients":

@@ -50,9 +50,8 @@ class Specimen:
             self._weights = make_up_weights(self._module, recipe, match, trained_buffers, jitters=jitters)
         self._layer_names = self._name_layers()
         self.operator_sum = 0  # a checksum of the operators in its forward passes, if values can steer those
-        # Of the latest pass:
-        self.has_nan = False
-        self.activation_sizes: list[float] = []  # the root mean square of each layer's output, if they are measured
+        self.has_nan = False  # among the outputs of any pass
+        self.activation_sizes: list[float] = []  # the root mean square of each layer's latest output, if it is measured
 
     def _name_layers(self) -> dict[int, str]:
         """Returns the path that the earlier model has for each module with parameters of its own, by its id."""
@@ -121,7 +120,7 @@ class Specimen:
         for key, tensor in outputs.items():
             plain.add(key, tensor)
             logarithmic.add_logarithms(key, tensor)
-        self.has_nan = plain.has_nan
+        self.has_nan |= plain.has_nan
         return {"outputs": plain.sketches(), "magnitudes": logarithmic.sketches()}
 
     def _sketch_gradients(self, outputs: dict[str, torch.Tensor]) -> dict[str, Sketch]:

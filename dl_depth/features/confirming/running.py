@@ -9,6 +9,7 @@ from dl_depth.engine.capture.forward import forward_trace
 from dl_depth.engine.capture.integers import spread_fills
 from dl_depth.engine.capture.open_model import OpenModel, bytes_to_run
 from dl_depth.engine.graph.trace import Trace
+from dl_depth.features.confirming.inputs import special_tokens
 from dl_depth.features.confirming.passes import PassSketches, Specimen
 from dl_depth.features.confirming.result import NotRun
 from dl_depth.features.diff.weights import SAME_KEYS, KeyMatch
@@ -91,13 +92,15 @@ def _candidate_inputs(model: OpenModel, behaviour: Behaviour) -> Iterator[Recipe
     shapes = [item.shape for item in trace.input_specs]
     has_one_sample = bool(shapes) and len(shapes[0]) > 1 and shapes[0][0] == 1
     can_double = model.makes_up_inputs and has_one_sample and trace.macs <= _MOST_MACS_TO_DOUBLE
-    has_integers = any(trace.values[value].dtype.startswith(("int", "bool")) for value in trace.inputs)
     spread = spread_fills(trace) | model.fills
     for fills in [spread, model.fills] if spread != model.fills else [spread]:
         integers = [(position, span.start, span.stop) for position, span in fills.items()]
-        for pads in (True, False) if has_integers or behaviour.label_kind else (False,):
+        recipe = Recipe("float32", _GAINS[0], integers=integers, label_kind=behaviour.label_kind)
+        tokens = special_tokens(trace, fills) if fills else []
+        paddings = [recipe._replace(pads=True, special_tokens=tokens)] if tokens else []
+        for padded in (*paddings, recipe._replace(pads=True), recipe):
             for batch in (2, None) if can_double else (None,):
-                yield Recipe("float32", _GAINS[0], batch, integers, pads, behaviour.label_kind)
+                yield padded._replace(batch=batch)
 
 
 def _with_gain(model: OpenModel, behaviour: Behaviour, recipe: Recipe) -> Recipe:
@@ -148,4 +151,4 @@ def _run(
                 passes["later"] = {"outputs": specimen.run(training=False)["outputs"]}
     sketches = {f"{mode} {subject}": found for mode, subjects in passes.items() for subject, found in subjects.items()}
     operators = f"{specimen.operator_sum:x}" if specimen.operator_sum else None
-    return Fingerprint(recipe, sketches, operators)
+    return Fingerprint(recipe, sketches, specimen.has_nan, operators)

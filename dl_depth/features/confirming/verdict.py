@@ -4,11 +4,15 @@ import itertools
 from typing import NamedTuple
 
 from dl_depth.engine.figures.layers import layers_behind
+from dl_depth.engine.graph.module_paths import ancestors
 from dl_depth.features.checkpoints.keys import Keys
 from dl_depth.features.confirming.evidence import describe_difference
-from dl_depth.features.confirming.gaps import ROUNDING, gaps_in, is_real, widest_gaps
+from dl_depth.features.confirming.gaps import ROUNDING, Gap, gaps_in, is_real, widest_gaps
 from dl_depth.features.confirming.result import Confirmation, NotRun
+from dl_depth.features.diff.alignment import common_prefix
 from dl_depth.features.diff.changes import diff
+from dl_depth.features.diff.constants import unreached_constants
+from dl_depth.features.diff.details import GRADIENT_CUTS
 from dl_depth.features.diff.result import Change
 from dl_depth.features.diff.unreached import guard_changes
 from dl_depth.features.diff.weights import KeyMatch, existing_weights, match_keys, silent_changes
@@ -25,6 +29,7 @@ _MOST_LAYERS = 20_000
 _WORTH_A_QUICK_RUN = 200 * 10**6  # MACs, below which float64 is quick too
 # What float32 may do to a layer of a deep network. In training, the statistics of a small batch magnify it.
 _QUICK_ROUNDING = {"eval": 1e-4, "training": 1e-3}
+_SURELY_REAL = 1e-3  # a gap that needs no second run to tell it from rounding
 _OTHER_WEIGHTS = "the two models have different weights"
 
 
@@ -98,6 +103,8 @@ def _beyond_the_run(changes: list[Change], old: Architecture, new: Architecture,
     If one `is_identical` to the other in the run, even their settings differ only by their initial weights.
     """
     changes = _without_reorderings(changes, old, new)
+    if not changes:
+        return unreached_constants(old, new)
     if is_identical:
         return [change for change in changes if change.kind == "renamed" or change.changes_weights]
     kept = [change for change in changes if not _a_run_can_clear(change)]
@@ -121,8 +128,9 @@ def _a_run_can_clear(change: Change) -> bool:
 
 def _unexplained(run: Confirmation) -> Change:
     """Returns the change for a difference that the graphs do not show, as from work in NumPy."""
-    where = "at or before this layer" if run.first_layer else "after the last layer with weights"
-    detail = f"other numbers from the same graph, {where}"
+    detail = "other numbers from the same graph"
+    if run.first_layer:
+        detail += ", at or before this layer"
     return Change("changed", run.first_layer or "", detail, source=run.source, in_training=run.in_training)
 
 
@@ -151,6 +159,8 @@ class _Trial:
         dtype = after.recipe.dtype
         gaps = [gap for gap in widest_gaps(before, after).values() if gap.size > ROUNDING[dtype]]
         if gaps and not self.match.is_whole:
+            if gap := self._gap_before_any_edit(before, after):
+                return describe_difference(gap, before, after, self._new, self.match)
             raise NotRun(_OTHER_WEIGHTS)
         noise = widest_gaps(after, self._run_new(before, jitters=True)) if gaps else {}
         answers = [is_real(gap, noise.get(gap.group), dtype) for gap in gaps]
@@ -174,15 +184,26 @@ class _Trial:
             raise NotRun(old.run or f"{old.name} holds no run")
         if _feed(old) != _feed(new):
             raise NotRun("the two models have different inputs")
-        # With other weights, a run can only clear the edits that come before those. Only a gate needs that.
-        if not self.match.is_whole and (self._old_plan or not silent_changes(old, new, self._changes)):
+        # With other weights, a run can only judge the layers that come before those. Only a gate needs that.
+        if not self.match.is_whole and self._old_plan:
             raise NotRun(_OTHER_WEIGHTS)
+
+    def _gap_before_any_edit(self, before: Fingerprint, after: Fingerprint) -> Gap | None:
+        """Returns the first layer that gives other numbers, among those that run before the graphs first differ."""
+        old_layers, new_layers = self._old.layers, self._new.layers
+        shared = common_prefix(old_layers, new_layers)
+        later = {path for layer in old_layers[shared:] + new_layers[shared:] for path in ancestors(layer.module)}
+        gaps = gaps_in("eval layers", before, after)
+        if silent_changes(self._old, self._new, self._changes):  # a scale may have moved, and the graph reports it
+            return None
+        return next((gap for gap in gaps if gap.name not in later and gap.size > _SURELY_REAL), None)
 
     def _is_worth_a_quick_run(self) -> bool:
         """Whether forward passes in float32 can settle it: the graphs agree, and so do the gradients that follow."""
         training = self._new.behaviour.training if self._new.behaviour else None
-        has_own_backward = bool(training and training.gradient_rules)
-        is_edited = any(change.kind != "renamed" for change in self._changes)
+        recomputes = any(model.behaviour and model.behaviour.recomputes for model in (self._old, self._new))
+        has_own_backward = recomputes or bool(training and training.gradient_rules)
+        is_edited = any(change.kind != "renamed" for change in self._changes) or not self.match.is_whole
         return self._new.totals.macs > _WORTH_A_QUICK_RUN and not is_edited and not has_own_backward
 
     def _quick_run(self) -> Confirmation | None:
@@ -262,8 +283,7 @@ def _layers_up_to(model: Architecture, modules: set[str]) -> set[str]:
 
 
 def _count_gradient_cuts(model: Architecture) -> int:
-    cuts = ("detached", "no_grad", "frozen tensors")
-    return sum(name in layer.traits.options for layer in model.layers if layer.traits for name in cuts)
+    return sum(name in layer.traits.options for layer in model.layers if layer.traits for name in GRADIENT_CUTS)
 
 
 def _feed(model: Architecture) -> tuple[object, ...]:

@@ -20,9 +20,9 @@ def weights_blocks(verdict: str | None, keys: Keys | None, run: Confirmation | N
         if verdict == "incompatible":
             return verdict_blocks(verdict, keys)
         return [_BY_GRAPH[verdict], Text(f"No run confirms this, since {run.detail}.", "faint")]
-    seen = f"{run.detail} ({run.source})" if run.first_layer and run.source else run.detail
+    seen = f"{run.detail} ({run.source})" if run.source and run.detail.endswith(f"at {run.first_layer}") else run.detail
     if verdict == "incompatible":
-        evidence = Text(f"With those keys made to match, and on the same inputs, {seen}.")
+        evidence = Text(f"On the same inputs, with the weights matched as far as they go, {seen}.")
         return [*verdict_blocks(verdict, keys), evidence]
     evidence = Text(f"On the same weights and inputs, {seen}.", "faint" if run.outcome == "same" else "plain")
     if verdict == "changed" and run.outcome == "same":

@@ -8,12 +8,12 @@ _CONTEXT = 64  # equal layers before and after the differences, which are aligne
 
 def align(old: list[Layer], new: list[Layer]) -> list[Pair]:
     """Returns every layer of both models, in order: paired, or with None where the other model lacks it."""
-    start = _common_prefix(old, new)
+    start = common_prefix(old, new)
     if start == len(old) == len(new):
         return list(zip(old, new, strict=True))
     from dl_depth.features.diff.gotoh import best_pairs  # equal models need no numpy
 
-    end = _common_prefix(old[start:][::-1], new[start:][::-1])
+    end = common_prefix(old[start:][::-1], new[start:][::-1])
     start = max(start - _CONTEXT, 0)
     end = max(end - _CONTEXT, 0)
     old_stop, new_stop = len(old) - end, len(new) - end
@@ -26,7 +26,7 @@ def align(old: list[Layer], new: list[Layer]) -> list[Pair]:
     return [*head, *_unpair_moved_norms(middle), *tail]
 
 
-def _common_prefix(old: list[Layer], new: list[Layer]) -> int:
+def common_prefix(old: list[Layer], new: list[Layer]) -> int:
     """Returns how many layers at the start are the same in both, names included."""
     for count, (before, after) in enumerate(zip(old, new, strict=False)):
         if before.name != after.name or all_facts(before) != all_facts(after):

@@ -39,15 +39,20 @@ def paired_layers(old: Architecture, new: Architecture) -> list[tuple[Layer, Lay
 
 
 def _with_changed_keys(changes: list[Change], old: Architecture, new: Architecture) -> list[Change]:
-    """Marks the changes to a layer whose saved tensors differ though their number does not, as batch norm's do."""
-    if not old.behaviour or not new.behaviour or old.behaviour.state == new.behaviour.state:
+    """Corrects `changes_weights` by the state dicts, which know better than the layers' counts of parameters.
+
+    A weight is counted at the first layer that reads it, so a count can move, or miss a later reader that is resized.
+    """
+    if not old.behaviour or not new.behaviour:
         return changes
+    if sorted(old.behaviour.state.values()) == sorted(new.behaviour.state.values()):
+        return [change._replace(changes_weights=False) for change in changes]
     before, after = (_shapes_by_module(model.state) for model in (old.behaviour, new.behaviour))
     with_weights = {layer.module for layer in old.layers + new.layers if layer.params and not layer.is_function}
     marked = []
     for change in changes:
         previous = change.module if change.previous_module is None else change.previous_module
-        is_layer = change.kind != "renamed" and change.module in with_weights
+        is_layer = change.kind != "renamed" and (change.module in with_weights or (change.macs and change.module))
         if is_layer and before[previous] != after[change.module]:
             change = change._replace(changes_weights=True)
         marked.append(change)

@@ -16,6 +16,7 @@ from dl_depth.support.units import show_bytes
 
 MASKING = -1e4  # numbers up to this one all mask a score alike
 _TOLERANCE = 1e-5  # of each element
+_BEYOND_ROUNDING = 0.01  # of the norm; far out in a table of sines, float32 differs much between processors
 _MOST_SHOWN = 4  # elements
 
 
@@ -49,6 +50,20 @@ class ChangedConstants:
     def held_around(self, layer: Layer) -> list[str]:
         """Returns a phrase for each that the modules around this layer hold, from which its own may be computed."""
         return [_describe(name, *pair) for name, pair in self._changed.items() if is_within(layer.module, owner(name))]
+
+
+def unreached_constants(old: Architecture, new: Architecture) -> list[Change]:
+    """Returns a change for each table that differs only where this input does not read it, as at later positions."""
+    before = _constants_of(old)
+    changes = []
+    for name, now in _constants_of(new).items():
+        was = before.get(name)
+        if not was or was.shape != now.shape or not (was.is_read and now.is_read):
+            continue
+        if math.dist(was.sketch, now.sketch) > _BEYOND_ROUNDING * was.sketch[0]:
+            source = next((layer.source for layer in new.layers if is_within(layer.module, owner(name))), None)
+            changes.append(Change("changed", owner(name), _describe(name, was, now), source=source, beyond_run=True))
+    return changes
 
 
 def _reads(layer: Layer, constant: HeldConstant) -> bool:

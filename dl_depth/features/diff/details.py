@@ -17,6 +17,7 @@ from dl_depth.features.profile.metrics import Architecture
 from dl_depth.support.errors import listed
 
 _OPTIONS_THAT_FOLLOW_SIZES = ("other", "scale")  # as one over the root of a width does
+GRADIENT_CUTS = ("detached", "no_grad", "frozen tensors")  # options that a backward pass shows
 _OPTION_LABELS = {"other": "constant"}
 _OPPOSITES = {"true": "false", "false": "true"}
 
@@ -28,11 +29,20 @@ def detail_changes(edits: Edits, old: Architecture, new: Architecture) -> list[C
     edited = {at for group in edits.groups for at in group}
     changes = _layer_changes(edits, edited, old, new) + _newly_cut_off(edits)
     end = len(edits.pairs) - 1  # where the layer that stands for the outputs is
-    if edited.isdisjoint([end, *edits.producers(end)]):
+    if edited.isdisjoint([end, *edits.producers(end)]) and not _follows_a_resize(edits, edited, new):
         changes += _returned_changes(old.returned or [], new.returned or [])
     if not edited and old.buffer_bytes != new.buffer_bytes:
         changes.append(buffer_change(old, new))
     return changes
+
+
+def _follows_a_resize(edits: Edits, edited: set[int], new: Architecture) -> bool:
+    """Whether an output has the new shape of an edited layer. That explains it even where no edge leads there."""
+    shapes = [output.shape for output in new.returned or ()]
+    pairs = (edits.pairs[at] for at in edited)
+    return any(
+        was and now and was.output_shape != now.output_shape and now.output_shape in shapes for was, now in pairs
+    )
 
 
 def is_cut_off(layer: Layer) -> bool:
@@ -87,7 +97,7 @@ def _option_differences(old: Layer, new: Layer, is_settled: bool) -> list[str]:
 
 
 def _has_other_setting(old: Layer, new: Layer, is_alone: bool) -> bool:
-    """Whether a number that it is given differs, such as a cap or an ignored label, which one input may not reach.
+    """Whether something that it is given differs, such as a cap or an ignored label, which one input may not reach.
 
     A factor may have moved from another layer, so it counts only if it `is_alone`: its module has no other edit.
     """
@@ -96,20 +106,19 @@ def _has_other_setting(old: Layer, new: Layer, is_alone: bool) -> bool:
     if is_respelled or (old.traits or NO_TRAITS).digest != (new.traits or NO_TRAITS).digest:
         return False
     for name, was, now in options:
-        numbers = [_as_number(text) for text in (was, now) if text is not None]
-        if name == "frozen tensors" or None in numbers or (name in _OPTIONS_THAT_FOLLOW_SIZES and not is_alone):
+        if name in GRADIENT_CUTS or (name in _OPTIONS_THAT_FOLLOW_SIZES and not is_alone):
             continue
-        if not all(number is not None and number <= MASKING for number in numbers):
+        if not all(_masks(text) for text in (was, now)):
             return True
     return False
 
 
-def _as_number(text: str) -> float | None:
-    """Returns an option's first number, or None if it is a word."""
+def _masks(option: str | None) -> bool:
+    """Whether an option is a number that is low enough to mask a score."""
     try:
-        return float(re.split("[,;]", text)[0])
+        return float(option or 0) <= MASKING
     except ValueError:
-        return None
+        return False
 
 
 def _reading_differences(old: Layer, new: Layer, constants: ChangedConstants) -> list[str]:

@@ -1,5 +1,6 @@
 """What becomes of existing weights when a model changes, and which of its keys are which of the earlier model's."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -20,7 +21,7 @@ class KeyMatch:
         """`saved` are the earlier model's weights, `wanted` the later one's, and `moved` the renamed keys."""
         self.moved = dict(moved)
         self._earlier_keys = {new: old for old, new in moved.items()}
-        self._later_modules = {owner(old): owner(new) for old, new in moved.items()}
+        self._later_modules = {owner(old): owner(new).partition(".parametrizations.")[0] for old, new in moved.items()}
         keys = compare_keys(saved, wanted, {old: new for old, new in moved.items() if old in saved and new in wanted})
         modules = {owner(key) for key in wanted}
         removed = [key for key in keys.unexpected if _is_bias(key) and self.later_module(owner(key)) in modules]
@@ -51,7 +52,7 @@ def match_keys(old: Architecture, new: Architecture) -> KeyMatch:
     if not old.behaviour or not new.behaviour:
         return SAME_KEYS
     saved, wanted = _weight_shapes(old), _weight_shapes(new)
-    unmoved = KeyMatch(saved, wanted, {})
+    unmoved = KeyMatch(saved, wanted, _renamed_by_torch(saved, wanted))
     if unmoved.is_whole:
         return unmoved
     saved_state, wanted_state = old.behaviour.state, new.behaviour.state
@@ -62,6 +63,17 @@ def match_keys(old: Architecture, new: Architecture) -> KeyMatch:
         {key: shape for key, shape in wanted_state.items() if key not in taken},
     )
     return KeyMatch(saved, wanted, {key: target for key, target in moved.items() if key != target})
+
+
+def _renamed_by_torch(saved: _Shapes, wanted: _Shapes) -> dict[str, str]:
+    """Returns the keys of the old `weight_norm` that the parametrized one takes, since its hook renames them."""
+    renamed = {}
+    for key in saved.keys() - wanted.keys():
+        if found := re.fullmatch(r"(.*\.)?(\w+)_([gv])", key):
+            target = f"{found[1] or ''}parametrizations.{found[2]}.original{'gv'.index(found[3])}"
+            if target in wanted:
+                renamed[key] = target
+    return renamed
 
 
 def _weight_shapes(model: Architecture) -> _Shapes:
@@ -101,7 +113,10 @@ def existing_weights(
     They load and compute the `same`, load and compute something `changed`, or are `incompatible`. `moved` are the
     renamed keys, if a run has confirmed them.
     """
-    keys = compare_keys(*_state_shapes(old, new), moved or None)
+    saved, wanted = _state_shapes(old, new)
+    accepted = _renamed_by_torch(saved, wanted)
+    saved = {accepted.get(key, key): shape for key, shape in saved.items()}
+    keys = compare_keys(saved, wanted, {key: to for key, to in (moved or {}).items() if key not in accepted} or None)
     if keys.count:
         return "incompatible", keys
     if any(map(_is_edit, changes)):

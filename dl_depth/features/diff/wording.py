@@ -119,27 +119,30 @@ class _SortedEdit:
         if self.rewired:
             old, new = _side(self.rewired, OLD)[0], _side(self.rewired, NEW)[0]
             reader = new.op if new.is_function else new.label
-            return f"{reader} reads {self._list_inputs(new, NEW)}; it read {self._list_inputs(old, OLD)}"
+            was, now = self._list_inputs(old, OLD), self._list_inputs(new, NEW)
+            return f"{reader} reads {now}; it read {'another of those' if was == now else was}"
         return None
 
     def _count_shortcuts(self, layers: list[Layer], side: int) -> int:
         """Returns how many of these join what different layers gave, which `x * sigmoid(x)` does not."""
-        return sum(len(self._origins(layer, side)) > 1 for layer in layers if len(layer.inputs) > 1)
+        return sum(
+            len({self._origins(name, side) for name in layer.inputs}) > 1 for layer in layers if layer.inputs[1:]
+        )
 
-    def _origins(self, layer: Layer, side: int) -> set[str]:
-        """Returns the nearest weight layers and inputs behind this one, as far as it takes to find two."""
-        found: set[str] = set()
+    def _origins(self, name: str, side: int) -> frozenset[str]:
+        """Returns the nearest weight layers and inputs behind the layer of this name, or that itself if it is one."""
+        found = set()
         seen = set()
-        pending = list(layer.inputs)
-        while pending and len(found) < 2:
+        pending = [name]
+        while pending:
             name = pending.pop()
-            earlier = self._edits.layer_named(name, side)
-            if earlier is None or earlier.length is not None or not earlier.inputs:
+            layer = self._edits.layer_named(name, side)
+            if layer is None or layer.length is not None or not layer.inputs:
                 found.add(name)
             elif name not in seen:
                 seen.add(name)
-                pending += earlier.inputs
-        return found
+                pending += layer.inputs
+        return frozenset(found)
 
     def _list_inputs(self, reader: Layer, side: int) -> str:
         """Returns what a layer reads, in the words of the code: a function is told by the module before it."""
@@ -189,7 +192,8 @@ def _find_source(edits: Edits, at: int, layers: list[Layer], module: str) -> str
     if not layers:
         around = range(max(at - _NEARBY, 0), min(at + _NEARBY, len(edits.pairs)))
         nearby = _side([edits.pairs[other] for other in sorted(around, key=lambda other: abs(other - at))], NEW)
-        layers = [layer for layer in nearby if is_within(layer.module, module)] or nearby
+        in_its_forward = [layer for layer in nearby if layer.is_function and layer.module == module]
+        layers = in_its_forward or [layer for layer in nearby if is_within(layer.module, module)] or nearby
     return next((layer.source for layer in layers if layer.source), None)
 
 

@@ -28,6 +28,7 @@ class HeldConstant(Record, frozen=True):
     sketch: list[float]
     values: list[float] = []
     extent: list[float] = []
+    is_read: bool = False  # in whole or in part
 
 
 class Precision(Record, frozen=True):
@@ -49,6 +50,7 @@ class Behaviour(Record, frozen=True):
     guards: list[Guard] | None = None  # of training, or else of eval mode, with those that only eval mode has
     precision: Precision | None = None
     constants: dict[str, HeldConstant] | None = None  # by name
-    # What a real run must know. A baseline holds neither.
+    # What a real run must know. A baseline holds none of these.
     trained_buffers: list[str] = []  # saved ones that are drawn at random or that training writes, as weights are
     label_kind: str | None = None  # of the labels that it takes in training
+    recomputes: bool = False  # its backward pass runs layers again, as checkpointing does

@@ -14,7 +14,8 @@ class Recipe(Record, frozen=True):
     gain: float = 1.4  # a matrix's elements have this standard deviation, over the root of its fan-in
     batch: int | None = None  # in place of the given one
     integers: list[tuple[int, int, int]] = []  # the position of each input that is spread, and its start and stop
-    pads: bool = False  # masks, lengths and labels are not the same throughout
+    pads: bool = False  # masks, lengths and labels are not the same throughout, and some floats are zero
+    special_tokens: list[int] = []  # with `pads`, the last sample of each spread input ends in these
     label_kind: str | None = None  # of the labels that it is given in training
 
 
@@ -24,4 +25,5 @@ class Fingerprint(Record, frozen=True):
     recipe: Recipe
     # By a mode and a subject, as in "training gradients"; and then by the key of an output or the path of a module.
     sketches: dict[str, dict[str, Sketch]]
+    has_nan: bool = False  # among its outputs
     operators: str | None = None  # a digest of those that ran, and of their sizes, if values can steer the model

@@ -302,3 +302,10 @@ def test_a_file_with_two_state_dicts_is_ambiguous(net, refused):
 
 def test_the_input_may_be_a_bare_tensor():
     assert dl_depth.shapecheck(torch.nn.Linear(4, 2), torch.ones(3, 4)).ok
+
+
+def test_an_argument_that_only_fits_the_shapes_is_a_question(cli, write):
+    write("net.py", "from torch import nn\ndef build(heads=8, width=6): return nn.Linear(5, heads * width)")
+    torch.save(torch.nn.Linear(5, 8 * 3).state_dict(), "narrow.pth")
+    printed = cli("shapecheck", "net.py:build", "--weights", "narrow.pth").text
+    assert "Was it built with" in printed and "Fix" not in printed

@@ -143,6 +143,67 @@ def test_work_in_numpy_is_placed_and_sized():
     assert 0.2 <= found.run.difference < 0.5  # the rest is linear, so it is 0.25 / 1.25, which projections estimate
 
 
+TOKENS = "nn.Embedding(20, 8), nn.Linear(8, 8), nn.Linear(8, 8)"
+IMAGES = "nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.MaxPool2d(2)"
+TABLE = "nn.Linear(8, 8), nn.Linear(8, 8), torch.arange(40.0).clamp(max=99)"
+
+
+@pytest.mark.parametrize(
+    ("source", "old", "new", "inputs"),
+    [
+        (
+            stack("return self.c(self.b(self.a(x)) * (x > 0)[..., None])", TOKENS),
+            " * (x > 0)[..., None]",
+            "",
+            "1x8:int64",
+        ),
+        (
+            stack("return self.c(self.b(self.a(x)) * (x != 3)[..., None])", TOKENS),
+            " * (x != 3)[..., None]",
+            "",
+            "1x8:int64",
+        ),
+        (stack("return self.c(self.b(self.a(x))) * (x > 0)"), "x > 0", "x >= 0", "2x8"),
+        (stack("return self.c(self.b(self.a(x)))", IMAGES), "MaxPool2d(2", "MaxPool2d(2, ceil_mode=True", "2x2x4x4"),
+        (stack("return self.c(self.b(self.a(x)))", TOKENS), "20, 8", "20, 8, max_norm=50", "1x8:int64"),
+        (stack("return self.b(self.a(x) + self.c[:8])", TABLE), "max=99", "max=20", "2x8"),
+    ],
+    ids=["padding is 0", "padding is 3", "a zero", "ceil_mode", "max_norm", "the end of a table"],
+)
+def test_what_other_inputs_would_show_is_a_change(source, old, new, inputs):
+    assert edited(old, new, source, [inputs]).existing_weights == "changed"
+
+
+def test_checkpointing_that_updates_a_norm_twice_is_a_change(monkeypatch):
+    monkeypatch.setattr(verdict, "_WORTH_A_QUICK_RUN", 0)
+    source = stack("return self.c(self.b(self.a(x)))", IMAGES).replace(
+        "import numpy", "import torch.utils.checkpoint, numpy"
+    )
+    found = edited(
+        "self.b(self.a(x))",
+        "torch.utils.checkpoint.checkpoint(self.b, self.a(x), use_reentrant=True)",
+        source,
+        ["2x2x4x4"],
+    )
+    assert (found.existing_weights, found.run.first_layer) == ("changed", "b")
+
+
+def test_the_parametrized_weight_norm_takes_the_old_ones_keys():
+    old, new = (norm(nn.Linear(8, 8)) for norm in (nn.utils.weight_norm, nn.utils.parametrizations.weight_norm))
+    new.load_state_dict(old.state_dict())
+    source = stack(
+        "return self.c(self.b(self.a(x)))", "nn.utils.weight_norm(nn.Linear(8, 8)), nn.ReLU(), nn.Linear(8, 8)"
+    )
+    assert edited("utils.weight_norm", "utils.parametrizations.weight_norm", source, ["2x8"]).existing_weights == "same"
+
+
+def test_a_weight_that_another_layer_reads_first_is_no_change():
+    source = stack(
+        "return self.c(self.b.weight[(x @ self.b.weight.T + x.pow(2).sum(1, True) * self.b.weight.sum() * 0).argmin(1)])"
+    )
+    assert edited(" + x.pow(2).sum(1, True) * self.b.weight.sum() * 0", "", source, ["4x8"]).existing_weights == "same"
+
+
 def test_a_change_behind_an_argmax_is_seen():
     source = stack("return self.c(self.b(self.a(x))).argmax(-1)")
     assert edited("self.a(x)", "self.a(x) * 1.001", source, ["2x8"]).run.outcome == "differs"
@@ -225,6 +286,14 @@ def test_each_edit_is_judged_alone(gate, weights):
     assert gate(weights, SAME["fused attention"]).ok
     assert not gate(weights, DIFFERENT["a mask that is ignored"]).ok
     assert not gate(weights, ("F.relu6(", "F.relu(")).ok
+
+
+def test_a_resized_head_hides_no_change_before_it(gate):
+    source = stack("return self.c(self.b(torch.from_numpy(self.a(x).detach().numpy() * 1.0)))")
+    wider = "nn.Linear(8, 8)\n", "nn.Linear(8, 9)\n"
+    settings = "input: 4x8, fail_on: [silent_change]"
+    assert gate(wider, source=source, settings=settings).ok
+    assert not gate(wider, ("* 1.0", "* 1.1"), source=source, settings=settings).ok
 
 
 def test_a_new_initialisation_passes_where_shapes_depend_on_values(gate):

@@ -24,7 +24,7 @@ from dl_depth.engine.figures.guards import Guard, find_guards, product_dtypes
 from dl_depth.engine.figures.layers import LayerTable
 from dl_depth.engine.figures.traits import Output
 from dl_depth.engine.graph.constants import Constant, are_equal
-from dl_depth.engine.graph.trace import Kind, Trace
+from dl_depth.engine.graph.trace import Kind, Phase, Trace
 from dl_depth.engine.operators.families.elementwise import elementwise
 from dl_depth.engine.operators.invocation import Invocation
 from dl_depth.features.profile.behaviour import (
@@ -72,28 +72,36 @@ def with_behaviour(report: Report, model: OpenModel, amp: str | None) -> Report:
     table, returned = _table_with_values(model.traces["forward"], changing)
     eval_trace = model.traces["forward"]
     sketched = {name: constant for name, constant in model.history.held.items() if constant}
+    forwards = [eval_trace, traces[0]] if traces else [eval_trace]
+    read = {constant.name for trace in forwards for constant in trace.constants.values()}
     behaviour = Behaviour(
         model.history.state,
         training,
         can_train,
         error,
-        guards=_guards_of(eval_trace, traces[0] if traces else None, changing),
-        precision=_precision_of(model, traces[0] if traces else eval_trace, amp),
-        constants={name: _held(constant) for name, constant in sketched.items() if name not in changing},
+        guards=_guards_of(forwards, changing),
+        precision=_precision_of(model, forwards[-1], amp),
+        constants={name: _held(constant, name in read) for name, constant in sketched.items() if name not in changing},
         trained_buffers=[name for name in sketched if name in changing and name in model.history.state],
         label_kind=turn.label_kind if traces else None,
+        recomputes=traces is not None and _recomputes(traces[1]),
     )
     return report._replace(layers=table.layers, returned=returned, behaviour=behaviour)
 
 
-def _held(constant: Constant) -> HeldConstant:
-    return HeldConstant(list(constant.shape), constant.sketch, list(constant.values), list(constant.extent))
+def _recomputes(step: Trace) -> bool:
+    """Whether the backward pass runs a layer again."""
+    return any(node.phase is Phase.RECOMPUTED and (node.macs or node.kind is Kind.NORM) for node in step.nodes)
 
 
-def _guards_of(in_eval: Trace, in_training: Trace | None, changing: set[str]) -> list[Guard]:
+def _held(constant: Constant, is_read: bool) -> HeldConstant:
+    return HeldConstant(list(constant.shape), constant.sketch, list(constant.values), list(constant.extent), is_read)
+
+
+def _guards_of(forwards: list[Trace], changing: set[str]) -> list[Guard]:
     """Returns the guards of both modes. One that both have comes once."""
     found: Counter[Guard] = Counter()
-    for trace in filter(None, (in_eval, in_training)):
+    for trace in forwards:
         found |= Counter(find_guards(_with_unsteady(trace, changing)))
     return list(found.elements())
 
