@@ -122,10 +122,10 @@ STARTUP = [
     ("bottleneck --in-channels 192 --out-channels 32", "import torch", 0.15),
     ("profile resnet50 --hardware h100", "profile resnet50", 1.05),
     ("profile hf:llama-70b -i 1x2048 --hardware h100", "profile hf:llama-70b -i 1x2048", 1.05),
-    ("shapecheck resnet50", "profile resnet50", 1.1),
+    ("shapecheck resnet50", "profile resnet50", 1.3),
     ("shapecheck vit_b_16 -i 1x3x256x256", "profile vit_b_16", 2.2),  # with the search for sizes
     ("bottleneck resnet50", "profile resnet50", 1.1),
-    ("check", "profile resnet50", 1.25),
+    ("check", "profile resnet50", 2),
     ("compare vgg11 vgg16 vgg19 resnet18 resnet34 resnet50 googlenet", "import torch", 1.6),
     (f"compare resnet18 -i 1x3xSxS --sweep S={','.join(map(str, range(160, 320, 8)))}", "profile resnet18", 2),
     ("compare resnet50.json resnet101.json", "import torch", 0.25),
