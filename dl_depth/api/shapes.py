@@ -13,7 +13,7 @@ from dl_depth.features.profile.profiling import checkpoint_of, examine, report_d
 from dl_depth.features.profile.report import Report
 from dl_depth.features.shapes.merges import Problem, split_allowed
 from dl_depth.features.shapes.result import LayerThatRan, ShapeCheck, SizeCheck
-from dl_depth.features.shapes.sizes import parse_sizes, resized
+from dl_depth.features.shapes.sizes import ValidSizes, parse_sizes, resized
 from dl_depth.support.errors import DlDepthError
 
 if TYPE_CHECKING:
@@ -58,9 +58,13 @@ def shapecheck(
         if has_input or wanted_sizes or plan.weights is None:  # a checkpoint alone can be checked without an input
             report = report_despite_errors(opened)
             if wanted_sizes is None:
-                valid_sizes = find_valid_sizes(opened, report.inputs, report.layers, _standing_problems(report, allow))
+                valid_sizes = find_valid_sizes(opened, report.inputs, report.layers, report.shapes.problems, allow)
                 if "forward" in opened.traces and not report.mismatches and not report.shapes.stopped:
                     report = with_mistakes(report, opened, allow, with_errors=True)
+                    if plan.limits and report.mistakes is None:
+                        raise DlDepthError(f"The mistakes of {opened.name} could not be counted. {report.notes[-1]}")
+    if report and report.mismatches and wanted_sizes is None:
+        report, valid_sizes = _with_other_arguments(plan, report, valid_sizes, allow)
     checkpoint = checkpoint_of(plan)
 
     if report is None:
@@ -72,6 +76,28 @@ def shapecheck(
         return _held_to(plan.limits, _result(report, allow, [], checkpoint)._replace(valid_sizes=valid_sizes))
     checks, shown = _check_sizes(plan, report, wanted_sizes, allow)
     return _result(shown, allow, checks, checkpoint)
+
+
+def _with_other_arguments(
+    plan: Plan, report: Report, valid_sizes: ValidSizes | None, allow: Sequence[str]
+) -> tuple[Report, ValidSizes | None]:
+    """Returns the report with a constructor's argument as its fix, if one cures it, and the sizes of input that work.
+
+    An argument such as a sequence's length may be the first sign that another size would work.
+    """
+    from dl_depth.engine.loaders.loading import open_model
+    from dl_depth.features.shapes.arguments import with_argument_fix
+    from dl_depth.features.shapes.size_trials import find_valid_sizes
+
+    was_searched = all(problem.depends_on_size for problem in _standing_problems(report, allow))
+    shapes = with_argument_fix(plan.request, report.inputs, report.shapes)
+    if shapes is report.shapes:
+        return report, valid_sizes
+    report = report._replace(shapes=shapes)
+    if not was_searched:
+        with open_model(plan.request) as opened:
+            valid_sizes = find_valid_sizes(opened, report.inputs, report.layers, report.shapes.problems, allow)
+    return report, valid_sizes
 
 
 def _held_to(limits: Sequence[Limit], check: ShapeCheck) -> ShapeCheck:

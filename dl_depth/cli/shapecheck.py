@@ -29,7 +29,7 @@ _OPTIONS = {
 def shapecheck(
     printer: Printer,
     subjects: Annotated[list[str], _SUBJECTS],
-    every: Annotated[bool, typer.Option("--all", help="List the sums and concatenations that fit, too.")] = False,
+    every: Annotated[bool, typer.Option("--all", help="Also show every fix, and the sums that fit.")] = False,
     *,
     layout: str | None,
     **plan_options: Any,

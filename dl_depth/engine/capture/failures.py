@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from typing import Any
 
 from dl_depth.engine.capture.skipping.runners import IndexOutOfTable
 from dl_depth.engine.graph.trace import Trace
@@ -19,6 +20,7 @@ class PassFailed(DlDepthError):
     """The model's own code raised. `trace` holds what ran before that."""
 
     trace: Trace | None = None
+    fills: Any = None  # the `IntegerRanges` of the made-up inputs, if the pass got further with some
 
 
 class TooFewSamples(PassFailed):

@@ -60,7 +60,7 @@ def with_valid_integers(
             raise
         first = error.trace
         failure = error
-    search = _FillSearch(record, can_fill, best=None if failure else first)
+    search = _FillSearch(record, can_fill, best=None if failure else first, failure=failure)
 
     index_uses = _index_uses(first)
     for lengths in _length_candidates(first, index_uses):
@@ -72,8 +72,8 @@ def with_valid_integers(
         _spread_indices(search, first, index_uses)
 
     if search.best is None:
-        assert failure
-        raise failure
+        assert search.failure
+        raise search.failure
     return search.best, search.fills
 
 
@@ -81,11 +81,16 @@ class _FillSearch:
     """Keeps the fills with which a pass runs and has the most MACs."""
 
     def __init__(
-        self, record: Callable[[IntegerRanges], Trace], can_fill: Callable[[], bool], best: Trace | None
+        self,
+        record: Callable[[IntegerRanges], Trace],
+        can_fill: Callable[[], bool],
+        best: Trace | None,
+        failure: PassFailed | None,
     ) -> None:
         self._record = record
         self._can_fill = can_fill
         self.best = best  # None until some pass has run to its end
+        self.failure = failure  # of the pass that got furthest, which our own integers are least likely to have caused
         self.fills: IntegerRanges = {}
 
     def try_fills(self, change: IntegerRanges, *, wins_ties: bool = False) -> bool:
@@ -94,6 +99,11 @@ class _FillSearch:
             return False
         try:
             trace = self._record(self.fills | change)
+        except PassFailed as failure:
+            if self.best is None and _progress(failure) > _progress(self.failure):
+                self.failure = failure
+                failure.fills = self.fills | change
+            return False
         except DlDepthError:
             return False
         if self.best is None or trace.macs > self.best.macs or (wins_ties and trace.macs == self.best.macs):
@@ -101,6 +111,13 @@ class _FillSearch:
             self.fills = self.fills | change
             return True
         return False
+
+
+def _progress(failure: PassFailed | None) -> tuple[int, int]:
+    """Returns how far a pass got before it failed: its operators, and their MACs."""
+    if failure is None or failure.trace is None:
+        return 0, 0
+    return len(failure.trace.nodes), failure.trace.macs
 
 
 def _spread_indices(search: _FillSearch, first: Trace, index_uses: dict[int, _IndexUse]) -> None:

@@ -11,6 +11,7 @@ _WHERE_BY_ACTION = {
     "state": "as the state of {}",
     "call": "at {}",
     "operand": "at {}",
+    "number": "at {}",
     "shortcut": "on the shortcut of {}",
 }
 
@@ -27,12 +28,12 @@ class FunctionCall(NamedTuple):
 class Edit(NamedTuple):
     """One change to the model. `code` is a layer, or an expression in the operand."""
 
-    # The first four change a module. The others change a call in its forward method, or one tensor that this gets.
-    action: Literal["replace", "before", "after", "state", "call", "operand", "shortcut"]
+    # The first four change a module. The others change a call in its forward method, or a tensor or number in it.
+    action: Literal["replace", "before", "after", "state", "call", "operand", "shortcut", "number"]
     module: str
     code: str
     call: FunctionCall | None = None
-    operand: int | None = None  # among the call's tensors
+    operand: int | None = None  # among the call's tensors; for a number, among its arguments
 
     def __str__(self) -> str:
         """Returns the code, with a comment that says where it goes."""
@@ -65,13 +66,20 @@ class Fix(NamedTuple):
     only_projects: bool = False  # a 1x1 layer on the shortcut is all that it takes
     edits: tuple[Edit, ...] = ()
     batches: tuple[int, ...] = ()  # the batch sizes at which it ran
+    changes_result: bool = False  # it crops, pads or resizes a map
+    undoes_rounding: bool = False  # it is needed only because a stride does not divide the input's size
 
     def then(self, later: "Fix") -> "Fix":
         """Returns both fixes as one. The later one's layer stands, if it has one."""
         advice = self.advice if later.advice in self.advice else f"{self.advice} {later.advice}"
         edits = tuple(dict.fromkeys(self.edits + later.edits))
         base = later if later.layer else self
-        return base._replace(advice=advice, edits=edits)
+        return base._replace(
+            advice=advice,
+            edits=edits,
+            changes_result=self.changes_result or later.changes_result,
+            undoes_rounding=self.undoes_rounding,
+        )
 
     def as_advice(self) -> "Fix":
         """Returns what may be said of a fix that has not run: its advice, unless that rests on untried code."""
@@ -89,6 +97,7 @@ class Fix(NamedTuple):
         fields["macs"] = self.macs
         fields["edits"] = [edit.to_dict() for edit in self.edits]
         fields["batches"] = list(self.batches)
+        fields["changes_result"] = self.changes_result
         return fields
 
     def _code_to_show(self) -> str | None:
@@ -133,6 +142,7 @@ class Failure(NamedTuple):
     function: str
     explanations: tuple[Fault, ...]  # the likeliest first
     kind: str = "mismatch"
+    may_be_meant: bool = False  # it runs, and people write such code on purpose, so it gets no fix
 
     @property
     def place(self) -> Place:

@@ -23,7 +23,8 @@ from dl_depth.engine.figures.depth.topology import Topology
 from dl_depth.engine.figures.layers import LayerTable
 from dl_depth.engine.graph.faults import Edit, Failure, Fault, Fix, Place
 from dl_depth.engine.graph.trace import Kind, Trace
-from dl_depth.features.shapes.merges import MergeFinder, Problem
+from dl_depth.features.shapes.explaining.regrouping import packs_samples
+from dl_depth.features.shapes.merges import MergeFinder, Problem, as_one
 from dl_depth.features.shapes.repair import divisors
 from dl_depth.features.shapes.repair.diagnosis import Diagnoser
 from dl_depth.features.shapes.repair.editing import EditFails
@@ -34,6 +35,7 @@ from dl_depth.support.errors import DlDepthError
 
 _MOST_RUNS = 200
 _MOST_RUNS_TO_COMPLETE_A_FIX = 4
+_MAY_BE_MEANT = Fix("It runs and may be meant, so it gets no fix. You can allow it.")
 Edits = tuple[Edit, ...]
 Batching = Callable[[containers.Arguments], containers.Arguments]  # gives the inputs at another batch size
 
@@ -91,6 +93,7 @@ class _Trouble(NamedTuple):
     early_stop: float  # the larger, the earlier the pass stopped
     changes_batch: bool
     failing_places: int
+    changes_result: bool  # cropping, padding and resizing come last
     patches: int  # beyond the first: a cause takes one edit to mend, and its symptoms may take several
 
 
@@ -133,6 +136,8 @@ def add_fixes(model: OpenModel, known: Findings | None, *, training: bool = Fals
 def explain_failure(model: OpenModel, failure: PassFailed, *, training: bool = False) -> Findings:
     """Returns the mismatches that made a pass fail, with their fixes. Raises the failure if it has another cause."""
     trace = failure.trace or Recorder(torch.nn.Module(), model.sources).finish([])
+    if failure.fills:
+        model.history.fills = failure.fills
     with suppress(DlDepthError), divisors.lenient_constructors(model.sources):
         found = add_fixes(model.with_traces(forward=trace), None, training=training)
         if any(problem.kind == "mismatch" for problem in found.shapes.problems):
@@ -222,17 +227,45 @@ class _Mender:
 
     def _mend_all(self, run: _TrialRun) -> tuple[list[Problem], _TrialRun]:
         """Returns a problem for each mistake that shows in a run, and the run with all of their fixes."""
-        problems = []
+        problems: list[Problem] = []
+        rounding: Fix | None = None  # the fix of the last problem, if an odd size of input caused that
         while run.failures:
             failures = first_mistake(run.trace, run.failures)
-            if best := self._best_attempt(run, failures):
+            best = self._best_attempt(run, failures)
+            if failures[0].may_be_meant:
+                problem, run = self._leave_alone(run, failures, best)
+            elif best:
                 self._edits += best.fix.edits
-                problems.append(_problem(run, best.mended, best.fault, best.fix))
+                problem = _problem(run, best.mended, best.fault, best.fix)
                 run = best.run
             else:
                 problem, run = self._give_up(run, failures)
-                problems.append(problem)
+
+            if best is None or not best.fix.undoes_rounding:
+                rounding = None
+            elif rounding is None:
+                rounding = best.fix
+            else:  # the same odd size shows at each level of a U-Net
+                rounding = rounding.then(best.fix)._replace(batches=best.fix.batches)
+                problem = as_one([problems.pop(), problem], rounding.to_dict())
+            problems.append(problem)
         return problems, run
+
+    def _leave_alone(self, run: _TrialRun, failures: list[Failure], best: _Attempt | None) -> tuple[Problem, _TrialRun]:
+        """Returns a problem without a fix for code that may be meant, and the run without its failures.
+
+        The `best` attempt at a fix is not kept. It only shows where the cause lies, and what else follows from it.
+        """
+        fault = failures[0].explanations[-1 if failures[0].kind == "batch" else 0]
+        if best:
+            fault, failures = best.fault, best.mended
+            cured = run.failing_places - best.run.failing_places
+            self._given_up.update(
+                failure.place for failure in run.failures if failure.kind != "mismatch" and failure.place in cured
+            )
+        self._given_up.update(failure.place for failure in failures)
+        problem = _problem(run, failures, fault, _MAY_BE_MEANT)._replace(depends_on_size=False)
+        return problem, run._replace(failures=self._not_given_up(run.failures))
 
     def _give_up(self, run: _TrialRun, failures: list[Failure]) -> tuple[Problem, _TrialRun]:
         """Returns the problem of a mistake that no edit mends, and the run without its failures."""
@@ -283,15 +316,19 @@ class _Mender:
             return None
         if fault.is_guess and _only_moves_the_failure(completed):
             return None
+        if mended[0].kind == "batch" and _changes_samples_out(before, after):
+            return None
         other_batch, new_places = self._try_other_batch(completed)
         if new_places & completed.places:
             return None
 
         edited_roles = {role_of(before.trace, (counterpart(fault, failure) or fault).module) for failure in mended}
+        left = [failure for failure in after.failures if not _was_meant_before(failure, before, after, mended[0])]
         trouble = _Trouble(
             early_stop=1 / (len(after.trace.calls) + 1) if after.trace.failure else 0,
-            changes_batch=any(failure.kind == "batch" for failure in after.failures),
-            failing_places=len(after.failing_places) + len(new_places),
+            changes_batch=any(failure.kind == "batch" for failure in left),
+            failing_places=len({failure.place for failure in left}) + len(new_places),
+            changes_result=completed.fix.changes_result and mended[0].kind == "mismatch",
             patches=len(edited_roles) - 1 + completed.further_patches,
         )
         batches = [after.batch]
@@ -390,6 +427,25 @@ def _consequences(before: _TrialRun, after: _TrialRun, places: set[Place]) -> li
     return consequences
 
 
+def _was_meant_before(failure: Failure, before: _TrialRun, after: _TrialRun, mended: Failure) -> bool:
+    """Whether a failure after a fix is a reshape that may be meant, and did the same on the way to the mended one."""
+    if not failure.may_be_meant or failure.kind != "batch" or failure.node >= mended.node:
+        return False
+    old, new = before.finder.site, after.finder.site
+    old_node, new_node = old.nodes[failure.node], new.nodes[failure.node]
+    return old.is_reshape(old_node) and old.result_shape(old_node) == new.result_shape(new_node)
+
+
+def _changes_samples_out(before: _TrialRun, after: _TrialRun) -> bool:
+    """Whether a model that ran to its end now gives another shape for each sample, such as more classes."""
+
+    def sample_shapes(trace: Trace) -> list[tuple[int, ...]]:
+        return [trace.values[value].shape[1:] for value in trace.outputs]
+
+    keeps_ranks = list(map(len, sample_shapes(before.trace))) == list(map(len, sample_shapes(after.trace)))
+    return keeps_ranks and sample_shapes(before.trace) != sample_shapes(after.trace)
+
+
 def _next_step(failure: Failure) -> Fault | None:
     """Returns the explanation that is the rest of an edit already made, or else the likeliest that has edits."""
     for fault in failure.explanations:
@@ -412,11 +468,14 @@ def _symptom(failure: Failure) -> tuple[Place, str]:
 def _other_batches(run: _TrialRun) -> Iterator[Batching]:
     """Yields the ways to make a larger batch than the run's.
 
-    The first is one more sample. An input with one or three axes may instead have no axis for the batch.
+    The first is one more sample. An input with one or three axes may instead have no axis for the batch, and a
+    model that packs several samples into one may need twice the batch.
     """
     inputs = run.trace.input_specs
     rank = len(inputs[0].shape) if inputs else 0
     if rank:
         yield lambda arguments: with_batch(arguments, run.batch + 1)
+    if rank and packs_samples(run.finder.site, run.batch):
+        yield lambda arguments: with_batch(arguments, 2 * run.batch)
     if rank in (1, 3):
         yield lambda arguments: containers.with_tensors(arguments, lambda tensor: torch.stack([tensor, tensor]))

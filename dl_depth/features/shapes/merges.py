@@ -9,7 +9,7 @@ from dl_depth.engine.figures.layers import LayerTable
 from dl_depth.engine.graph.faults import Failure, Fault, Fix
 from dl_depth.engine.graph.module_paths import show_module
 from dl_depth.engine.graph.settings import Join
-from dl_depth.engine.graph.shapes import show_shape
+from dl_depth.engine.graph.shapes import broadcast, show_shape
 from dl_depth.engine.graph.trace import Kind, Node
 from dl_depth.features.shapes.allowing import has_allow_comment, is_named
 from dl_depth.features.shapes.explaining import causes
@@ -95,7 +95,7 @@ class MergeFinder:
             if kind in ("identity", "projection") and self._is_accidental_broadcast(*operands):
                 here = site.at(index)
                 faults = wrong_sum(here, operands, "are added only by broadcasting")
-                broadcast_sums.append(here.failure(faults, kind="broadcast"))
+                broadcast_sums.append(here.failure(faults, kind="broadcast")._replace(may_be_meant=True))
         return merges, broadcast_sums
 
     def _find_failures(self, broadcast_sums: list[Failure]) -> list[Failure]:
@@ -187,9 +187,14 @@ class MergeFinder:
         return bool((self._ancestry[first].any ^ self._ancestry[second].any) & self._input_bits)
 
     def _is_accidental_broadcast(self, shortcut: int, branch: int) -> bool:
-        """Whether one term of a sum is spread over an axis that a layer shrank to 1."""
+        """Whether one term of a sum is spread over an axis that a layer shrank to 1.
+
+        If each term is spread over the other's axes, as a gate by channel and a gate by pixel are, that is meant.
+        """
         shortcut_shape, branch_shape = self.site.shape(shortcut), self.site.shape(branch)
         if shortcut_shape == branch_shape or self._have_different_inputs(shortcut, branch):
+            return False
+        if broadcast(shortcut_shape, branch_shape) not in (shortcut_shape, branch_shape):
             return False
         for axis in range(1, min(len(shortcut_shape), len(branch_shape)) + 1):  # counted from the end
             if shortcut_shape[-axis] != branch_shape[-axis]:
@@ -202,6 +207,14 @@ class MergeFinder:
 def _is_commented(failure: Failure) -> bool:
     """Whether `# dldepth: allow` stands on the line of a failure, or on that of one of its possible causes."""
     return any(map(has_allow_comment, {failure.source, *(fault.source for fault in failure.explanations)}))
+
+
+def as_one(problems: Sequence[Problem], fix: dict[str, Any]) -> Problem:
+    """Returns the first of several problems that have one cause, with the fix that mends them all."""
+    first = problems[0]
+    modules = dict.fromkeys(module for problem in problems for module in (problem.module, *problem.repeats))
+    del modules[first.module]
+    return first._replace(fix=fix, repeats=[module for module in modules if module])
 
 
 def explain_each(problems: Sequence[Problem]) -> list[tuple[Problem, list[str]]]:
@@ -251,6 +264,8 @@ def fix_lines(fix: dict[str, Any]) -> list[str]:
         kept = _MOST_EDITS_SHOWN - 1
         edits = [*edits[:kept], f"# and {len(edits) - kept} more, which --json lists"]
     lines = [f"Fix: {fix['advice']}"]
+    if fix.get("changes_result"):
+        lines[0] += " This changes the result."
     for edit in edits:
         if len(edit) <= _WIDEST_CODE:
             lines.append(edit)

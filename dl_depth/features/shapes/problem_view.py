@@ -32,12 +32,34 @@ def verdict(merges: list[Merge], problems: list[Problem]) -> Text:
     return Text(f"{found} {verb}", "good")
 
 
-def problem_blocks(problems: list[Problem]) -> list[Block]:
-    """Returns each problem's heading, its details and its fix."""
+def problem_blocks(problems: list[Problem], *, with_fixes: bool = True, has_allow_option: bool = False) -> list[Block]:
+    """Returns each problem's heading, its details and its fix, and how to allow one that runs.
+
+    Fixes are left out where another size of input cures everything. One line then says how to keep the input.
+    """
     blocks: list[Block] = []
     for problem, (heading, *details) in explain_each(problems):
-        blocks += [Text(heading, "bad"), *map(Text, details), *fix_blocks(problem)]
+        blocks += [Text(heading, "bad"), *map(Text, details)]
+        if with_fixes:
+            blocks += fix_blocks(problem)
+    if not with_fixes:
+        blocks += _how_to_keep_the_input(problems)
+    if allowable := next((problem for problem in problems if problem.runs), None):
+        if has_allow_option:
+            blocks.append(Text(how_to_allow(allowable.module, allowable.source), "faint"))
+        elif allowable.source:
+            blocks.append(Text('If that is meant, end its line with "# dldepth: allow".', "faint"))
     return blocks
+
+
+def _how_to_keep_the_input(problems: list[Problem]) -> list[Block]:
+    for problem in problems:
+        if args := problem.fix.get("args"):
+            written = listed(f"{name}={value}" for name, value in args.items())
+            return [Text(f"To keep this input, build the model with {written}.", "faint")]
+    if any(problem.fix["code"] for problem in problems):
+        return [Text("To keep this input and change the model, add --all for a fix.", "faint")]
+    return []
 
 
 def fix_blocks(problem: Problem) -> list[Block]:

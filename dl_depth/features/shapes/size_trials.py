@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from dl_depth.engine.capture import containers
+from dl_depth.engine.capture.forward import record_call
 from dl_depth.engine.capture.interception import Interceptor
 from dl_depth.engine.capture.observers import Observer
 from dl_depth.engine.capture.open_model import Build, OpenModel
@@ -16,11 +17,12 @@ from dl_depth.engine.capture.recorder import Recorder
 from dl_depth.engine.capture.skipping.deferral import NoWeights
 from dl_depth.engine.capture.skipping.runners import IndexOutOfTable, NeedsRealRun
 from dl_depth.engine.capture.skipping.storages import TooLarge
-from dl_depth.engine.figures.layers import Layer
+from dl_depth.engine.figures.depth.topology import Topology
+from dl_depth.engine.figures.layers import Layer, LayerTable
 from dl_depth.engine.graph.shapes import Input, Shape
 from dl_depth.engine.graph.trace import Kind
 from dl_depth.engine.operators.invocation import Invocation
-from dl_depth.features.shapes.merges import Problem
+from dl_depth.features.shapes.merges import MergeFinder, Problem, split_allowed
 from dl_depth.features.shapes.repair.mismatches import RESHAPES, reshape_target
 from dl_depth.features.shapes.sizes import Outcome, ValidSizes, resized, search_axes
 from dl_depth.support.errors import DlDepthError
@@ -31,12 +33,13 @@ _WHOLE_NUMBER = r"(?<![0-9.])[1-9][0-9]{1,4}(?![0-9])"  # of two to five digits
 
 
 def find_valid_sizes(
-    model: OpenModel, inputs: list[Input], layers: list[Layer], problems: list[Problem]
+    model: OpenModel, inputs: list[Input], layers: list[Layer], found: list[Problem], allow: Sequence[str]
 ) -> ValidSizes | None:
-    """Returns the sizes of input that work, or None unless another size cures every problem.
+    """Returns the sizes of input that work, or None unless another size cures every problem that is not allowed.
 
-    Nothing is recorded, so a trial costs little.
+    A trial costs little, since it is not recorded. Only the size that is found is, to see that it has no problem.
     """
+    problems, _ = split_allowed(found, allow)
     if not problems or not inputs or not all(problem.depends_on_size for problem in problems):
         return None
     training = any(problem.in_training for problem in problems)
@@ -52,11 +55,35 @@ def find_valid_sizes(
             def probe(axes: Shape, sizes: Shape) -> Outcome:
                 return _probe(model, build, given, resized(inputs, sizes, axes), hints)
 
-            return search_axes(probe, inputs[0].shape, strides, hints)
+            valid = search_axes(probe, inputs[0].shape, strides, hints)
+            if valid is None:
+                return None
+            with Interceptor(build.runner).intercepting():
+                nearest = _resize(given, resized(inputs, tuple(valid.nearest[0]), tuple(valid.axes)))
+            left, _ = split_allowed(_problems_that_run(model, build, nearest), allow)
+            return None if left else valid
 
     with suppress(*_FAILURES):
         return model.with_build(search)
     return None
+
+
+def _problems_that_run(model: OpenModel, build: Build, arguments: containers.Arguments) -> list[Problem]:
+    """Returns the problems of a pass that runs. At a small size, a wrong sum may run by broadcasting."""
+    recorder = Recorder(build.module, model.sources)
+    trace, _ = record_call(model, build.module, arguments, Interceptor(build.runner), recorder)
+    return MergeFinder(LayerTable(Topology(trace))).problems
+
+
+def _resize(given: containers.Arguments, inputs: Sequence[Input]) -> containers.Arguments:
+    """Returns copies of the arguments at the shapes of `inputs`. A tensor whose shape changes is filled with ones."""
+    shapes = (spec.shape for spec in inputs)
+
+    def resize(tensor: torch.Tensor) -> torch.Tensor:
+        shape = next(shapes)
+        return tensor.clone() if tensor.shape == shape else tensor.new_ones(shape)
+
+    return containers.with_tensors(given, resize)
 
 
 def _with_two_samples(spec: Input) -> Input:
@@ -92,15 +119,9 @@ def _probe(
     An error often says which size was wanted, so its other numbers go to `hints`.
     """
     judge = _SizeJudge()
-    shapes = (spec.shape for spec in inputs)
-
-    def resize(tensor: torch.Tensor) -> torch.Tensor:
-        shape = next(shapes)
-        return tensor.clone() if tensor.shape == shape else tensor.new_ones(shape)
-
     try:
         with Interceptor(build.runner, [judge]).intercepting():
-            outputs = containers.find_tensors(model.forward(build.module, containers.with_tensors(given, resize)))
+            outputs = containers.find_tensors(model.forward(build.module, _resize(given, inputs)))
     except _FAILURES as error:
         if len(hints) < _MOST_HINTS and judge.outcome is Outcome.FAILS:
             numbers = map(int, re.findall(_WHOLE_NUMBER, str(error.__cause__)))

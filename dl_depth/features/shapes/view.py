@@ -9,7 +9,7 @@ from dl_depth.features.checkpoints.view import checkpoint_blocks
 from dl_depth.features.mistakes.view import mistake_blocks
 from dl_depth.features.shapes.merges import Merge, Problem
 from dl_depth.features.shapes.pairs import LAYOUTS, ComparedAxis
-from dl_depth.features.shapes.problem_view import fix_blocks, how_to_allow, last_layers, problem_blocks, verdict
+from dl_depth.features.shapes.problem_view import fix_blocks, last_layers, problem_blocks, verdict
 from dl_depth.features.shapes.result import ShapeCheck, SizeCheck
 from dl_depth.features.shapes.sizes import ValidSizes
 from dl_depth.output.document import Block, Cell, Detail, Document, Number, Table, Text, Tone
@@ -29,11 +29,9 @@ def document_of(check: ShapeCheck, detail: Detail) -> Document:
         blocks += _size_blocks(check)
     else:
         blocks.append(_summary(check))
-    blocks += problem_blocks(check.problems)
-    if allowable := next((problem for problem in check.problems if problem.runs), None):
-        blocks.append(Text(how_to_allow(allowable.module, allowable.source), "faint"))
     if check.valid_sizes:
         blocks.append(Text(_describe_valid_sizes(check.valid_sizes, check.inputs[0].shape), "good"))
+    blocks += problem_blocks(check.problems, with_fixes=detail.all or not check.valid_sizes, has_allow_option=True)
     blocks += mistake_blocks(check.mistakes)
     blocks += _caveats(check)
     rows = [[layer.name, layer.type, show_shape(layer.output_shape)] for layer in check.layers]

@@ -66,7 +66,25 @@ def outer_broadcasts(site: Site) -> Iterator[Failure]:
             axis_from_end = len(site.shape(stray)) - axis
             if not shrank_by_accident(site, stray, axis_from_end) or _is_pairwise(site, index, plain, stray):
                 continue
-        yield _stray_axis_failure(site.at(index), plain, stray, axis)
+        failure = _stray_axis_failure(site.at(index), plain, stray, axis)
+        yield failure._replace(may_be_meant=not is_loss and not _is_written_out_loss(site, index, plain, stray))
+
+
+def _is_written_out_loss(site: Site, index: int, plain: int, stray: int) -> bool:
+    """Whether a prediction meets a target, and all their pairs end in one number, as in `(out - y).square().mean()`."""
+    if not (site.is_input(plain) or site.is_input(stray)):
+        return False
+    pairs = set(site.nodes[index].outputs)
+    shape = site.result_shape(site.nodes[index])
+    for node in site.nodes[index + 1 :]:
+        if pairs.isdisjoint(node.operands) or not node.outputs:
+            continue
+        if site.result_shape(node) != shape:
+            return math.prod(site.result_shape(node)) == 1
+        if any(site.values[value].varies and value not in pairs for value in node.operands):
+            return False  # the pairs are weighed or masked, as in a ranking loss
+        pairs.update(node.outputs)
+    return False
 
 
 def _stray_axis(fewer: Shape, more: Shape) -> int | None:

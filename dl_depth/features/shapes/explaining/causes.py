@@ -8,7 +8,7 @@ from dl_depth.engine.graph.faults import Failure, Fault, Fix
 from dl_depth.engine.graph.settings import Convolution, Join, Mix, Reduce, Select, Sliding
 from dl_depth.engine.graph.shapes import Shape, broadcast, show_shape
 from dl_depth.engine.graph.trace import Kind, Node, Trace
-from dl_depth.features.shapes.explaining import refits, reshapes
+from dl_depth.features.shapes.explaining import refits, regrouping, reshapes
 from dl_depth.features.shapes.explaining.refits import Refit, with_size
 from dl_depth.features.shapes.explaining.site import Site
 
@@ -78,7 +78,16 @@ def changed_batch(site: Site, trace: Trace) -> Failure | None:
         return None  # it only loses the batch's axis
     if any(failure.node >= index for failure in trace.failures):
         return None
-    return site.at(index).failure(_explain_lost_batch(site, output), kind="batch")
+    cause = site.at(index)
+    failure = cause.failure(_explain_lost_batch(site, output), kind="batch")
+    return failure._replace(may_be_meant=_could_be_meant(cause, node, operand))
+
+
+def _could_be_meant(site: Site, node: Node, operand: int) -> bool:
+    """Whether people change the number of samples in this way on purpose."""
+    if _meant_after_recurrence(site, node, operand) or node.op == "squeeze":
+        return False
+    return not site.is_reshape(node) or regrouping.could_be_meant(site, operand)
 
 
 def _find_lost_batch(site: Site, value: int) -> tuple[int, int] | None:
@@ -115,7 +124,7 @@ def _is_accidental(site: Site, node: Node, operand: int, after: Shape) -> bool:
     if not site.is_reshape(node) or 0 in before:
         return False
     only_squeezes = [size for size in before if size > 1] == [size for size in after if size > 1]
-    if only_squeezes:
+    if only_squeezes or regrouping.splits_batch_axis(before, after):
         return False
     # Tokens, pixels, windows and frames move into the batch whole, and so do parts of their features.
     has_positions = len(before) > 2 and not (len(before) == 4 and site.is_map(operand))

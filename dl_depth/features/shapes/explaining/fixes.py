@@ -93,7 +93,7 @@ def pad_branch(branch: Shape, target: Shape, preface: str = "") -> Fix:
         advice = f"Give the branch's convolutions {widest // 2} more padding in all, or pad its output."
     else:
         advice = "Pad the branch."
-    return Fix(preface + advice, code=f"F.pad(branch, {tuple(amounts)})")
+    return Fix(preface + advice, code=f"F.pad(branch, {tuple(amounts)})", changes_result=True)
 
 
 def _map_sizes(shape: Shape, channel_axis: int) -> Shape:
@@ -217,12 +217,13 @@ def _resize(shortcut: Shape, branch: Shape, channel_axis: int) -> Fix:
         arguments = {"size": after}
         code = f"nn.Upsample(size={after})"
     if shortcut[channel_axis] == branch[channel_axis]:
-        return Fix(preface + "Resize the shortcut.", layer, arguments, code=code)
+        return Fix(preface + "Resize the shortcut.", layer, arguments, code=code, changes_result=True)
     projection = fit_shortcut((*shortcut[:2], *after), branch, channels_last=False)
     return projection._replace(
         advice=preface + "Resize the shortcut, then project it.",
         code=f"nn.Sequential({code}, {projection.code})",
         only_projects=False,
+        changes_result=True,
     )
 
 
@@ -234,4 +235,4 @@ def _restore_borders(shortcut: Shape, branch: Shape, channel_axis: int, preface:
         return padding
     projection = fit_shortcut(shortcut, restored, channels_last=channel_axis == len(branch) - 1)
     advice = f"{padding.advice.removesuffix('.')}, with {padding.code}. Then project the shortcut."
-    return projection._replace(advice=advice, only_projects=False)
+    return projection._replace(advice=advice, only_projects=False, changes_result=True)

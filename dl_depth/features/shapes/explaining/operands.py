@@ -7,6 +7,7 @@ from dl_depth.engine.graph.faults import Edit, Fault, Fix
 from dl_depth.engine.graph.settings import Convolution, Product, Sliding
 from dl_depth.engine.graph.shapes import Shape, broadcast, show_shape
 from dl_depth.features.shapes.explaining import fixes
+from dl_depth.features.shapes.explaining.rounding import undo_rounding
 from dl_depth.features.shapes.explaining.site import Site
 from dl_depth.features.shapes.explaining.widths import refit_producer
 
@@ -22,12 +23,17 @@ def wrong_sum(site: Site, terms: Sequence[int], complaint: str) -> list[Fault]:
         message = f"The terms {show_shape(shortcut_shape)} and {show_shape(branch_shape)} {complaint}."
         return _faults(site, terms, message, [fix])
 
+    message = f"The shortcut ({show_shape(shortcut_shape)}) and the branch ({show_shape(branch_shape)}) {complaint}."
+    if shortcut_shape[:2] == branch_shape[:2] and (resizing := undo_rounding(site, terms)):
+        return _faults(site, terms, message, [resizing])
     fitting = fixes.fit_shortcut(
         shortcut_shape,
         branch_shape,
         channels_last=site.is_channels_last(branch),
         is_strided=not _is_resized_without_strides(site, branch, terms),
     )
+    if fitting.changes_result and not _are_maps(site, terms):
+        fitting = Fix(f"Make the branch {show_shape(shortcut_shape)}, where it gets its size.")
     other_widths = _other_width(site, branch, shortcut_shape) + _other_width(site, shortcut, branch_shape)
     arguments = fitting.arguments or {}
     if arguments.get("out_channels") == 1 or arguments.get("out_features") == 1:
@@ -36,8 +42,12 @@ def wrong_sum(site: Site, terms: Sequence[int], complaint: str) -> list[Fault]:
     else:
         edited = shortcut if fitting.layer or len(shortcut_shape) < len(branch_shape) else branch
         options = [*_other_projection(site, shortcut, branch), _applied_to(site, edited, fitting), *other_widths]
-    message = f"The shortcut ({show_shape(shortcut_shape)}) and the branch ({show_shape(branch_shape)}) {complaint}."
     return _faults(site, terms, message, options)
+
+
+def _are_maps(site: Site, operands: Sequence[int]) -> bool:
+    """Whether the axes after the second are spatial, so that they may be cropped, padded or resized."""
+    return any(map(site.is_map, operands))
 
 
 def _is_resized_without_strides(site: Site, branch: int, terms: Sequence[int]) -> bool:
@@ -99,8 +109,10 @@ def wrong_join(site: Site, parts: Sequence[int], axis: int) -> list[Fault]:
         target = (*reference[:axis], shape[axis], *reference[axis + 1 :])
         if shape != target:
             message = f"{show_shape(reference)} and {show_shape(shape)} cannot be joined along axis {axis}."
-            fix = _join_fix(site, shortcut, branch, axis, target)
-            return _faults(site, [shortcut, branch], message, [fix], joined_axis=axis)
+            options = [_join_fix(site, shortcut, branch, axis, target)]
+            if axis != 1:
+                options += _other_width(site, branch, target)
+            return _faults(site, [shortcut, branch], message, options, joined_axis=axis)
     return []
 
 
@@ -115,10 +127,15 @@ def _join_fix(site: Site, shortcut: int, branch: int, axis: int, target: Shape) 
         smaller = min(shortcut, branch, key=lambda part: site.shape(part)[0])
         code = f"x.expand(len(other){', -1' * (len(shape) - 1)})"
         return _applied_to(site, smaller, Fix("Expand one part over the batch.", code=code))
+    if axis == 1 and (resizing := undo_rounding(site, [shortcut, branch])):
+        return resizing
     if axis == 1 and site.is_map(branch):
         code = "F.interpolate(branch, size=other.shape[2:])"
-        return _applied_to(site, branch, Fix("Resize the branch, or check its strides.", code=code))
-    if all(2 * abs(size - wanted) < max(size, wanted) for size, wanted in zip(shape, target, strict=True)):
+        return _applied_to(
+            site, branch, Fix("Resize the branch, or check its strides.", code=code, changes_result=True)
+        )
+    is_close = all(2 * abs(size - wanted) < max(size, wanted) for size, wanted in zip(shape, target, strict=True))
+    if is_close and shape[1] == target[1] and site.is_map(branch):
         return _applied_to(site, branch, fixes.pad_branch(shape, target))
     return Fix(f"Make the branch {show_shape(target)}: parts may differ only along axis {axis}.")
 
@@ -130,6 +147,8 @@ def wrong_terms(site: Site, operands: Sequence[int]) -> list[Fault]:
     if other is None:
         return []
     options = []
+    if resizing := undo_rounding(site, [main, other]):
+        options.append(resizing)
     for value, wanted in ((main, site.shape(other)), (other, site.shape(main))):
         options += _permute_after_producer(site, value, wanted)
         options += _other_width(site, value, wanted)

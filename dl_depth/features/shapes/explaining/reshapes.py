@@ -41,7 +41,11 @@ def wrong_reshape(site: Site, operand: int, target: Shape) -> list[Fault]:
 
 
 def wrong_sizes(site: Site, operand: int, target: Shape, message: str) -> list[Fault]:
-    """Returns the explanations in which the layer before the reshape, or else its target, has a wrong size."""
+    """Returns the explanations in which the reshape's target, or the layer before it, has a wrong size.
+
+    A number on the line comes first. But where a decoder makes a map of features, its target is the design, and other
+    sizes there would change the output's.
+    """
     shape = site.shape(operand)
     if len(target) <= 2 <= len(shape):
         fixes = _flattening_fixes(site, operand, target)
@@ -49,7 +53,10 @@ def wrong_sizes(site: Site, operand: int, target: Shape, message: str) -> list[F
         fixes = _reshaping_fixes(site, shape, target)
     depends_on_size = site.grows_with_input(operand)
     faults = [site.fault([operand], [shape, target], message, fix, depends_on_size=depends_on_size) for fix in fixes]
-    return _wrong_layer_before(site, operand, target) + faults
+    layer_faults = _wrong_layer_before(site, operand, target)
+    if len(shape) == 2:
+        return layer_faults + faults
+    return faults + layer_faults
 
 
 def _as_code(sizes: Shape) -> str:
@@ -95,9 +102,15 @@ def _wrong_heads(site: Site, operand: int, target: Shape) -> list[Fault]:
         advice = f"Give each head {width // heads} features."
     count = refits.nearest_divisors(width, asked)[0]
     sizes = (*parts, count, width // count)
-    fix = Fix(advice, edits=(site.call_edit(f"x.unflatten(-1, {sizes})"),))
+    fixes = [Fix(advice, edits=(site.call_edit(f"x.unflatten(-1, {sizes})"),))]
+    if heads > 0 and head_size > 0 and width % head_size == 0:  # the count may be stale, as of grouped keys and values
+        edit = site.call_edit(f"x.unflatten(-1, {(*parts, -1, head_size)})")
+        recount = Fix(f"Let the number of heads follow the tensor: it is {width // head_size} here.", edits=(edit,))
+        # A second tensor is split in the same way as the first.
+        is_same_way = any(earlier.code == edit.code for earlier in site.edits)
+        fixes.insert(0 if is_same_way else 1, recount)
     message = f"{width} features ({show_shape(shape)}) do not split into {split}."
-    return [site.fault([operand], [shape, target], message, fix)]
+    return [site.fault([operand], [shape, target], message, fix) for fix in fixes]
 
 
 def _wrong_layer_before(site: Site, operand: int, target: Shape) -> list[Fault]:

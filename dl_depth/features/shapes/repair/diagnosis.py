@@ -26,7 +26,7 @@ from dl_depth.engine.graph.faults import NO_FIX, Edit, Failure, Fault, Fix, Func
 from dl_depth.engine.operators import torch_private
 from dl_depth.engine.operators.invocation import Invocation
 from dl_depth.features.shapes.explaining.site import RecordedFunction, Site, edit_applies
-from dl_depth.features.shapes.repair import divisors, labels, mismatches, variations
+from dl_depth.features.shapes.repair import divisors, labels, mismatches, overflows, variations
 from dl_depth.features.shapes.repair.editing import EditFails, PendingCall, build_replacement, torch_base
 from dl_depth.features.shapes.repair.layer_checks import LAYER_CHECKS
 from dl_depth.support.records import grouped
@@ -145,7 +145,7 @@ class Diagnoser(Interceptor):
 
     def _run_function(self, pending: PendingCall) -> Any:
         """Runs a torch function that the model calls, with its edits, and explains it if it fails."""
-        if not self.recorder or not pending.tensors or pending.name == "__get__":
+        if not self.recorder or not (pending.tensors or pending.func is torch.full) or pending.name == "__get__":
             return pending.run()
         module = self.recording.modules.running
         source = self.recording.sources.current()
@@ -184,6 +184,10 @@ class Diagnoser(Interceptor):
     def _explain_function(self, pending: PendingCall, values: list[int], error: BaseException) -> Failure | None:
         """Returns a function's failure, explained by rule and by trial, or None if it is not about shapes."""
         site = self.site()
+        if overflow := overflows.explain_overflow(site, pending, values, error):
+            return site.failure(overflow)
+        if not values:
+            return None
         faults = self._operator_faults
         if "multi_head" in pending.name:  # nobody can edit the reshapes inside torch's attention
             faults = []

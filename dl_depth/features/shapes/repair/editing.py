@@ -37,6 +37,11 @@ class PendingCall(NamedTuple):
         return tensors_in([self.args, *self.kwargs.values()])
 
     @property
+    def arguments(self) -> list[Any]:
+        """The positional arguments, and then the keywords' values. An edit names a number by its position here."""
+        return [*self.args, *self.kwargs.values()]
+
+    @property
     def arguments_by_name(self) -> dict[str, Any]:
         """The arguments whose names are known. A function that is written in C names only its keywords."""
         try:
@@ -61,6 +66,8 @@ class PendingCall(NamedTuple):
     def with_edit(self, edit: Edit) -> "PendingCall":
         """Returns the edited call. An edit of an operand or a state is computed now, and any other when it runs."""
         position = edit.operand or 0
+        if edit.action == "number":
+            return self._with_number(position, edit.code)
         operand = self.tensors[position]
         if edit.action == "after":
             return self._replace(func=lambda *args, **kwargs: _apply_to_first(edit.code, self.func(*args, **kwargs)))
@@ -70,6 +77,14 @@ class PendingCall(NamedTuple):
             return PendingCall(functools.partial(_apply, edit.code, parts=self.args[0]), (operand,), {})
         other = self.tensors[self.largest_other_than(position)]
         return self.with_tensor(position, _apply(edit.code, operand, other=other))
+
+    def _with_number(self, position: int, code: str) -> "PendingCall":
+        """Returns the call with the value of `code` as one of its `arguments`. `x` is its narrowest float tensor."""
+        floats = [tensor for tensor in self.tensors if tensor.is_floating_point()]
+        arguments = self.arguments
+        arguments[position] = _evaluate(code, min(floats, key=lambda tensor: tensor.itemsize, default=None))
+        count = len(self.args)
+        return PendingCall(self.func, tuple(arguments[:count]), dict(zip(self.kwargs, arguments[count:], strict=True)))
 
     def with_edits(self, edits: Iterable[Edit]) -> "PendingCall":
         return functools.reduce(PendingCall.with_edit, edits, self)

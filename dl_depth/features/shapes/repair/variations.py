@@ -30,6 +30,8 @@ class _Variation(NamedTuple):
     positions: list[int]  # among the call's tensors
     code: str  # an expression in the tensor, as `x`
     advice: str  # with {} for the tensor
+    changes_result: bool = False
+    completes: bool = False  # it is the rest of an edit that was just made
 
 
 class _Plainness(IntEnum):
@@ -74,8 +76,11 @@ def explain_by_trial(
         first = variation.positions[0]
         shape = site.shape(values[first])
         described = f"the {names[first] or 'operand'} of {call.name.strip('_')} ({show_shape(shape)})"
-        fix = Fix(variation.advice.format(described), edits=tuple(edits))
-        return site.fault([values[first]], [shape], sentence(error), fix, is_guess=True)
+        fix = Fix(variation.advice.format(described), edits=tuple(edits), changes_result=variation.changes_result)
+        if variation.changes_result:  # with both maps, the search can go back to the layer that made them differ
+            maps = [values[first], values[call.largest_other_than(first)]]
+            return site.fault(maps, [*map(site.shape, maps)], sentence(error), fix, is_guess=True, depends_on_size=True)
+        return site.fault([values[first]], [shape], sentence(error), fix, is_guess=True, completes=variation.completes)
 
     found = []
     casts = []
@@ -154,11 +159,34 @@ def _rearrangements(site: Site, call: PendingCall, values: list[int]) -> list[_V
         value = site.values[values[position]]
         other_shape = site.shape(values[call.largest_other_than(position)])
         for plainness, code, advice in _forms(value, other_shape, repeats):
+            resizes = plainness is _Plainness.RESIZE
+            if resizes and not site.is_map(values[position]):
+                continue
             # Axes are moved only to meet another operand's.
             if len(editable) > 1 or plainness in (_Plainness.TIDY, _Plainness.ADD_AXES):
-                ranked.append(((plainness, value.products_before, -position), _Variation([position], code, advice)))
+                variation = _Variation([position], code, advice, changes_result=resizes)
+                ranked.append(((plainness, value.products_before, -position), variation))
     ranked.sort(key=lambda entry: entry[0])
-    return [variation for _, variation in ranked]
+    return [*_repeated_heads(site, values), *(variation for _, variation in ranked)]
+
+
+def _repeated_heads(site: Site, values: list[int]) -> list[_Variation]:
+    """Returns the change that repeats grouped heads of keys or values, if the first operand has a multiple of them."""
+    shapes = [site.shape(value) for value in values]
+    if len(shapes[0]) != 4 or any(map(site.is_map, values)) or site.is_stock_layer(site.module):
+        return []
+    batch, heads = shapes[0][:2]
+    fewer = [
+        position
+        for position, shape in enumerate(shapes)
+        if len(shape) == 4 and shape[0] == batch and 1 < shape[1] < heads and site.values[values[position]].learned
+    ]
+    if not fewer or heads % shapes[fewer[0]][1]:
+        return []
+    times = heads // shapes[fewer[0]][1]
+    follows_recount = any(edit.module == site.module and "unflatten" in edit.code for edit in site.edits)
+    advice = f"Repeat each of the {shapes[fewer[0]][1]} heads {times} times."
+    return [_Variation(fewer, f"x.repeat_interleave({times}, 1)", advice, completes=follows_recount)]
 
 
 def _forms(value: Value, other: Shape, repeats: list[int]) -> Iterator[tuple[_Plainness, str, str]]:

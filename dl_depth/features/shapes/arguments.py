@@ -1,0 +1,95 @@
+"""Finds constructor arguments or config keys that cure every mismatch, such as `seq_len=336`.
+
+A person would sooner change one of those than each layer that was built from it. Each guess is built and run.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from dl_depth.engine.capture.forward import forward_trace
+from dl_depth.engine.capture.request import ModelRequest
+from dl_depth.engine.capture.skipping.runners import NeedsRealRun
+from dl_depth.engine.figures.counts import Counts
+from dl_depth.engine.graph.faults import Fix
+from dl_depth.engine.graph.shapes import Input
+from dl_depth.engine.loaders.loading import open_model
+from dl_depth.features.checkpoints.arguments import find_settings
+from dl_depth.features.shapes.argument_guesses import guess_arguments
+from dl_depth.features.shapes.mending import Findings, add_fixes
+from dl_depth.features.shapes.merges import MergeFinder, Problem, as_one
+from dl_depth.features.shapes.result import Shapes
+from dl_depth.support.errors import DlDepthError, listed
+
+_MOST_BUILDS = 8
+# How the edits start that only change a size: of a reshape, of a table that is cut, or of a layer's input.
+_RESIZING_CODE = ("x.flatten(1)", "x.reshape(", "x.unflatten(", "x[..., :", "nn.Linear(")
+
+
+def with_argument_fix(request: ModelRequest, inputs: Sequence[Input], shapes: Shapes) -> Shapes:
+    """Returns the shapes with all mismatches as one problem if other arguments cure them, and else as they are."""
+    mismatches = [problem for problem in shapes.problems if problem.kind == "mismatch"]
+    if not mismatches or not all(map(_may_be_a_stale_size, mismatches)):
+        return shapes
+    others = [problem for problem in shapes.problems if problem.kind != "mismatch"]
+    settings = _settings_of(request)
+    for args in _distinct(guess_arguments(settings, inputs, mismatches))[:_MOST_BUILDS]:
+        if _is_cured(request, args, others):
+            problem = as_one(mismatches, _fix(args, settings))
+            input_sizes = {size for spec in inputs[:1] for size in spec.shape[1:]}
+            if any(value in input_sizes for value in args.values() if isinstance(value, int)):
+                problem = problem._replace(depends_on_size=True)
+            return shapes._replace(problems=[problem, *others], stopped=None)
+    return shapes
+
+
+def _may_be_a_stale_size(problem: Problem) -> bool:
+    """Whether a problem may come from a wrong number. One that moving axes or a cast mends does not."""
+    for edit in problem.fix["edits"]:
+        resizes = edit["action"] in ("replace", "state") or edit["code"].startswith(_RESIZING_CODE)
+        if not resizes:
+            return False
+    return True
+
+
+def _settings_of(request: ModelRequest) -> dict[str, Any]:
+    """Returns the numbers that the model was built from, or none if it came already built."""
+    try:
+        with open_model(request) as model:
+            if model.loaded.borrowed:
+                return {}
+            return model.with_build(lambda build: find_settings(model, build.module))
+    except (DlDepthError, NeedsRealRun):
+        return {}
+
+
+def _distinct(guesses: Iterator[dict[str, Any]]) -> list[dict[str, Any]]:
+    distinct = []
+    for guess in guesses:
+        if guess not in distinct:
+            distinct.append(guess)
+    return distinct
+
+
+def _is_cured(request: ModelRequest, args: dict[str, Any], others: Sequence[Problem]) -> bool:
+    """Whether the model runs with these arguments, in both modes, and has no problems but the `others`."""
+    try:
+        with open_model(replace(request, args=dict(request.args or {}) | args)) as model:
+            trace = forward_trace(model)
+            finder = MergeFinder(Counts(trace).table)
+            found = add_fixes(model, Findings(trace, Shapes(True, [], finder.problems)), training=True)
+    except DlDepthError:
+        return False
+    known = {(problem.kind, problem.source) for problem in others}
+    return all((problem.kind, problem.source) in known for problem in found.shapes.problems)
+
+
+def _fix(args: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fix that builds the model with these arguments, as JSON holds it."""
+    written = [f"{name}={value!r}" for name, value in args.items()]
+    advice = f"Build the model with {listed(written)}"
+    if old := [f"{name}={settings[name]!r}" for name in args if name in settings]:
+        advice += f", in place of {listed(old)}"
+    options = " ".join(f"--arg {text.replace(' ', '')}" for text in written).replace("(", "[").replace(")", "]")
+    as_json = {name: list(value) if isinstance(value, tuple) else value for name, value in args.items()}
+    return Fix(f"{advice}.", code=options).to_dict() | {"args": as_json}
