@@ -95,7 +95,7 @@ class DeviceWatch(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         operands = tensors_in([*args, *kwargs.values()])
         staying = [tensor for tensor in operands if not self._has_moved(tensor)]
-        is_given_a_device = kwargs.get("device") not in (None, "cpu") or (name in _MOVING and _names_a_device(args))
+        is_given_a_device = kwargs.get("device") not in (None, "cpu") or (_is_a_move(name, args))
         if is_given_a_device or len(staying) < len(operands):
             if staying and not is_given_a_device and name not in _CROSSING:
                 self._note(name, [tensor for tensor in staying if tensor.dim()])
@@ -123,9 +123,12 @@ class DeviceWatch(TorchFunctionMode):
         self.mistakes.setdefault(attribute or source, Mistake("device", self._running[-1], source, evidence, fix))
 
 
-def _names_a_device(args: tuple[Any, ...]) -> bool:
-    """Whether a call such as `to` moves its tensor, and does not only cast it."""
-    return not any(isinstance(item, torch.dtype) or item == "cpu" for item in args[1:2] if not torch.is_tensor(item))
+def _is_a_move(function: str, args: tuple[Any, ...]) -> bool:
+    """Returns whether a call such as `to` moves its tensor by a positional argument, and does not only cast it."""
+    if function not in _MOVING or len(args) < 2:
+        return function == "cuda"
+    target = args[1]
+    return torch.is_tensor(target) or not (isinstance(target, torch.dtype) or target == "cpu")
 
 
 def fails_on_a_gpu(model: OpenModel, module: nn.Module, arguments: Arguments) -> bool | None:

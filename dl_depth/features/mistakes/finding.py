@@ -1,47 +1,45 @@
-"""Runs the passes that show a model's mistakes, and reports each once, at its cause."""
+"""Runs the passes that show a model's mistakes, and reports each once, at its cause.
 
-import itertools
-from contextlib import suppress
-from typing import Any, NamedTuple
+No failure of the search reaches the caller. Each part that fails, or would cost too much, leaves a note instead.
+"""
 
-import torch
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_parameter_registration_hook
 
 from dl_depth.engine.capture import devices
 from dl_depth.engine.capture.batches import batch_of, with_batch
-from dl_depth.engine.capture.containers import Arguments, find_tensors
+from dl_depth.engine.capture.containers import Arguments
 from dl_depth.engine.capture.devices import CPU
-from dl_depth.engine.capture.failures import PassFailed, TooFewSamples
-from dl_depth.engine.capture.forward import record_call
 from dl_depth.engine.capture.integers import spread_fills
-from dl_depth.engine.capture.interception import Interceptor
 from dl_depth.engine.capture.open_model import Build, OpenModel, set_mode
-from dl_depth.engine.capture.recorder import Recorder
+from dl_depth.engine.capture.skipping.runners import NeedsRealRun
 from dl_depth.engine.graph.trace import Trace
-from dl_depth.engine.operators import torch_private
 from dl_depth.features.hardware.naming import parse_hardware
-from dl_depth.features.mistakes import plain_rules, training
-from dl_depth.features.mistakes.devices import DeviceWatch, fails_on_a_gpu
+from dl_depth.features.mistakes import plain_rules
+from dl_depth.features.mistakes.devices import fails_on_a_gpu
+from dl_depth.features.mistakes.discarding import find_discarded
+from dl_depth.features.mistakes.eval_pass import EvalPass, record_eval
 from dl_depth.features.mistakes.experiments import Experiments
 from dl_depth.features.mistakes.flow import AxisFlow
 from dl_depth.features.mistakes.mixing import suspect_future, suspect_mixed_samples
 from dl_depth.features.mistakes.result import Mistake
 from dl_depth.features.mistakes.scrambling import find_scrambling
-from dl_depth.features.train_step.iteration import TrainingIteration
-from dl_depth.features.train_step.recording import first_step
-from dl_depth.features.train_step.result import StepSettings
+from dl_depth.features.mistakes.training_pass import TrainingPass, record_training
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.interpreter import replaced
 from dl_depth.support.records import grouped
 
 _BATCH = 3  # in place of 1, which hides what mixes samples; 2 is too often the number of heads as well
+_MOST_COMPUTED = 20 * 10**9  # MACs that a pass may really carry out, because the model reads their results
 
 
 class Findings(NamedTuple):
     """A model's mistakes, the error that stops it from training, and notes on what could not be checked."""
 
-    mistakes: list[Mistake]
+    mistakes: list[Mistake] | None  # None if nothing could be checked
     errors: list[Mistake]
     notes: list[str]
 
@@ -49,17 +47,21 @@ class Findings(NamedTuple):
 def find_mistakes(model: OpenModel) -> Findings:
     """Returns the mistakes of a model whose forward pass runs."""
     search = _Search(model)
-    model.run(search.look, f"Checking {model.name}", CPU)
-    found = [*search.trace_mistakes(), *search.training_mistakes, *search.confirmed_device_mistakes()]
-    return Findings(_once_each(found), search.errors, search.notes)
+    search.record()
+    found = search.trace_mistakes()
+    if found is None:
+        return Findings(None, [], search.notes)
+    found += [*search.training.mistakes, *search.device_mistakes()]
+    errors = [search.training.error] if search.training.error else []
+    return Findings(_once_each(found), errors, search.notes)
 
 
 def find_obstacles(model: OpenModel) -> list[Mistake]:
     """Returns only the mistakes by which training fails on a GPU: a graph that is kept, or a tensor on the CPU."""
-    search = _Search(model)
-    model.run(search.take_a_step, f"Checking {model.name}", CPU)
-    kept = [mistake for mistake in search.training_mistakes if mistake.kind == "kept_graph"]
-    return _once_each([*kept, *search.confirmed_device_mistakes()])
+    search = _Search(model, only_training=True)
+    search.record()
+    kept = [mistake for mistake in search.training.mistakes if mistake.kind == "kept_graph"]
+    return _once_each([*kept, *search.device_mistakes()])
 
 
 def _once_each(found: list[Mistake]) -> list[Mistake]:
@@ -71,43 +73,80 @@ def _once_each(found: list[Mistake]) -> list[Mistake]:
     return mistakes
 
 
-def _made_in_forward(module: str, source: str | None) -> Mistake:
-    evidence = "This line makes new weights during the forward pass, so no optimizer has them, and none is trained."
-    return Mistake("unregistered", module, source, evidence, "Make the layer once, in __init__.", confirmed=True)
+def _computed_macs(trace: Trace) -> int:
+    """Returns the MACs that a pass cannot skip, since the model's code reads what follows from them."""
+    if not trace.read:
+        return 0
+    needed = trace._replace(outputs=tuple(trace.read)).reaching()
+    return sum(node.macs for node in trace.nodes if not needed.isdisjoint(node.outputs))
 
 
 class _Search:
     """The passes of one search, and what they have shown."""
 
-    def __init__(self, model: OpenModel, *, finds_a_gpu: bool = False) -> None:
+    def __init__(self, model: OpenModel, *, only_training: bool = False, finds_a_gpu: bool = False) -> None:
         """With `finds_a_gpu`, the model's code is told that its tensors are on one."""
         self._model = model
+        self._only_training = only_training
         self._finds_a_gpu = finds_a_gpu
-        self._trace = model.traces["forward"]  # or that of a larger batch, once it is recorded
-        self._batch: int | None = None
+        self._batch: int | None = None  # where it is not the given one
         self._fills = model.fills
-        self._parts: set[int] | None = None  # the values that modules have returned beside others
-        self._made_in_forward: list[Mistake] = []
-        self._step: Trace | None = None
-        self._devices: dict[bool, list[Mistake]] = {}  # by whether they show in training
-        self.training_mistakes: list[Mistake] = []
-        self.errors: list[Mistake] = []
+        self.eval = EvalPass(model.traces["forward"])  # until one of its own is recorded
+        self.training = TrainingPass()
         self.notes: list[str] = []
 
-    def look(self, build: Build) -> None:
-        """Records an eval pass and a training step of this build."""
-        model = self._model
-        has_one_sample = bool(self._trace.input_specs) and self._trace.input_specs[0].shape[:1] == (1,)
-        spread = spread_fills(self._trace) | model.fills
-        batches = (_BATCH, None) if has_one_sample else (None,)
-        for batch, fills in itertools.product(batches, [spread, model.fills] if spread != model.fills else [spread]):
-            self._batch, self._fills = batch, fills
-            with suppress(PassFailed):
+    @contextmanager
+    def _noting_failure(self, what: str) -> Iterator[None]:
+        """Turns a failure in this context into a note that `what` was not checked."""
+        try:
+            with self._model.within_memory(f"Checking {self._model.name}"):
+                yield
+        except Exception as error:  # the model's code, torch or a rule of ours has met what it cannot take
+            reason = str(error) if isinstance(error, DlDepthError) else f"{type(error).__name__}: {error}"
+            self.notes.append(f"{what} not checked. {reason.splitlines()[0]}")
+
+    # The passes
+
+    def record(self) -> None:
+        """Builds the model, and records an eval pass and a training pass."""
+        if _computed_macs(self.eval.trace) > _MOST_COMPUTED:
+            self.notes.append(
+                "Gradients, devices and other batch sizes were not checked for mistakes: the model reads its own "
+                "values, so each pass would be computed in full. A smaller input allows it."
+            )
+            return
+        with self._noting_failure("Gradients, devices and other batch sizes were"):
+            self._model.run(self._record_build, f"Checking {self._model.name}", CPU)
+
+    def _record_build(self, build: Build) -> None:
+        self.notes = []  # this may be a second try, on another build
+        if not self._only_training:
+            with self._noting_failure("Devices and other batch sizes were"):
                 self._record_eval(build)
+        with self._noting_failure("Its gradients were"):
+            self.training = record_training(self._model, build, self._batch, says_is_cuda=self._finds_a_gpu)
+            if self.training.failure:
+                raise DlDepthError(self.training.failure)
+
+    def _record_eval(self, build: Build) -> None:
+        """Records an eval pass: on several samples, and on tokens that differ, as far as the model takes those."""
+        model = self._model
+        given = model.traces["forward"]
+        has_one_sample = bool(given.input_specs) and given.input_specs[0].shape[:1] == (1,)
+        spread = spread_fills(given) | model.fills
+        batches = [_BATCH, None] if has_one_sample else [None]
+        fills = [spread, model.fills] if spread != model.fills else [spread]
+        attempts = [(batch, fill) for batch in batches for fill in fills]
+        for attempt in attempts:
+            self._batch, self._fills = attempt
+            try:
+                self.eval = record_eval(model, build, self._inputs, says_is_cuda=self._finds_a_gpu)
                 break
+            except DlDepthError:
+                if attempt is attempts[-1]:
+                    raise
         if has_one_sample and self._batch is None:
             self.notes.append(f"It does not run on a batch of {_BATCH}, so whether samples mix was not checked.")
-        self.take_a_step(build)
 
     def _inputs(self, module: nn.Module) -> Arguments:
         arguments = self._model.make_inputs(module, self._fills)
@@ -115,103 +154,56 @@ class _Search:
             return with_batch(arguments, self._batch)
         return arguments
 
-    def _record_eval(self, build: Build) -> None:
-        model, module = self._model, build.module
-        parts: set[int] = set()
-        made: list[tuple[nn.Parameter, str, str | None]] = []  # in the pass, each with its module and line
-        known = set(map(id, module.parameters()))
-        with model.prepared(build, lambda: self._inputs(module), again=True) as arguments:
-            recorder = Recorder(module, model.sources)
+    # The rules
 
-            def note_parts(called: nn.Module, args: Any, output: Any) -> None:
-                if not isinstance(output, torch.Tensor):
-                    with torch_private.outside_the_pass():
-                        parts.update(map(recorder.number_of, find_tensors(output)))
+    def trace_mistakes(self) -> list[Mistake] | None:
+        """Returns what the rules find in the traces and no real run refutes, or None if every rule has failed."""
+        experiments = Experiments(self._model, self.eval.trace, self._inputs)
+        results = []
+        with self._noting_failure("How samples and positions mix was"):
+            results.append(self._axis_mistakes(experiments))
+        with self._noting_failure("Dropout, losses and unused results were"):
+            results.append(self._plain_mistakes(experiments))
+        return [mistake for found in results for mistake in found] if results else None
 
-            def note_weight(owner: nn.Module, name: str, weight: nn.Parameter | None) -> None:
-                if weight is not None and not model.sources.is_importing():
-                    made.append((weight, recorder.modules.running, model.sources.current()))
+    def _axis_mistakes(self, experiments: Experiments) -> list[Mistake]:
+        """Returns the scrambling reshapes, or else the first dependence that stands. The rest may follow from those."""
+        flow = AxisFlow(self.eval.trace)
+        if scrambled := list(find_scrambling(flow)):
+            return scrambled
+        for dependence in (suspect_mixed_samples(flow), *suspect_future(flow)):
+            if dependence and (mistake := experiments.decide(dependence)):
+                return [mistake]
+        return []
 
-            watch = DeviceWatch(module, model.sources, says_is_cuda=self._finds_a_gpu)
-            interceptor = Interceptor(build.runner, reads_masks=True)
-            with (
-                register_module_forward_hook(note_parts),
-                register_module_parameter_registration_hook(note_weight),
-                watch.watching(),
-            ):
-                self._trace, _ = record_call(model, module, arguments, interceptor, recorder)
-        self._parts = parts
-        new = [(path, line) for weight, path, line in made if weight.requires_grad and id(weight) not in known]
-        self._made_in_forward = [_made_in_forward(path, line) for path, line in new]
-        self._devices[False] = list(watch.mistakes.values())
-
-    def take_a_step(self, build: Build) -> None:
-        """Records a training step of this build, and notes the mistakes that it shows."""
-        model, module = self._model, build.module
-        turn = TrainingIteration(model, StepSettings(optimizer="sgd"))
-        watch = DeviceWatch(module, model.sources, says_is_cuda=self._finds_a_gpu)
-        holds_graphs = []
-
-        def note_graphs(called: nn.Module, args: Any, output: Any) -> None:
-            if called is module:
-                with torch_private.outside_the_pass():
-                    holds_graphs.append(bool(training.tensors_with_graphs(module)))
-
-        batch = None
-        try:
-            with register_module_forward_hook(note_graphs), watch.watching():
-                try:
-                    step = first_step(turn, build)
-                except TooFewSamples:
-                    batch = 2
-                    step = first_step(turn, build, batch)
-            self._step = step.trace
-        except DlDepthError as failure:
-            is_in_place = "modified by an inplace operation" in str(failure)
-            if is_in_place and (problem := training.find_spoiling_write(turn, build, batch)):
-                self.errors.append(problem)
-            elif not any(holds_graphs):
-                self.notes.append(f"Its gradients were not checked. {str(failure).splitlines()[0]}")
-        self._devices[True] = list(watch.mistakes.values())
-        self.training_mistakes = list(training.find_ungraded(self._step)) if self._step else []
-        if any(holds_graphs) and (kept := training.find_kept_graph(turn, build, batch)):
-            self.training_mistakes.append(kept)
-
-    def trace_mistakes(self) -> list[Mistake]:
-        """Returns what the rules find in the traces, less what a real run refutes and what follows from another."""
-        trace = self._trace
-        experiments = Experiments(self._model, trace, self._inputs)
-        flow = AxisFlow(trace)
-        found = list(find_scrambling(flow))
-        dependences = [*filter(None, [suspect_mixed_samples(flow)]), *suspect_future(flow)]
-        if not found:  # a scrambled tensor mixes positions, and may mix samples
-            found += list(filter(None, map(experiments.decide, dependences)))[:1]
-        dropouts = list(plain_rules.find_dropout(trace))
-        if dropouts:
-            found += [experiments.with_two_seeds(dropouts[0]), *dropouts[1:]]
-        used_in_training = plain_rules.live_operators(self._step) if self._step else set()
-        found += plain_rules.find_discarded(trace, self._parts, used_in_training)
-        for recorded in filter(None, (trace, self._step)):
+    def _plain_mistakes(self, experiments: Experiments) -> list[Mistake]:
+        trace = self.eval.trace
+        found = list(plain_rules.find_dropout(trace))
+        if found:
+            found[0] = experiments.with_two_seeds(found[0])
+        found += find_discarded(trace, self.eval.fates, self.training.trace)
+        for recorded in filter(None, (trace, self.training.trace)):
             found += [*plain_rules.find_unregistered(recorded), *plain_rules.find_loss_inputs(recorded)]
-        return found + self._made_in_forward
+        return [*found, *self.eval.mistakes]
 
-    def confirmed_device_mistakes(self) -> list[Mistake]:
+    def device_mistakes(self) -> list[Mistake]:
         """Returns the tensors that stay on the CPU even when the model's code finds a GPU, unless torch takes them."""
-        if not any(self._devices.values()):
+        if not self.eval.left_on_cpu and not self.training.left_on_cpu:
             return []
         model = self._model
-        with replaced(devices.Redirection, "card", model.card or parse_hardware("h100")), suppress(DlDepthError):
-            again = _Search(model, finds_a_gpu=True)
-            model.run(again.look, f"Checking {model.name}", CPU)
-            self._devices = again._devices
+        again = _Search(model, only_training=self._only_training, finds_a_gpu=True)
+        with replaced(devices.Redirection, "card", model.card or parse_hardware("h100")):
+            again.record()
+        search = self if len(again.notes) > len(self.notes) else again  # told of a GPU, it may no longer run here
         found = []
-        for in_training, mistakes in self._devices.items():
-            fails = self._fails_on_a_gpu(in_training) if mistakes else False
+        for in_training, suspects in ((False, search.eval.left_on_cpu), (True, search.training.left_on_cpu)):
+            fails = self._fails_on_a_gpu(in_training) if suspects else False
             if fails is not False:
-                found += [mistake._replace(confirmed=bool(fails)) for mistake in mistakes]
+                found += [mistake._replace(confirmed=bool(fails)) for mistake in suspects]
         return found
 
     def _fails_on_a_gpu(self, in_training: bool) -> bool | None:
+        """Returns whether torch refuses a pass in this mode for its devices, or None if it cannot tell."""
         model = self._model
 
         def try_build(build: Build) -> bool | None:
@@ -219,4 +211,6 @@ class _Search:
             set_mode(module, training=in_training)
             return fails_on_a_gpu(model, module, self._inputs(module))
 
-        return model.with_build(try_build)
+        with suppress(Exception, NeedsRealRun), model.within_memory(model.name):
+            return model.with_build(try_build)
+        return None

@@ -79,6 +79,9 @@ class AxisFlow:
         self.resampled = 0
         self.of_graph = 0  # positions are joined by an input, as a graph's nodes are by its adjacency
         self.encoded = 0  # attention went both ways along it before anything causal did
+        self.reversed = 0  # causal layers run both ways along it, on purpose
+        self.read_as_features: dict[int, bool] = {}  # by each node that needs features: whether it got positions
+        self._met_causal: set[int] = set()  # the encoded labels along which something causal has run since
         self._label_inputs()
         for index, node in enumerate(trace.nodes):
             if any(trace.values[value].varies for value in node.outputs):
@@ -110,7 +113,14 @@ class AxisFlow:
             self.states[value] = self._state._replace(axes=resized(axes, shape))
 
     def _mix(self, labels: int, *, is_causal: bool = False) -> None:
-        """Notes that the present node lets the positions with these labels read each other."""
+        """Notes that the present node lets the positions with these labels read each other.
+
+        Work on or by computed indices does not count: experts sort all samples' tokens, and then put them back.
+        """
+        node = self.trace.nodes[self._index]
+        deciding = [self.trace.values[value] for value in node.selectors or node.inputs]
+        if any("int" in value.dtype and value.lineage.chosen_by >= 0 for value in deciding):
+            return
         state = self._state
         here = dict.fromkeys(each_label(labels & ~FEATURES), self._index)
         leaked = state.leaked if is_causal else {**here, **state.leaked}
@@ -125,10 +135,21 @@ class AxisFlow:
         self._state = self._state._replace(ahead=ahead)
 
     def _note_causal(self, labels: int) -> None:
-        for label in each_label(labels & ~FEATURES & ~self.encoded):
+        """Notes that the present node is causal along these labels, unless it is a decoder's, beside an encoder."""
+        for label in each_label(labels & ~FEATURES):
+            if label & self.encoded:
+                is_first = label not in self._met_causal
+                self._met_causal.add(label)
+                if not is_first or label not in self._state.leaked:
+                    continue
+                self.encoded &= ~label  # it goes on with what attention has mixed, so that was no encoder
             earlier = self.causal.get(label)
             if earlier is None or (self._index in self.trace.masks and earlier not in self.trace.masks):
                 self.causal[label] = self._index
+
+    def _note_features(self, labels: int) -> None:
+        """Notes that the present node takes an axis with these labels for features."""
+        self.read_as_features[self._index] = labels > (FEATURES | BATCH) and not labels & FEATURES
 
     def _axes_after(self, node: Node, operands: list[Axes], shape: Shape, number: int) -> Axes | None:
         """Returns the axes of the node's result with this number, at any sizes, or None if they are not known."""
@@ -142,6 +163,8 @@ class AxisFlow:
             return self._after_recurrence(node, first, shape, number)
         if node.kind is Kind.NORM:
             self._mix(labels_of(*_normalised_axes(node, first)))
+            if len(dict(node.options).get("normalized_shape", ())) == 1 and len(operands) > 1:  # it has weights
+                self._note_features(labels_of(first[-1]))
             return first
         if node.op == "embedding":
             return (*operands[len(node.inputs)], axis_of(FEATURES, shape[-1])) if node.selectors else None
@@ -176,7 +199,7 @@ class AxisFlow:
         settings = node.settings
         before = self.trace.values[node.operands[0]].shape
         if isinstance(settings, Flip):
-            self._mix(labels_of(*(axes[axis] for axis in settings.axes)) & BATCH)
+            self._mix(labels_of(*(axes[axis] for axis in settings.axes)))
         if isinstance(settings, Permute | Flip):
             return tuple(axes[axis] for axis in settings.order)
         if isinstance(settings, Select):
@@ -205,10 +228,16 @@ class AxisFlow:
             if node.kind in (Kind.SUM, Kind.MULTIPLY) and not self.trace.values[value].varies:
                 sizes = zip(reversed(axes), reversed(operand), strict=False)
                 self.told_apart |= labels_of(*(axis for axis, size in sizes if size > 1))
+        if node.kind is Kind.SUM and _adds_features_to_positions(operands):
+            self.read_as_features[self._index] = True
+        self._note_mask(axes, shape)
+        return axes
+
+    def _note_mask(self, axes: Axes, shape: Shape) -> None:
+        """Notes a causal mask on the present node's result, if it applies one."""
         if len(shape) > 1 and is_causal_mask(self.trace.masks.get(self._index), shape[-1]):
             self._note_causal(labels_of(axes[-1]) & labels_of(axes[-2]))
             self._state = self._state._replace(is_masked=True)
-        return axes
 
     def _after_product(self, node: Node, operands: list[Axes], shape: Shape) -> Axes | None:
         is_masked = self._state.is_masked
@@ -233,9 +262,12 @@ class AxisFlow:
             rows = (axis_of(FEATURES if factors[0].learned else 0, shape[-2]),)
         if not all(factor.varies for factor in factors):
             self.weighted |= summed
+            self._note_features(summed)
         elif not all(factor.products_before for factor in factors):
             self.of_graph |= summed
-        return (*broadcast([left[:-2], right[:-2]], shape[:-2]), *rows, columns)
+        axes = (*broadcast([left[:-2], right[:-2]], shape[:-2]), *rows, columns)
+        self._note_mask(axes, shape)  # which baddbmm adds
+        return axes
 
     def _note_encoding(self, labels: int) -> None:
         self.encoded |= sum(label for label in each_label(labels) if label not in self.causal)
@@ -260,7 +292,8 @@ class AxisFlow:
         time = node.settings.axes[0]
         features = axis_of(FEATURES, shape[-1])
         self.weighted |= labels_of(axes[-1])
-        goes_one_way = self.trace.values[node.outputs[0]].shape[-1] == self.trace.values[node.outputs[1]].shape[-1]
+        first_state = self.trace.values[node.inputs[1]]  # which is half as wide as a result of both directions
+        goes_one_way = self.trace.values[node.outputs[0]].shape[-1:] == first_state.shape[-1:]
         self._mix(labels_of(axes[time]), is_causal=goes_one_way)
         if number:  # a last state
             return (), axes[1 - time], features
@@ -285,16 +318,31 @@ class AxisFlow:
             if kernel > 1:
                 self._mix(labels, is_causal=True)  # `ahead` says whether it is
             self._shift(labels, (kernel - 1) * settings.dilation[place] - settings.padding[place])
-            reaches_back_only = all(self._state.ahead[label][0] <= 0 for label in each_label(labels & ~FEATURES))
-            if rank == 1 and kernel > 1 and reaches_back_only and isinstance(settings, Convolution):
-                self._note_causal(labels)
+            if rank == 1 and kernel > 1 and isinstance(settings, Convolution):
+                self._note_causal_padding(node, settings, labels)
         if not isinstance(settings, Convolution):
             return axes
         channels = labels_of(axes[-rank - 1])
         if settings.groups == 1:
             self.weighted |= channels
+            self._note_features(channels)
         made = axis_of(0 if settings.groups > 1 and channels != FEATURES else FEATURES, shape[-rank - 1])
         return (*axes[: -rank - 1], made, *axes[-rank:])
+
+    def _note_causal_padding(self, node: Node, settings: Convolution, labels: int) -> None:
+        """Notes that a convolution along one axis is causal, if it is padded so as to reach only back."""
+        padding = settings.padding[0]
+        producer = self.trace.values[node.inputs[0]].producer
+        if producer is not None and isinstance(pad := self.trace.nodes[producer].settings, Pad) and pad.before:
+            padding += pad.before[-1]
+        is_padded = padding >= (settings.kernel_size[0] - 1) * settings.dilation[0]
+        for label in each_label(labels & ~FEATURES):
+            if not is_padded and self._state.ahead[label][0] > 0:
+                continue
+            leak = self._state.leaked.get(label)
+            if leak is not None and isinstance(self.trace.nodes[leak].settings, Flip):
+                self.reversed |= label
+            self._note_causal(label)
 
 
 def _merged(operands: list[State]) -> State:
@@ -317,6 +365,15 @@ def _earliest(causes: Iterable[Mapping[int, int]]) -> dict[int, int]:
         for label, node in by_label.items():
             found[label] = min(node, found.get(label, node))
     return found
+
+
+def _adds_features_to_positions(operands: list[Axes]) -> bool:
+    """Returns whether some axis holds only features in one operand, and only positions in another."""
+    for aligned in zip(*map(reversed, operands), strict=False):
+        labels = [labels_of(axis) for axis in aligned]
+        if FEATURES in labels and any(held > (FEATURES | BATCH) and not held & FEATURES for held in labels):
+            return True
+    return False
 
 
 def _broadcasts(operand: Shape, result: Shape) -> bool:

@@ -81,7 +81,7 @@ def suspect_future(flow: AxisFlow) -> list[Dependence]:
         position, axis = flow.input_axes.get(label, (0, 0))
         length = trace.input_specs[position].shape[axis]
         outputs = _outputs_along(flow, label, length)
-        if not outputs or flow.resampled & label:
+        if not outputs or (flow.resampled | flow.reversed) & label:
             continue
         causes = []
         for state in (flow.states[trace.outputs[output]] for output in outputs):

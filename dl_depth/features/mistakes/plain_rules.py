@@ -1,15 +1,18 @@
 """The mistakes that one look at a trace shows. This file needs no torch."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
-from dl_depth.engine.graph.trace import MULTIPLYING, REARRANGING, UNREGISTERED, Kind, Node, Phase, Trace, Value
+from dl_depth.engine.graph.trace import REARRANGING, UNREGISTERED, Kind, Node, Phase, Trace, Value
+from dl_depth.features.mistakes.discarding import find_discarded
 from dl_depth.features.mistakes.result import Mistake, mistake_at
 from dl_depth.support.units import counted
 
 _PROBABILITIES = ("softmax", "_softmax", "sigmoid")
 _LOG_SOFTMAX = ("log_softmax", "_log_softmax")
-_WORTH_KEEPING = (*MULTIPLYING, Kind.ACTIVATION, Kind.NORM)
-_MASKING = ("masked_fill", "where", "clamp")
+_UNIFORM = ("rand", "rand_like", "uniform")
+_DRAWS = ("bernoulli", *_UNIFORM)
+_THRESHOLDS = ("gt", "ge", "lt", "le", "floor")
+_APPLYING = ("mul", "masked_fill", "where")
 
 
 def quick_suspicions(trace: Trace) -> list[Mistake]:
@@ -41,9 +44,15 @@ def find_unregistered(trace: Trace) -> Iterator[Mistake]:
         yield mistake_at(trace, node, "unregistered", evidence, fix)._replace(confirmed=True)
 
 
+def made_in_forward(module: str, source: str | None) -> Mistake:
+    """Returns the mistake of making weights at this line of the forward pass."""
+    evidence = "This line makes new weights during the forward pass, so no optimizer has them, and none is trained."
+    return Mistake("unregistered", module, source, evidence, "Make them once, in __init__.", confirmed=True)
+
+
 def find_dropout(trace: Trace) -> Iterator[Mistake]:
     """Yields each dropout that an output of this eval pass depends on. A draw whose chance is computed is sampling."""
-    drawing = [node for node in trace.nodes if node.op == "bernoulli" or (node.kind is Kind.ATTENTION and node.options)]
+    drawing = [node for node in trace.nodes if node.op in _DRAWS or (node.kind is Kind.ATTENTION and node.options)]
     live = trace.reaching() if drawing else set()
     for node in drawing:
         if live.isdisjoint(node.outputs):
@@ -55,6 +64,28 @@ def find_dropout(trace: Trace) -> Iterator[Mistake]:
         elif node.op == "bernoulli" and not any(_is_computed(trace.values[value]) for value in node.operands):
             fix = "Pass training=self.training, or call an nn.Dropout that is made in __init__."
             yield mistake_at(trace, node, "random_in_eval", "It still drops at random after model.eval().", fix)
+    uniform = [node for node in drawing if node.op in _UNIFORM and not live.isdisjoint(node.outputs)]
+    for node in _draws_that_mask(trace, uniform):
+        fix = "Draw and apply the mask only if self.training."
+        yield mistake_at(trace, node, "random_in_eval", "It still drops at random after model.eval().", fix)
+
+
+def _draws_that_mask(trace: Trace, draws: list[Node]) -> Iterator[Node]:
+    """Yields those uniform draws that a fixed threshold turns into a mask on activations: dropout, spelled by hand."""
+    if not draws:
+        return
+    # By each value that follows from a draw and constants alone: that draw, and whether it has passed a threshold.
+    drawn = {node.outputs[0]: (node, False) for node in draws}
+    for node in trace.nodes:
+        sources = [drawn[value] for value in node.operands if value in drawn]
+        if not sources or node.op in _DRAWS:
+            continue
+        draw, is_mask = sources[0]
+        others = [trace.values[value] for value in node.operands if value not in drawn]
+        if not any(map(_is_computed, others)):
+            drawn.update(dict.fromkeys(node.outputs, (draw, is_mask or node.op in _THRESHOLDS)))
+        elif is_mask and node.op in _APPLYING and any("float" in value.dtype and value.varies for value in others):
+            yield draw
 
 
 def _is_computed(value: Value) -> bool:
@@ -74,90 +105,54 @@ def _maker_of(trace: Trace, value: int) -> Node | None:
 def find_loss_inputs(trace: Trace) -> Iterator[Mistake]:
     """Yields each loss of the model's own that takes logits and gets probabilities, or the reverse."""
     for node in trace.nodes:
-        is_loss = node.op.startswith(("nll_loss", "binary_cross_entropy")) or (
-            node.op == "mul" and node.called == "kl_div"
-        )
-        if is_loss and node.phase is Phase.FORWARD and node.inputs and (found := _wrong_input(trace, node)):
+        if node.phase is not Phase.FORWARD or not node.inputs:
+            continue
+        if node.op.startswith(("nll_loss", "binary_cross_entropy")):
+            scores = node.inputs[0]
+        elif node.op == "mul" and node.called == "kl_div":
+            scores = node.inputs[-1]
+        elif node.op in _LOG_SOFTMAX and node.called == "cross_entropy_loss":  # soft labels have no nll_loss
+            scores = node.outputs[0]
+        else:
+            continue
+        maker = _maker_of(trace, scores)
+        if maker and (found := _wrong_input(trace, node, maker)):
             cause, evidence, fix = found
             if cause.source != node.source and node.source:
                 evidence = f"{evidence[:-1]}, at {node.source}."
             yield mistake_at(trace, cause, "loss_input", evidence, fix)
 
 
-def _wrong_input(trace: Trace, loss: Node) -> tuple[Node, str, str] | None:
-    """Returns the node to change, the evidence and the fix, if this loss gets the wrong kind of numbers."""
-    maker = _maker_of(trace, loss.inputs[-1 if loss.op == "mul" else 0])
-    if maker is None:
-        return None
-    is_logits = maker.kind in (Kind.PRODUCT, Kind.CONVOLUTION) and any(
-        trace.values[value].is_weight for value in maker.inputs
-    )
-    name = maker.op.lstrip("_")
+def _wrong_input(trace: Trace, loss: Node, maker: Node) -> tuple[Node, str, str] | None:
+    """Returns the node to change, the evidence and the fix, if `maker` gives this loss the wrong kind of numbers."""
+    has_weights = any(trace.values[value].is_weight for value in maker.inputs)
+    is_logits = has_weights and maker.kind in (Kind.PRODUCT, Kind.CONVOLUTION)
     if loss.op.startswith("binary_cross_entropy_with_logits"):
-        if maker.op in _PROBABILITIES:
-            return (
-                maker,
-                f"This {name} feeds a loss that applies a sigmoid of its own.",
-                f"Give it the logits from before the {name}.",
-            )
-    elif loss.op.startswith("binary_cross_entropy"):
+        return _applied_twice(maker, "sigmoid") if maker.op in _PROBABILITIES else None
+    if loss.op.startswith("binary_cross_entropy"):
         if is_logits:
             return loss, "Logits go to a loss that takes probabilities.", "Use binary_cross_entropy_with_logits."
-    elif maker.op in _LOG_SOFTMAX:
-        earlier = _maker_of(trace, maker.inputs[0])
-        if earlier and earlier.op in _PROBABILITIES:
-            name = earlier.op.lstrip("_")
-            return (
-                earlier,
-                f"This {name} feeds a loss that applies a softmax of its own.",
-                f"Give it the logits from before the {name}.",
-            )
-    elif maker.op in _PROBABILITIES:
-        return maker, f"This {name} feeds a loss that takes log-probabilities.", "Use log_softmax."
-    elif is_logits:
+        return None
+    if maker.op in _LOG_SOFTMAX:
+        earlier = _probabilities_behind(trace, maker.inputs[0])
+        return _applied_twice(earlier, "softmax") if earlier else None
+    if maker.op in _PROBABILITIES:
+        return maker, f"This {maker.op.lstrip('_')} feeds a loss that takes log-probabilities.", "Use log_softmax."
+    if is_logits:
         return loss, "Logits go to a loss that takes log-probabilities.", "Apply log_softmax to them first."
     return None
 
 
-def live_operators(trace: Trace) -> set[tuple[str | None, str]]:
-    """Returns the line and the module of each operator of the forward pass that an output depends on."""
-    live = trace.reaching()
-    used = (node for node in trace.nodes if node.phase is Phase.FORWARD and not live.isdisjoint(node.outputs))
-    return {(node.source, trace.module_of(node)) for node in used}
+def _probabilities_behind(trace: Trace, value: int) -> Node | None:
+    """Returns the softmax or sigmoid that gave this value. A softmax may be scaled, but a scaled sigmoid is a cap."""
+    maker = _maker_of(trace, value)
+    if maker and maker.op in ("mul", "div") and len(maker.inputs) == 1:
+        maker = _maker_of(trace, maker.inputs[0])
+        return maker if maker and maker.op in ("softmax", "_softmax") else None
+    return maker if maker and maker.op in _PROBABILITIES else None
 
 
-def find_discarded(
-    trace: Trace, parts: Collection[int] | None = None, used_in_training: Collection[object] = ()
-) -> Iterator[Mistake]:
-    """Yields each activation, mask or layer whose result nothing reads, returns or keeps.
-
-    `parts` are the values that a module has returned beside others, and that its caller need not use. If they are not
-    known, only a result that is dropped on the spot counts. `used_in_training` are the `live_operators` of a step.
-    """
-    read = {value for node in trace.nodes for value in node.operands}
-    ends = [
-        (index, node)
-        for index, node in enumerate(trace.nodes)
-        if node.kind not in REARRANGING and node.outputs and read.isdisjoint(node.outputs)
-    ]
-    excused = {*trace.outputs, *trace.read, *(parts or ())}
-    ends = [(index, node) for index, node in ends if excused.isdisjoint(node.outputs)]
-    if not ends:
-        return
-    live = trace.reaching()
-    used_at = {(node.source, node.op) for node in trace.nodes if not live.isdisjoint(node.outputs)}
-    used_in_eval = live_operators(trace)
-    for index, node in ends:
-        result = trace.values[node.outputs[0]]
-        died = None if result.allocation is None else trace.allocations[result.allocation].died
-        is_kept = died is None or (parts is None and died != index)
-        is_worth_keeping = node.kind in _WORTH_KEEPING or node.op in _MASKING or node.called == "dropout"
-        # The last turn of a loop may leave a result that the other turns used.
-        if is_kept or not is_worth_keeping or not result.varies or (node.source, node.op) in used_at:
-            continue
-        place = node.source, trace.module_of(node)
-        if place in used_in_training and place not in used_in_eval:
-            continue
-        name = trace.module_of(node) if trace.calls[node.call].is_leaf and trace.module_of(node) else node.called
-        evidence = f"Nothing reads the result of {name}, so the model runs as if it were not there."
-        yield mistake_at(trace, node, "discarded", evidence, "Assign the result and use it, or delete the call.")
+def _applied_twice(maker: Node, by_loss: str) -> tuple[Node, str, str]:
+    name = maker.op.lstrip("_")
+    evidence = f"This {name} feeds a loss that applies a {by_loss} of its own."
+    return maker, evidence, f"Give it the logits from before the {name}."

@@ -5,31 +5,62 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 
+from dl_depth.engine.graph.settings import Permute
 from dl_depth.engine.graph.shapes import show_shape
-from dl_depth.engine.graph.trace import REARRANGING
+from dl_depth.engine.graph.trace import REARRANGING, Node
 from dl_depth.features.mistakes.flow import AxisFlow
-from dl_depth.features.mistakes.labels import BATCH, FEATURES, Factor
+from dl_depth.features.mistakes.labels import BATCH, FEATURES, Factor, labels_of, size_of
 from dl_depth.features.mistakes.result import Mistake, mistake_at
 
 _RESHAPES = ("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "_reshape_alias")
 _MOST_FACTORS = 6  # whose orders are tried
+_MOST_STEPS = 20  # from a reshape to the layer that shows what it was meant to give
 
 
 def find_scrambling(flow: AxisFlow) -> Iterator[Mistake]:
     """Yields each reshape whose sizes fit its operand's only once features and positions are put in another order."""
     trace = flow.trace
     live = trace.reaching()
-    for node in trace.nodes:
+    for index, node in enumerate(trace.nodes):
         if node.kind not in REARRANGING or node.op not in _RESHAPES or live.isdisjoint(node.outputs):
             continue
         factors = [factor for axis in flow.states[node.inputs[0]].axes for factor in axis]
         before, after = trace.values[node.inputs[0]].shape, trace.values[node.outputs[0]].shape
         if 0 in after or math.prod(before) != math.prod(after):
             continue
-        if swapped := _swapped_roles(factors, [size for size in after if size > 1]):
+        swapped = _swapped_roles(factors, [size for size in after if size > 1])
+        if not swapped and _may_be_a_permute(flow, node) and _is_misread(flow, index):
+            swapped = "features and positions"
+        if swapped:
             evidence = f"{show_shape(before)} is read as {show_shape(after)}, so {swapped} change places."
             fix = "Move the axes with permute or transpose. A reshape only splits and merges them, in their order."
             yield mistake_at(trace, node, "scrambled", evidence, fix)
+
+
+def _may_be_a_permute(flow: AxisFlow, node: Node) -> bool:
+    """Returns whether the result has the operand's sizes in some order, with positions at the features' size.
+
+    Where sizes coincide, as for 16 channels on a map of 4 by 4, such a reshape also splits and merges in order.
+    """
+    before, after = (flow.trace.values[value].shape for value in (node.inputs[0], node.outputs[0]))
+    if sorted(before) != sorted(after):
+        return False
+    widths = [size_of(axis) for axis in flow.states[node.inputs[0]].axes if labels_of(axis) == FEATURES]
+    axes = flow.states[node.outputs[0]].axes
+    return any(size_of(axis) in widths and set(map(_role, axis)) == {"positions"} for axis in axes)
+
+
+def _is_misread(flow: AxisFlow, index: int) -> bool:
+    """Returns whether the first layer that needs features from this node's result gets positions instead."""
+    following = set(flow.trace.nodes[index].outputs)
+    for later, node in enumerate(flow.trace.nodes[index : index + _MOST_STEPS], index):
+        if not following.isdisjoint(node.inputs):
+            if isinstance(node.settings, Permute):  # so the code does move its axes
+                return False
+            if later in flow.read_as_features:
+                return flow.read_as_features[later]
+            following.update(node.outputs)
+    return False
 
 
 def _role(factor: Factor) -> str | None:

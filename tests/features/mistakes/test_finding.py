@@ -76,11 +76,29 @@ WRONG = [
     ("device", "0.1 * x.detach().mean((0, 1))", "0.1 * torch.randn(12)", None),
     ("kept_graph", "x.detach().mean", "x.mean", None),
     ("kept_graph", "self.mean = 0.9 * self.mean + 0.1 * x.detach().mean((0, 1))", "self.seen = [*getattr(self, 'seen', []), x.sum()]", None),
+    ("kept_graph", "self.mean = 0.9 * self.mean + 0.1 * x.detach().mean((0, 1))", "vars(self).setdefault('seen', []).append(x)", None),
+    ("kept_graph", "self.mean = 0.9 * self.mean + 0.1 * x.detach().mean((0, 1))", "self.mean.add_(x.mean((0, 1)))", None),
+    ("samples_mix", "12, 12, batch_first=True", "12, 12, 2", "self.rnn(x)"),
+    ("sees_future", "x = x.relu()", "x = x + x.flip(1)", None),
+    ("unregistered", "x = x.relu()", "x = x * nn.Parameter(torch.ones(1, device=x.device))", None),
+    ("unregistered", 'self.register_buffer("scale", torch.ones(12))', "self.scale = torch.ones((), requires_grad=True)", "* self.scale"),
+    ("no_gradient", "x = x.transpose(1, 2)\n", "x = (x.transpose(1, 2) > 0).float()\n", None),
+    ("no_gradient", "logits = self.head(x)", "with torch.no_grad(): x = x * 2\n        logits = self.head(x)", None),
+    ("no_gradient", "logits = self.head(x)", "logits = self.head(x).detach()", None),
+    ("random_in_eval", "x = x.relu()", "x = x * (0.9 + torch.rand_like(x)).floor()", None),
+    ("discarded", "x = x.relu()", "F.dropout(x, 0.1, self.training)", None),
+    ("discarded", "x = x.relu()", "F.normalize(x, dim=-1)", None),
+    ("loss_input", "logits.flatten(0, 1), labels", "logits.flatten(0, 1).softmax(1) / 2, labels", None),
 ]  # fmt: skip
 RIGHT = [
     ("", ""),
     ("x = x.relu()", "x = (x - x.amax().detach()).softmax(-1)"),  # the maximum cancels
     ("x = x.relu()", "x = x.cumsum(1)"),
+    ("x = x.relu()", "latent = type('Latent', (), {})(); latent.std = x.exp()"),
+    ("x = x.relu()", "x = x + torch.cat([torch.ones(6).to(dtype=x.dtype), torch.ones(6)]).to(x.device)"),
+    ("x = x.relu()", "x = x + torch.zeros(12, device=x.device, requires_grad=True)"),
+    ("x = x.relu()", "x = x + torch.rand_like(x)"),
+    ("x = x.relu()", "x = x + self.conv(F.pad(x.mT.flip(2), (2, 0))).flip(2).mT"),  # both directions, on purpose
     ("x = x.relu()", "x = x + (x.round() - x).detach()"),
     ("x = x.relu()", "x = x + 0.1 * torch.randn_like(x)"),
     ("x = x.relu()", "x = x.view(batch, length, 3, 4).mT.reshape(batch, length, 12)"),
@@ -117,6 +135,16 @@ def test_each_mistake_comes_once_at_its_line(kind, old, new, words, is_cheap, mo
         (kind, line_with(words) if words else edited_line)
     ]
     assert found.ok
+
+
+def test_the_trace_alone_accepts_a_mask_in_stock_attention(monkeypatch):
+    monkeypatch.setattr(experiments, "_MOST_PARAMS", 0)
+    Path("net.py").write_text(
+        SOURCE.replace("nn.GRU(12, 12,", "nn.MultiheadAttention(12, 2,").replace(
+            "rnn(x)", "rnn(x, x, x, attn_mask=hidden)"
+        )
+    )
+    assert dl_depth.shapecheck("net.py:Net", [INPUT]).mistakes == []
 
 
 @pytest.mark.parametrize(("old", "new"), RIGHT, ids=lambda text: text[:40])
@@ -169,3 +197,29 @@ def test_a_model_that_cannot_train_on_a_gpu_does_not_fit(edit):
     checked(*edit)
     report = dl_depth.profile("net.py:Net", [INPUT], fit="h100")
     assert "no: training fails on a GPU of any size" in str(report) and not report.train_step.roofline.fits
+
+
+def test_experts_may_sort_the_tokens_of_all_samples(monkeypatch):
+    monkeypatch.setattr(experiments, "_MOST_PARAMS", 0)
+    routing = (
+        "order = x.argmax(-1).flatten().argsort(); x = x + block(x.flatten(0, 1)[order])[order.argsort()].view_as(x)"
+    )
+    assert checked("x = x.relu()", routing).mistakes == []
+
+
+@pytest.mark.parametrize(
+    ("body", "kinds"),
+    [
+        ("self.head(self.patches(x).reshape(-1, 4, 4, 16))", ["scrambled"]),
+        ("self.head(self.patches(x).flatten(2).view(-1, 16, 16))", ["scrambled"]),
+        ("self.head(self.patches(x).flatten(2).view(-1, 16, 16).mT)", []),
+        ("self.head(self.patches(x).flatten(2))", []),  # a layer that mixes tokens
+    ],
+)
+def test_sizes_that_coincide_do_not_hide_a_reshape(body, kinds):
+    Path("net.py").write_text(
+        "from torch import nn\nclass Net(nn.Module):\n    def __init__(self):\n        super().__init__()\n"
+        "        self.patches, self.head = nn.Conv2d(3, 16, 2, 2), nn.Linear(16, 5)\n"
+        f"    def forward(self, x):\n        return {body}\n"
+    )
+    assert [mistake.kind for mistake in dl_depth.shapecheck("net.py:Net", "2x3x8x8").mistakes] == kinds

@@ -9,12 +9,19 @@ from dl_depth.features.mistakes.result import Mistake
 from dl_depth.features.profile.report import Report
 from dl_depth.features.shapes.allowing import is_allowed
 from dl_depth.features.shapes.merges import Problem
+from dl_depth.support.errors import DlDepthError
 
 
 def with_mistakes(report: Report, model: OpenModel, allow: Sequence[str], *, with_errors: bool = False) -> Report:
-    """Returns the report with its `mistakes`. `with_errors` adds notes, and what breaks the backward pass."""
+    """Returns the report with its `mistakes`. `with_errors` adds notes, and what breaks the backward pass.
+
+    If nothing could be checked, those notes say so. Without them it raises, since a count was asked for.
+    """
     found = finding.find_mistakes(model)
-    report = report._replace(mistakes=_marked(found.mistakes, allow))
+    if found.mistakes is not None:
+        report = report._replace(mistakes=_marked(found.mistakes, allow))
+    elif not with_errors:
+        raise DlDepthError(f"The mistakes of {model.name} could not be counted. {found.notes[-1]}")
     if not with_errors:
         return report
     errors = [

@@ -1,0 +1,77 @@
+"""Finds results that are computed and never used. This file needs no torch."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dl_depth.engine.graph.trace import MULTIPLYING, REARRANGING, Kind, Node, Phase, Trace
+from dl_depth.features.mistakes.result import Mistake
+
+_WORTH_KEEPING = (*MULTIPLYING, Kind.ACTIVATION, Kind.NORM)
+_MASKING = ("masked_fill", "where", "clamp")
+
+
+class Fates(NamedTuple):
+    """What the model's code did with some results, which no trace shows."""
+
+    parts: set[int]  # values that a module has returned beside others, and that its caller need not use
+    stored: set[int]  # nodes whose result went into an attribute, for whoever wants it
+    dropped: set[int]  # nodes of a call that is a statement of its own
+
+
+def find_discarded(trace: Trace, fates: Fates | None = None, training: Trace | None = None) -> Iterator[Mistake]:
+    """Yields each activation, mask or layer whose result nothing reads, returns or keeps.
+
+    Without `fates`, only a result that is freed at once counts. What the `training` pass uses does not count.
+    """
+    unused = [trace.nodes[index] for index in _dead_ends(trace) if _is_thrown_away(trace, index, fates)]
+    if not unused:
+        return
+    live = _live_nodes(trace)
+    used_at = {(node.source, node.op) for node in live}
+    only_in_training = _places(training, _live_nodes(training)) - _places(trace, live) if training else set()
+    for node in unused:
+        module = trace.module_of(node)
+        # The last turn of a loop may leave a result that the other turns used.
+        if (node.source, node.op) in used_at or (node.source, module) in only_in_training:
+            continue
+        name = module if trace.calls[node.call].is_leaf and module else node.called
+        yield thrown_away(name, module, node.source)
+
+
+def thrown_away(name: str, module: str, source: str | None) -> Mistake:
+    """Returns the mistake of not using the result of this layer or function."""
+    evidence = f"Nothing reads the result of {name}, so the model runs as if it were not there."
+    return Mistake("discarded", module, source, evidence, "Assign the result and use it, or delete the call.")
+
+
+def _dead_ends(trace: Trace) -> list[int]:
+    """Returns the nodes whose results no operator reads, Python does not see, and the model does not return."""
+    used = {*trace.outputs, *trace.read}
+    for node in trace.nodes:
+        used.update(node.operands)
+    return [index for index, node in enumerate(trace.nodes) if node.outputs and used.isdisjoint(node.outputs)]
+
+
+def _is_thrown_away(trace: Trace, index: int, fates: Fates | None) -> bool:
+    """Returns whether a dead end was worth keeping, and nothing kept it."""
+    node = trace.nodes[index]
+    result = trace.values[node.outputs[0]]
+    if node.kind in REARRANGING or not result.varies or result.allocation is None:
+        return False
+    died = trace.allocations[result.allocation].died
+    is_worth_keeping = node.kind in _WORTH_KEEPING or node.op in _MASKING or node.called == "dropout"
+    if fates is None:
+        return is_worth_keeping and died == index
+    if died is None or index in fates.stored or not fates.parts.isdisjoint(node.outputs):
+        return False
+    return is_worth_keeping or (index in fates.dropped and "float" in result.dtype and bool(result.shape))
+
+
+def _live_nodes(trace: Trace) -> list[Node]:
+    """Returns the nodes of the forward pass that an output depends on."""
+    live = trace.reaching()
+    return [node for node in trace.nodes if node.phase is Phase.FORWARD and not live.isdisjoint(node.outputs)]
+
+
+def _places(trace: Trace, nodes: list[Node]) -> set[tuple[str | None, str]]:
+    return {(node.source, trace.module_of(node)) for node in nodes}

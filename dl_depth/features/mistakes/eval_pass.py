@@ -1,0 +1,109 @@
+"""Records the eval pass in which mistakes are looked for, and notes what its trace alone would not show."""
+
+import dis
+import functools
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_parameter_registration_hook
+
+from dl_depth.engine.capture.containers import Arguments, find_tensors
+from dl_depth.engine.capture.forward import record_call
+from dl_depth.engine.capture.interception import DROPOUTS, Interceptor
+from dl_depth.engine.capture.observers import Observer
+from dl_depth.engine.capture.open_model import Build, OpenModel
+from dl_depth.engine.capture.recorder import Recorder
+from dl_depth.engine.graph.trace import Trace
+from dl_depth.engine.operators import torch_private
+from dl_depth.engine.operators.invocation import Invocation
+from dl_depth.features.mistakes.devices import DeviceWatch
+from dl_depth.features.mistakes.discarding import Fates, thrown_away
+from dl_depth.features.mistakes.plain_rules import made_in_forward
+from dl_depth.features.mistakes.result import Mistake
+from dl_depth.support.ownership import OUR_FOLDER, TORCH_FOLDER
+
+
+class EvalPass(NamedTuple):
+    """A pass in eval mode, and what was seen while it ran."""
+
+    trace: Trace
+    fates: Fates | None = None  # None if nothing watched it
+    mistakes: tuple[Mistake, ...] = ()
+    left_on_cpu: tuple[Mistake, ...] = ()  # not yet confirmed
+
+
+def record_eval(
+    model: OpenModel, build: Build, make_inputs: Callable[[nn.Module], Arguments], *, says_is_cuda: bool
+) -> EvalPass:
+    """Records an eval pass of this build, and leaves the build as it was."""
+    module = build.module
+    fates = Fates(parts=set(), stored=set(), dropped=set())
+    made: list[tuple[nn.Parameter, str, str | None]] = []  # in the pass, each with its module and line
+    known = set(map(id, module.parameters()))
+    with model.prepared(build, lambda: make_inputs(module), again=True) as arguments:
+        recorder = Recorder(module, model.sources)
+
+        def note_parts(called: nn.Module, args: Any, output: Any) -> None:
+            if not isinstance(output, torch.Tensor):
+                with torch_private.outside_the_pass():
+                    fates.parts.update(map(recorder.number_of, find_tensors(output)))
+
+        def note_weight(owner: nn.Module, name: str, weight: nn.Parameter | None) -> None:
+            if weight is not None and not model.sources.is_importing():
+                made.append((weight, recorder.modules.running, model.sources.current()))
+
+        watch = DeviceWatch(module, model.sources, says_is_cuda=says_is_cuda)
+        fate_watch = _FateWatch(fates)
+        interceptor = Interceptor(build.runner, [fate_watch], reads_masks=True)
+        with (
+            register_module_forward_hook(note_parts),
+            register_module_parameter_registration_hook(note_weight),
+            watch.watching(),
+        ):
+            trace, _ = record_call(model, module, arguments, interceptor, recorder)
+    new = [(path, line) for weight, path, line in made if weight.requires_grad and id(weight) not in known]
+    mistakes = [*(made_in_forward(*place) for place in new), *fate_watch.lost_dropouts]
+    return EvalPass(trace, fates, tuple(mistakes), tuple(watch.mistakes.values()))
+
+
+class _FateWatch(Observer):
+    """Notes the nodes whose result the calling code stores in an attribute, or drops on the spot."""
+
+    def __init__(self, fates: Fates) -> None:
+        self._fates = fates
+        self.lost_dropouts: list[Mistake] = []  # which leave no node in eval mode
+
+    def before_operator(self, call: Invocation, recorder: Recorder | None) -> None:
+        if recorder and call.name in DROPOUTS and not call["train"] and _is_dropped(call, _next_instructions()):
+            self.lost_dropouts.append(thrown_away(call.name, recorder.modules.running, recorder.sources.current()))
+
+    def after_recording(self, call: Invocation, nodes: range, result: Any, /) -> Any:
+        following = _next_instructions()
+        if _is_dropped(call, following):
+            self._fates.dropped.update(nodes)
+        elif following[1:] == ("STORE_ATTR",) and following[0].startswith("LOAD_"):
+            self._fates.stored.update(nodes)
+        return result
+
+
+def _is_dropped(call: Invocation, following: tuple[str, ...]) -> bool:
+    return following[:1] == ("POP_TOP",) and not call.operator.signature.written
+
+
+def _next_instructions() -> tuple[str, ...]:
+    """Returns the two instructions that the model's code runs once its present call of torch has returned."""
+    caller: FrameType | None = sys._getframe()
+    while caller and caller.f_code.co_filename.startswith((OUR_FOLDER, TORCH_FOLDER)):
+        caller = caller.f_back
+    return _instructions_after(caller.f_code, caller.f_lasti) if caller else ()
+
+
+@functools.lru_cache(maxsize=4096)
+def _instructions_after(code: CodeType, offset: int) -> tuple[str, ...]:
+    """Returns the names of the two instructions that follow the one at this offset."""
+    names = (dis.opname[opcode] for opcode in code.co_code[offset + 2 : offset + 64 : 2])
+    return tuple(name for name in names if name not in ("CACHE", "EXTENDED_ARG", "CALL"))[:2]
