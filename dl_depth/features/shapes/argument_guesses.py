@@ -16,8 +16,6 @@ def guess_arguments(
     settings: Mapping[str, Any], inputs: Sequence[Input], problems: Sequence[Problem]
 ) -> Iterator[dict[str, Any]]:
     """Yields sets of arguments to try, the likeliest first. `settings` are those that the model was built from."""
-    if not settings:
-        return
     wrong_sizes = list(dict.fromkeys(pair for problem in problems for pair in _wrong_sizes(problem)))
     sample = inputs[0].shape[1:] if inputs else ()
     by_size = [_equal_to(settings, expected, got) for got, expected in wrong_sizes]

@@ -3,6 +3,7 @@
 A person would sooner change one of those than each layer that was built from it. Each guess is built and run.
 """
 
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,10 +34,12 @@ def with_argument_fix(request: ModelRequest, inputs: Sequence[Input], shapes: Sh
         return shapes
     others = [problem for problem in shapes.problems if problem.kind != "mismatch"]
     settings = _settings_of(request)
+    if settings is None:
+        return shapes
+    input_sizes = {size for spec in inputs for size in spec.shape[1:]}
     for args in _distinct(guess_arguments(settings, inputs, mismatches))[:_MOST_BUILDS]:
-        if _is_cured(request, args, others):
+        if _is_cured(request, args, others, input_sizes):
             problem = as_one(mismatches, _fix(args, settings))
-            input_sizes = {size for spec in inputs[:1] for size in spec.shape[1:]}
             if any(value in input_sizes for value in args.values() if isinstance(value, int)):
                 problem = problem._replace(depends_on_size=True)
             return shapes._replace(problems=[problem, *others], stopped=None)
@@ -52,15 +55,15 @@ def _may_be_a_stale_size(problem: Problem) -> bool:
     return True
 
 
-def _settings_of(request: ModelRequest) -> dict[str, Any]:
-    """Returns the numbers that the model was built from, or none if it came already built."""
+def _settings_of(request: ModelRequest) -> dict[str, Any] | None:
+    """Returns the numbers that the model was built from, or None if it came already built."""
     try:
         with open_model(request) as model:
             if model.loaded.borrowed:
-                return {}
+                return None
             return model.with_build(lambda build: find_settings(model, build.module))
     except (DlDepthError, NeedsRealRun):
-        return {}
+        return None
 
 
 def _distinct(guesses: Iterator[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -71,14 +74,20 @@ def _distinct(guesses: Iterator[dict[str, Any]]) -> list[dict[str, Any]]:
     return distinct
 
 
-def _is_cured(request: ModelRequest, args: dict[str, Any], others: Sequence[Problem]) -> bool:
-    """Whether the model runs with these arguments, in both modes, and has no problems but the `others`."""
+def _is_cured(request: ModelRequest, args: dict[str, Any], others: Sequence[Problem], input_sizes: set[int]) -> bool:
+    """Whether the model runs with these arguments, in both modes, and has no problems but the `others`.
+
+    An argument that also sizes the output, such as a number of classes, may only follow one of the `input_sizes`.
+    """
     try:
         with open_model(replace(request, args=dict(request.args or {}) | args)) as model:
             trace = forward_trace(model)
             finder = MergeFinder(Counts(trace).table)
             found = add_fixes(model, Findings(trace, Shapes(True, [], finder.problems)), training=True)
     except DlDepthError:
+        return False
+    output_sizes = {size for value in trace.outputs for size in trace.values[value].shape[1:]}
+    if any(value in output_sizes - input_sizes for value in args.values() if isinstance(value, int)):
         return False
     known = {(problem.kind, problem.source) for problem in others}
     return all((problem.kind, problem.source) in known for problem in found.shapes.problems)
@@ -90,6 +99,6 @@ def _fix(args: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     advice = f"Build the model with {listed(written)}"
     if old := [f"{name}={settings[name]!r}" for name in args if name in settings]:
         advice += f", in place of {listed(old)}"
-    options = " ".join(f"--arg {text.replace(' ', '')}" for text in written).replace("(", "[").replace(")", "]")
     as_json = {name: list(value) if isinstance(value, tuple) else value for name, value in args.items()}
+    options = " ".join("--arg " + shlex.quote(f"{name}={value}".replace(" ", "")) for name, value in as_json.items())
     return Fix(f"{advice}.", code=options).to_dict() | {"args": as_json}

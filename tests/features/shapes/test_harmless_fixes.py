@@ -43,6 +43,8 @@ MAY_BE_MEANT = {
     "packed maps": (lambda m, x: m.b(m.a(x).view(-1, 256)), {"a": conv(), "b": Linear(256, 1)}, (4, 8, 4, 4)),
     "stacked frames": (lambda m, x: m.a(x.view(-1, 3, 8, 8)), {"a": Conv(3, 5, 3)}, (2, 12, 8, 8)),
     "each channel alone": (lambda m, x: m.a(x.view(-1, 64)), {"a": Linear(64, 5)}, (2, 3, 8, 8)),
+    "each frame alone": (lambda m, x: m.a(x.view(-1, 48)), {"a": Linear(48, 5)}, (2, 12, 4, 4)),
+    "windows of tokens": (lambda m, x: m.b(m.a(x).view(-1, 12)), {"a": Linear(8, 4), "b": Linear(12, 2)}, (2, 6, 8)),
     "boxes": (lambda m, x: m.a(x).view(-1, 4), {"a": Linear(8, 12)}, (2, 8)),
     "generated frames": (lambda m, x: m.b(m.a(x).view(-1, 8, 2, 2)), {"a": Linear(8, 96), "b": conv()}, (2, 8)),
     "patch scores": (lambda m, x: m.a(x).view(-1, 1), {"a": Conv(8, 1, 3)}, (2, 8, 6, 6)),
@@ -176,16 +178,23 @@ def test_an_argument_is_not_bent_to_a_wrong_layout():
     assert only_problem(build, (2, 50, 7)).fix["code"] == "x.permute(0, 2, 1)  # before 0"
 
 
+def test_an_argument_is_not_changed_if_the_classes_would_change_with_it():
+    def build(classes=5):
+        return nn.Sequential(Linear(8, 20), Linear(classes, classes))
+
+    assert only_problem(build, (2, 8)).fix["code"] == "nn.Linear(20, 5)"
+
+
 # Numbers and layers come before resizing
 
 
-@pytest.mark.parametrize(("is_grouped", "further"), [(True, []), (False, ["x.repeat_interleave(2, 1)"])])
-def test_a_stale_count_of_heads_is_mended_on_its_line(is_grouped, further):
+@pytest.mark.parametrize(("is_repeated", "further"), [(True, []), (False, ["x.repeat_interleave(2, 1)"])])
+def test_a_stale_count_of_heads_is_mended_on_its_line(is_repeated, further):
     def forward(m, x):
         query = m.q(x).view(len(x), 6, 4, 8).transpose(1, 2)
         key = m.k(x).view(len(x), 6, 4, 8).transpose(1, 2)
         value = m.v(x).view(len(x), 6, 4, 8).transpose(1, 2)
-        if is_grouped:
+        if is_repeated:
             key, value = key.repeat_interleave(2, 1), value.repeat_interleave(2, 1)
         return F.scaled_dot_product_attention(query, key, value)
 

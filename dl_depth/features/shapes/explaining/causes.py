@@ -20,10 +20,11 @@ class _EarlierCause(NamedTuple):
     message: str  # what it does to a shape
     fix: Fix
 
-    def explain(self, symptom: Fault) -> Fault:
-        """Returns the explanation that blames this operator for the symptom."""
+    def explain(self, symptom: Fault, kind: str) -> Fault:
+        """Returns the explanation that blames this operator for the symptom of a failure of this kind."""
         where = f"at {symptom.source}" if symptom.source else f"in {symptom.module or 'the model'}"
-        message = f"{self.message} That fails {where}: {symptom.message}"
+        verb = "fails" if kind == "mismatch" else "shows"
+        message = f"{self.message} That {verb} {where}: {symptom.message}"
         return symptom._replace(module=self.site.module, source=self.site.source, message=message, fix=self.fix)
 
 
@@ -51,12 +52,12 @@ def with_earlier_causes(site: Site, failure: Failure) -> Failure:
         for wanted in symptom.shapes[:2]:
             if wanted == shape:
                 continue
-            likelier += [cause.explain(symptom) for cause in _wrong_axes(site, value, wanted)]
+            likelier += [cause.explain(symptom, failure.kind) for cause in _wrong_axes(site, value, wanted)]
             maps_differ = len(shape) == len(wanted) and shape[2:] != wanted[2:]
             if len(symptom.operands) == 2 and maps_differ:
                 windows = _windows_since_fork(site, value, symptom.operands)
-                likelier += [cause.explain(symptom) for cause in _off_centre(windows)]
-                less_likely += [cause.explain(symptom) for cause in _strided(windows)]
+                likelier += [cause.explain(symptom, failure.kind) for cause in _off_centre(windows)]
+                less_likely += [cause.explain(symptom, failure.kind) for cause in _strided(windows)]
     return failure._replace(explanations=(*likelier, *failure.explanations, *less_likely))
 
 

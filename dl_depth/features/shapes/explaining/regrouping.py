@@ -33,12 +33,19 @@ def could_be_meant(site: Site, operand: int) -> bool:
     if rows < samples:
         makes_images = len(before) == 2 and len(after) > 3
         return not makes_images
-    return not _is_stale_flatten(site, before, after)
+    return not _is_stale_flatten(site, operand)
 
 
-def _is_stale_flatten(site: Site, before: Shape, after: Shape) -> bool:
-    """Whether a map is cut into rows for a linear layer, and a row is not simply one channel."""
-    if len(before) < 3 or len(after) != 2 or after[1] == math.prod(before[2:]):
+def _is_stale_flatten(site: Site, operand: int) -> bool:
+    """Whether a map is cut into rows for a linear layer, as by a `view` that was written for a smaller map.
+
+    A row that is one channel is no such case. Nor is one that is several channels of the input, which may be a frame.
+    """
+    before, after = site.shape(operand), site.result_shape(site.nodes[site.node])
+    if len(after) != 2 or not site.is_map(operand):
+        return False
+    channels, remainder = divmod(after[1], math.prod(before[2:]))
+    if not remainder and (channels == 1 or site.is_input(operand)):
         return False
     rows = set(site.nodes[site.node].outputs)
     for node in site.nodes[site.node + 1 :]:
