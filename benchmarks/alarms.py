@@ -27,7 +27,12 @@ SUITES = {
     "diffusers": sweep.diffusers_models,
 }
 # The libraries' real mistakes, by model and kind, each with how it was confirmed.
-CONFIRMED = {}
+CONFIRMED = {
+    (
+        "AutoencoderTiny",
+        "no_gradient",
+    ): "Its forward rounds the latents to bytes. After a plain backward pass, no weight of the encoder has a gradient.",
+}
 MOST_FALSE = 0.01
 
 

@@ -17,6 +17,7 @@ from dl_depth.support.errors import DlDepthError
 
 _MOST_MACS = 20 * 10**9
 _MOST_PARAMS = 200 * 10**6
+_SHARE_UNSUSPECTED = 0.1  # of those two, for a run that the trace gives no cause for
 _ROUNDING = 1e-4  # of an output's largest element
 
 
@@ -28,6 +29,7 @@ class Experiments:
         self._make_inputs = make_inputs
         params = sum(parameter.elements for parameter in trace.parameters)
         self._is_cheap = trace.macs <= _MOST_MACS and params <= _MOST_PARAMS
+        self._is_tiny = trace.macs <= _MOST_MACS * _SHARE_UNSUSPECTED and params <= _MOST_PARAMS * _SHARE_UNSUSPECTED
 
     @cached_property
     def _module(self) -> nn.Module:
@@ -57,8 +59,9 @@ class Experiments:
     def decide(self, dependence: Dependence) -> Mistake | None:
         """Returns the mistake with what a run has shown, or None if that refutes it. With no run, the trace decides."""
         mistake = dependence.mistake
+        is_worth_a_run = self._is_cheap if dependence.is_suspected else self._is_tiny
         try:
-            moved = self._movement(dependence) if self._is_cheap else None
+            moved = self._movement(dependence) if is_worth_a_run else None
         except DlDepthError:
             moved = None
         if moved is None:

@@ -53,7 +53,7 @@ def find_mistakes(model: OpenModel) -> Findings:
         return Findings(None, [], search.notes)
     found += [*search.training.mistakes, *search.device_mistakes()]
     errors = [search.training.error] if search.training.error else []
-    return Findings(_once_each(found), errors, search.notes)
+    return Findings(_once_each(_without_consequences(found)), errors, search.notes)
 
 
 def find_obstacles(model: OpenModel) -> list[Mistake]:
@@ -62,6 +62,12 @@ def find_obstacles(model: OpenModel) -> list[Mistake]:
     search.record()
     kept = [mistake for mistake in search.training.mistakes if mistake.kind == "kept_graph"]
     return _once_each([*kept, *search.device_mistakes()])
+
+
+def _without_consequences(found: list[Mistake]) -> list[Mistake]:
+    """Leaves out what follows from an unregistered layer, which model.eval() and model.to() do not reach either."""
+    lines = {mistake.source for mistake in found if mistake.kind == "unregistered" and mistake.source}
+    return [mistake for mistake in found if mistake.kind == "unregistered" or mistake.source not in lines]
 
 
 def _once_each(found: list[Mistake]) -> list[Mistake]:

@@ -24,7 +24,7 @@ from dl_depth.engine.graph.settings import (
     Split,
 )
 from dl_depth.engine.graph.shapes import Shape
-from dl_depth.engine.graph.trace import REARRANGING, Kind, Mask, Node, Trace
+from dl_depth.engine.graph.trace import REARRANGING, Kind, Node, Trace, Value
 from dl_depth.features.mistakes.labels import (
     BATCH,
     FEATURES,
@@ -37,6 +37,7 @@ from dl_depth.features.mistakes.labels import (
     resized,
     unlabelled,
 )
+from dl_depth.features.mistakes.triangles import is_causal_mask, shows_the_future
 
 _RUNNING = ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")  # each position reads only earlier ones
 _MATRIX_PRODUCTS = ("matmul", "bmm", "mm", "addmm", "baddbmm")
@@ -52,17 +53,6 @@ class State(NamedTuple):
     leaked: Mapping[int, int] = {}
     ahead: Mapping[int, tuple[int, int]] = {}  # by label: how far windows reach ahead, and the node that made it so
     is_masked: bool = False  # it is attention's scores or weights, behind a causal mask
-
-
-def is_causal_mask(mask: Mask | None, size: int) -> bool:
-    """Returns whether a mask over this many positions is a triangle or a part of one, even the wrong one."""
-    if mask is None or size < 3:
-        return False
-    if mask.size:
-        allowed = np.unpackbits(np.frombuffer(mask.allowed, np.uint8))[: mask.size**2].reshape(mask.size, -1)
-        return not np.triu(allowed, 1).any() or not np.tril(allowed, -1).any()
-    ruled_out = mask.share * size * size
-    return any(abs(ruled_out - side * (side - 1) / 2) < 0.5 for side in (size, size - 1))  # or off by one
 
 
 class AxisFlow:
@@ -110,21 +100,28 @@ class AxisFlow:
             axes = self._axes_after(node, [state.axes for state in operands], shape, number) if operands else None
             if axes is None or len(axes) != len(shape) or 0 in shape:
                 axes = unlabelled(shape)
-            self.states[value] = self._state._replace(axes=resized(axes, shape))
+            state = self._state._replace(axes=resized(axes, shape))
+            if _is_computed_index(self.trace.values[value]):  # such as the number of tokens that each expert gets
+                state = State(state.axes)
+            self.states[value] = state
 
     def _mix(self, labels: int, *, is_causal: bool = False) -> None:
         """Notes that the present node lets the positions with these labels read each other.
 
-        Work on or by computed indices does not count: experts sort all samples' tokens, and then put them back.
+        Picking by indices that follow from an input does not count. Experts sort the tokens of all samples and put them
+        back, and `x[arange(batch), last]` takes each sample's own.
         """
-        node = self.trace.nodes[self._index]
-        deciding = [self.trace.values[value] for value in node.selectors or node.inputs]
-        if any("int" in value.dtype and value.lineage.chosen_by >= 0 for value in deciding):
+        if any(self.trace.values[value].varies for value in self.trace.nodes[self._index].selectors):
             return
         state = self._state
         here = dict.fromkeys(each_label(labels & ~FEATURES), self._index)
         leaked = state.leaked if is_causal else {**here, **state.leaked}
         self._state = state._replace(mixed={**here, **state.mixed}, leaked=leaked)
+
+    def _mix_along(self, node: Node, axes: Axes, places: tuple[int, ...]) -> None:
+        """Notes that the present node works along the axes at these places. Along masked keys, it stays causal."""
+        is_causal = node.op in _RUNNING or (self._state.is_masked and places == (len(axes) - 1,))
+        self._mix(labels_of(*(axes[place] for place in places if place < len(axes))), is_causal=is_causal)
 
     def _shift(self, labels: int, by: int) -> None:
         """Notes that each position with these labels now reads `by` more positions ahead."""
@@ -171,12 +168,11 @@ class AxisFlow:
         if isinstance(settings, Convolution | Sliding | Adaptive):
             return self._after_window(node, settings, first, shape)
         if isinstance(settings, Reduce):
-            self._mix(labels_of(*(first[axis] for axis in settings.axes if axis < len(first))))
+            self._mix_along(node, first, settings.axes)
             kept = tuple(axis for place, axis in enumerate(first) if place not in settings.axes)
             return first if len(shape) == len(first) else kept
         if isinstance(settings, Mix | Roll):
-            is_causal = node.op in _RUNNING or (self._state.is_masked and settings.axes == (len(first) - 1,))
-            self._mix(labels_of(*(first[axis] for axis in settings.axes if axis < len(first))), is_causal=is_causal)
+            self._mix_along(node, first, settings.axes)
             return first
         if isinstance(settings, Join):
             parts = [axes for axes in operands if len(axes) == len(shape) - settings.is_new_axis]
@@ -238,6 +234,8 @@ class AxisFlow:
         if len(shape) > 1 and is_causal_mask(self.trace.masks.get(self._index), shape[-1]):
             self._note_causal(labels_of(axes[-1]) & labels_of(axes[-2]))
             self._state = self._state._replace(is_masked=True)
+            if shows_the_future(self.trace.masks.get(self._index), shape[-1]):
+                self._mix(labels_of(axes[-1]))
 
     def _after_product(self, node: Node, operands: list[Axes], shape: Shape) -> Axes | None:
         is_masked = self._state.is_masked
@@ -277,13 +275,14 @@ class AxisFlow:
             return None
         query, key, value = operands[:3]
         keys = self.trace.values[node.inputs[1]].shape[-2]
-        is_causal = bool(dict(node.options).get("is_causal")) or is_causal_mask(self.trace.masks.get(self._index), keys)
+        mask = self.trace.masks.get(self._index)
+        is_causal = bool(dict(node.options).get("is_causal")) or is_causal_mask(mask, keys)
         own = labels_of(query[-2]) & labels_of(key[-2])
         if is_causal:
             self._note_causal(own)
         else:
             self._note_encoding(own)
-        self._mix(labels_of(key[-2]), is_causal=is_causal)
+        self._mix(labels_of(key[-2]), is_causal=is_causal and not shows_the_future(mask, keys))
         return (*query[:-1], value[-1])
 
     def _after_recurrence(self, node: Node, axes: Axes, shape: Shape, number: int) -> Axes | None:
@@ -343,6 +342,10 @@ class AxisFlow:
             if leak is not None and isinstance(self.trace.nodes[leak].settings, Flip):
                 self.reversed |= label
             self._note_causal(label)
+
+
+def _is_computed_index(value: Value) -> bool:
+    return value.lineage.chosen_by >= 0 and "int" in value.dtype
 
 
 def _merged(operands: list[State]) -> State:

@@ -6,6 +6,7 @@ from dl_depth.engine.graph.trace import Kind, Node
 from dl_depth.features.mistakes.flow import AxisFlow
 from dl_depth.features.mistakes.labels import BATCH, labels_of
 from dl_depth.features.mistakes.result import Mistake, mistake_at
+from dl_depth.features.mistakes.triangles import shows_the_future
 
 
 class Dependence(NamedTuple):
@@ -90,8 +91,9 @@ def suspect_future(flow: AxisFlow) -> list[Dependence]:
                 causes.append(window)
             if label in state.leaked:
                 causes.append(state.leaked[label])
-        node = trace.nodes[min(causes, default=causal)]
-        if causes:
+        cause = min(causes, default=causal)
+        node = trace.nodes[cause]
+        if causes and not shows_the_future(trace.masks.get(cause), length):
             evidence = f"{node.called or node.op} reads later positions, though the model is causal elsewhere."
             fix = _fix_for_future(node)
         else:

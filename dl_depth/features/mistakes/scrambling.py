@@ -5,9 +5,9 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 
-from dl_depth.engine.graph.settings import Permute
+from dl_depth.engine.graph.settings import Permute, Slice
 from dl_depth.engine.graph.shapes import show_shape
-from dl_depth.engine.graph.trace import REARRANGING, Node
+from dl_depth.engine.graph.trace import REARRANGING, Node, Trace
 from dl_depth.features.mistakes.flow import AxisFlow
 from dl_depth.features.mistakes.labels import BATCH, FEATURES, Factor, labels_of, size_of
 from dl_depth.features.mistakes.result import Mistake, mistake_at
@@ -31,10 +31,27 @@ def find_scrambling(flow: AxisFlow) -> Iterator[Mistake]:
         swapped = _swapped_roles(factors, [size for size in after if size > 1])
         if not swapped and _may_be_a_permute(flow, node) and _is_misread(flow, index):
             swapped = "features and positions"
-        if swapped:
+        if swapped and not _is_a_skew(flow.trace, index):
             evidence = f"{show_shape(before)} is read as {show_shape(after)}, so {swapped} change places."
             fix = "Move the axes with permute or transpose. A reshape only splits and merges them, in their order."
             yield mistake_at(trace, node, "scrambled", evidence, fix)
+
+
+def _is_a_skew(trace: Trace, index: int) -> bool:
+    """Returns whether this reshape is cut short and then reshaped again, which shifts each row by one more place.
+
+    Attention with relative positions does that on purpose.
+    """
+    value = trace.nodes[index].outputs[0]
+    is_cut = False
+    for node in trace.nodes[index + 1 : index + _MOST_STEPS]:
+        if value not in node.inputs:
+            continue
+        if node.kind not in REARRANGING or node.op in _RESHAPES or isinstance(node.settings, Permute):
+            return is_cut and node.op in _RESHAPES
+        is_cut |= isinstance(node.settings, Slice) and trace.values[node.outputs[0]].shape != trace.values[value].shape
+        value = node.outputs[0]
+    return False
 
 
 def _may_be_a_permute(flow: AxisFlow, node: Node) -> bool:
@@ -79,17 +96,32 @@ def _swapped_roles(factors: list[Factor], sizes: list[int]) -> str | None:
     roles = list(map(_role, factors))
     if None in roles or len(set(roles)) < 2 or len(factors) > _MOST_FACTORS or _keeps_roles_apart(factors, sizes):
         return None
+    if swapped := _swapped_factors(factors, sizes):
+        return swapped
+    # Or heads are split off the features, and go in front of the positions to join the batch.
+    last = factors[-1]
+    if last.labels == FEATURES and last.size > sizes[-1] and last.size % sizes[-1] == 0:
+        heads = [Factor(FEATURES, last.size // sizes[-1]), Factor(FEATURES, sizes[-1])]
+        split = [*factors[:-1], *heads]
+        if not _keeps_roles_apart(split, sizes, is_exact=True) and (swapped := _swapped_factors(split, sizes)):
+            return swapped
+    # Or the result's axes are in another order, as when heads are split off in front of the positions.
+    if len(sizes) <= _MOST_FACTORS and {"features", "positions"} <= set(roles):
+        orders = itertools.permutations(sizes)
+        if any(_keeps_roles_apart(factors, order, is_exact=True) for order in orders):
+            return "features and positions"
+    return None
+
+
+def _swapped_factors(factors: list[Factor], sizes: list[int]) -> str | None:
+    """Returns two roles that change places in the first order of these factors that fits the sizes, or None."""
+    roles = list(map(_role, factors))
     for order in itertools.permutations(range(len(factors))):
         if not _keeps_roles_apart([factors[place] for place in order], sizes, is_exact=True):
             continue
         for first, second in itertools.combinations(order, 2):
             if first > second and roles[first] != roles[second]:
                 return f"{roles[second]} and {roles[first]}"
-    # Or the result's axes are in another order, as when heads are split off in front of the positions.
-    if len(sizes) <= _MOST_FACTORS and {"features", "positions"} <= set(roles):
-        orders = itertools.permutations(sizes)
-        if any(_keeps_roles_apart(factors, order, is_exact=True) for order in orders):
-            return "features and positions"
     return None
 
 

@@ -53,6 +53,8 @@ WRONG = [
     ("samples_mix", "x = x.relu()", "x = x - x.mean(0)", None),
     ("samples_mix", "x = x.relu()", "x = F.batch_norm(x.mT, None, None, training=True).mT", None),
     ("sees_future", "is_causal=True", "is_causal=False", None),
+    ("sees_future", "triu(1)", "triu(2)", "masked_fill"),
+    ("sees_future", "triu(1)", "tril(-1)", "masked_fill"),
     ("sees_future", "(2, 0)", "(1, 1)", None),
     ("sees_future", "x = x.relu()", "x = x - x.mean(1, keepdim=True)", None),
     ("sees_future", "x = x.relu()", "x = F.group_norm(x.mT, 2).mT", None),
@@ -60,8 +62,10 @@ WRONG = [
     ("scrambled", "x = x.transpose(1, 2)\n", "x = x.reshape(batch, length, 12)\n", None),
     ("scrambled", "y.transpose(1, 2).reshape", "y.reshape", None),
     ("scrambled", "view(batch, length, 3, 2, 6).permute(2, 0, 3, 1, 4)", "view(batch, 6, length, 6).chunk(3, 1)", None),
+    ("scrambled", "x = x.relu()", "x = x.reshape(batch * 2, length, 6).relu().view(batch, 2, length, 6).transpose(1, 2).flatten(2)", None),
     ("unregistered", "nn.ModuleList(", "list(", "block(x)"),
     ("unregistered", "x = x.relu()", "x = nn.Linear(12, 12).to(x.device)(x)", None),
+    ("unregistered", "x = x.relu()", "x = nn.BatchNorm1d(7).to(x.device)(x)", None),  # which also mixes samples
     ("no_gradient", "self.head(x)", "self.head(x.detach())", None),
     ("no_gradient", "x = x.transpose(1, 2)\n", "x = x.transpose(1, 2).round()\n", None),
     ("random_in_eval", "0.1, self.training", "0.1", None),
@@ -154,7 +158,7 @@ def test_what_resembles_a_mistake_is_none(old, new):
 
 
 @pytest.mark.parametrize("mask", ["triu(2)", "tril(-1)"])
-def test_only_a_run_shows_that_a_mask_is_off(mask):
+def test_a_run_confirms_that_a_mask_is_off(mask):
     (mistake,) = checked("triu(1)", mask).mistakes
     assert (mistake.kind, mistake.source, mistake.confirmed) == ("sees_future", line_with("masked_fill"), True)
     assert "when position 6 changes" in mistake.evidence
@@ -199,12 +203,19 @@ def test_a_model_that_cannot_train_on_a_gpu_does_not_fit(edit):
     assert "no: training fails on a GPU of any size" in str(report) and not report.train_step.roofline.fits
 
 
-def test_experts_may_sort_the_tokens_of_all_samples(monkeypatch):
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("x = x.relu()", "order = x.argmax(-1).flatten().argsort(); x = x + block(x.flatten(0, 1)[order])[order.argsort()].view_as(x)"),
+        ("x = x.relu()", "x = x + 0 * x.argmax(-1).float().histc(12, 0, 11).long()"),
+        ("x = x.relu()", "x = x + x[torch.arange(batch), (tokens[:, 0] * 0)][:, None]"),
+        ("scores.softmax(-1)", "(scores - scores.amax(-1, keepdim=True)).softmax(-1)"),
+    ],
+    ids=["experts sort tokens", "experts count tokens", "each picks its own", "the largest masked score"],
+)  # fmt: skip
+def test_the_trace_alone_accepts(old, new, monkeypatch):
     monkeypatch.setattr(experiments, "_MOST_PARAMS", 0)
-    routing = (
-        "order = x.argmax(-1).flatten().argsort(); x = x + block(x.flatten(0, 1)[order])[order.argsort()].view_as(x)"
-    )
-    assert checked("x = x.relu()", routing).mistakes == []
+    assert checked(old, new).mistakes == []
 
 
 @pytest.mark.parametrize(
@@ -213,6 +224,7 @@ def test_experts_may_sort_the_tokens_of_all_samples(monkeypatch):
         ("self.head(self.patches(x).reshape(-1, 4, 4, 16))", ["scrambled"]),
         ("self.head(self.patches(x).flatten(2).view(-1, 16, 16))", ["scrambled"]),
         ("self.head(self.patches(x).flatten(2).view(-1, 16, 16).mT)", []),
+        ("self.patches(x).flatten(2)[..., 1:].reshape(2, 15, 16)[:, 1:].reshape(2, 16, 14)", []),  # a skew
         ("self.head(self.patches(x).flatten(2))", []),  # a layer that mixes tokens
     ],
 )

@@ -1,0 +1,32 @@
+"""Tells which masks are meant to be causal, and which of those let later positions through."""
+
+import numpy as np
+
+from dl_depth.engine.graph.trace import Mask
+
+
+def is_causal_mask(mask: Mask | None, size: int) -> bool:
+    """Returns whether a mask over this many positions is a triangle or a part of one, even the wrong one."""
+    if mask is None or size < 3:
+        return False
+    if mask.size:
+        return not np.triu(_allowed(mask), 1).any() or not np.tril(_allowed(mask), -1).any()
+    return _hides_a_triangle(mask, size, side=size - 1) or _hides_a_triangle(mask, size, side=size - 2)
+
+
+def shows_the_future(mask: Mask | None, size: int) -> bool:
+    """Returns whether a mask that is meant to be causal is the wrong triangle, or is off by one."""
+    if mask is None or not is_causal_mask(mask, size):
+        return False
+    if mask.size:
+        return bool(np.triu(_allowed(mask), 1).any())
+    return _hides_a_triangle(mask, size, side=size - 2)
+
+
+def _allowed(mask: Mask) -> np.ndarray:
+    return np.unpackbits(np.frombuffer(mask.allowed, np.uint8))[: mask.size**2].reshape(mask.size, -1)
+
+
+def _hides_a_triangle(mask: Mask, size: int, side: int) -> bool:
+    """Returns whether the mask rules out as many pairs as a triangle with this side has."""
+    return abs(mask.share * size * size - side * (side + 1) / 2) < 0.5
