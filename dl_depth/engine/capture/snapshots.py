@@ -117,8 +117,10 @@ class Snapshot:
         def undo() -> None:
             if type(data) is torch.Tensor and data.layout is torch.strided and not data.is_nested:
                 tensor.data = data
+            if not tensor.is_leaf and tensor._base is None:  # the pass wrote into it from a tensor with a graph
+                tensor.detach_()
             tensor.grad = gradient
-            if tensor.requires_grad != requires_grad:
+            if tensor.requires_grad != requires_grad and tensor.is_leaf:
                 tensor.requires_grad = requires_grad
 
         self._undo.append(undo)

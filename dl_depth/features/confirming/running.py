@@ -106,18 +106,20 @@ def _candidate_inputs(model: OpenModel, behaviour: Behaviour) -> Iterator[Recipe
 def _with_gain(model: OpenModel, behaviour: Behaviour, recipe: Recipe) -> Recipe:
     """Returns the recipe with the largest gain that keeps activations in range, or else with the one that does best."""
     growths = {}
-    for gain in _GAINS:
-        specimen = Specimen(model, recipe._replace(gain=gain), SAME_KEYS, behaviour.trained_buffers)
-        specimen.run(training=False, measures_sizes=True)
-        if specimen.has_nan:
-            continue
-        sizes = specimen.activation_sizes or [1]
-        growths[gain] = max(sizes) / max(sizes[0], 1)
-        if growths[gain] <= _MOST_GROWTH:
-            break
-    if not growths:
-        raise PassFailed("Its outputs are NaN.")
-    return recipe._replace(gain=min(growths, key=growths.__getitem__))
+    for adds_identity in (False, True):
+        for gain in _GAINS:
+            candidate = recipe._replace(gain=gain, adds_identity=adds_identity)
+            specimen = Specimen(model, candidate, SAME_KEYS, behaviour.trained_buffers)
+            specimen.run(training=False, measures_sizes=True)
+            if specimen.has_nan:
+                continue
+            sizes = specimen.activation_sizes or [1]
+            growths[gain] = max(sizes) / max(sizes[0], 1)
+            if growths[gain] <= _MOST_GROWTH:
+                break
+        if growths:
+            return candidate._replace(gain=min(growths, key=growths.__getitem__))
+    raise PassFailed("Its outputs are NaN.")
 
 
 def _run(

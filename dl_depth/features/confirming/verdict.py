@@ -12,7 +12,7 @@ from dl_depth.features.confirming.result import Confirmation, NotRun
 from dl_depth.features.diff.alignment import common_prefix
 from dl_depth.features.diff.changes import diff
 from dl_depth.features.diff.constants import unreached_constants
-from dl_depth.features.diff.details import GRADIENT_CUTS
+from dl_depth.features.diff.details import GRADIENT_CUTS, other_outputs
 from dl_depth.features.diff.result import Change
 from dl_depth.features.diff.unreached import guard_changes
 from dl_depth.features.diff.weights import KeyMatch, existing_weights, match_keys, silent_changes
@@ -103,14 +103,15 @@ def _beyond_the_run(changes: list[Change], old: Architecture, new: Architecture,
     If one `is_identical` to the other in the run, even their settings differ only by their initial weights.
     """
     changes = _without_reorderings(changes, old, new)
-    if not changes:
-        return unreached_constants(old, new)
     if is_identical:
         return [change for change in changes if change.kind == "renamed" or change.changes_weights]
     kept = [change for change in changes if not _a_run_can_clear(change)]
-    if any(change.beyond_run for change in kept) or len(kept) == len(changes):
+    if any(change.beyond_run for change in kept):
         return kept
-    return guard_changes(old, new) + kept
+    kept = other_outputs(old, new) + kept
+    if common_prefix(old.layers, new.layers) == len(old.layers) == len(new.layers):
+        kept = unreached_constants(old, new) + kept
+    return guard_changes(old, new) + kept if any(map(_a_run_can_clear, changes)) else kept
 
 
 def _without_reorderings(changes: list[Change], old: Architecture, new: Architecture) -> list[Change]:
@@ -270,16 +271,18 @@ class _Trial:
 
 
 def _layers_up_to(model: Architecture, modules: set[str]) -> set[str]:
-    """Returns the names of these modules' layers, and of all the layers that lead to them.
+    """Returns the names of the layers that lead to these modules, less the weight layers.
 
-    Work on a mask has no edges, so all of it that runs before the last of them is included.
+    An edit to one of those may change only its gradient, or which call gets which input. Work on a mask has no edges,
+    so all of it that runs before the last of the modules is included.
     """
     ends = [layer.name for layer in model.layers if layer.module in modules and not layer.is_function]
     if not ends:
         return set()
     read = {name for layer in model.layers for name in layer.inputs} | set(model.outputs)
     earlier = itertools.takewhile(lambda layer: layer.name != ends[-1], model.layers)
-    return layers_behind(model.layers, ends) | {layer.name for layer in earlier if layer.name not in read}
+    found = layers_behind(model.layers, ends) | {layer.name for layer in earlier if layer.name not in read}
+    return found - {layer.name for layer in model.layers if layer.length is not None}
 
 
 def _count_gradient_cuts(model: Architecture) -> int:

@@ -58,6 +58,8 @@ def make_up_weights(
             if jitters:
                 period = period * (1 + _FLOAT32_ROUNDING * period_for(f"jitter {key}", len(period)))
             fill_with(elements, period)
+            if recipe.adds_identity and tensor.dim() > 1 and tensor.numel() == len(tensor) ** 2:
+                tensor.data += torch.eye(len(tensor)).view(tensor.shape)
     return weights
 
 

@@ -25,7 +25,7 @@ def diff(old: Architecture, new: Architecture) -> list[Change]:
     changes, _ = _diff_one_pass(old, new)
     changes += _training_changes(old, new, changes)
     changes += precision_changes(old, new)
-    changes = _with_sources(_with_changed_keys(changes, old, new), new)
+    changes = _with_sources(changes, new)
     return sorted(changes, key=lambda change: change.kind == "renamed")
 
 
@@ -52,7 +52,7 @@ def _with_changed_keys(changes: list[Change], old: Architecture, new: Architectu
     marked = []
     for change in changes:
         previous = change.module if change.previous_module is None else change.previous_module
-        is_layer = change.kind != "renamed" and (change.module in with_weights or (change.macs and change.module))
+        is_layer = change.kind != "rewired" and (change.module in with_weights or (change.macs and change.module))
         if is_layer and before[previous] != after[change.module]:
             change = change._replace(changes_weights=True)
         marked.append(change)
@@ -86,7 +86,7 @@ def _diff_one_pass(old: Architecture, new: Architecture) -> tuple[list[Change], 
     plain_old, plain_new = comparable(old, new)
     edits = Edits(plain_old, plain_new)
     changes = [describe_edit(edits, group) for group in edits.groups]
-    changes = with_depths(changes, edits, old, new)
+    changes = _with_changed_keys(with_depths(changes, edits, old, new), old, new)
     changes += detail_changes(edits, plain_old, plain_new)
     changes.sort(key=lambda change: _effect(change, old), reverse=True)
     has_shifted = not all(map(all, edits.pairs))  # layers were added or removed, so numbers in names may have moved

@@ -53,17 +53,23 @@ class ChangedConstants:
 
 
 def unreached_constants(old: Architecture, new: Architecture) -> list[Change]:
-    """Returns a change for each table that differs only where this input does not read it, as at later positions."""
+    """Returns a change for each table that differs in a way that this input may not show, as at later positions."""
     before = _constants_of(old)
     changes = []
     for name, now in _constants_of(new).items():
         was = before.get(name)
         if not was or was.shape != now.shape or not (was.is_read and now.is_read):
             continue
-        if math.dist(was.sketch, now.sketch) > _BEYOND_ROUNDING * was.sketch[0]:
+        if not _are_masks_alike(was, now) and math.dist(was.sketch, now.sketch) > _BEYOND_ROUNDING * was.sketch[0]:
             source = next((layer.source for layer in new.layers if is_within(layer.module, owner(name))), None)
             changes.append(Change("changed", owner(name), _describe(name, was, now), source=source, beyond_run=True))
     return changes
+
+
+def _are_masks_alike(*constants: HeldConstant) -> bool:
+    """Whether all are masks that leave nothing to the size of the scores, so that a run shows any difference."""
+    ranges = [(min(held.values or held.extent), max(held.values or held.extent)) for held in constants]
+    return all(least <= MASKING or (least, greatest) == (0, 1) for least, greatest in ranges)
 
 
 def _reads(layer: Layer, constant: HeldConstant) -> bool:

@@ -56,6 +56,7 @@ def _layer_changes(edits: Edits, edited: set[int], old: Architecture, new: Archi
     has_same_keys = bool(old.behaviour and new.behaviour and old.behaviour.state == new.behaviour.state)
     edited_modules = {layer.holder for at in edited for layer in edits.pairs[at] if layer}
     constants = ChangedConstants(old, new)
+    resized = {now.module for was, now in edits.pairs if was and now and was.params != now.params and not has_same_keys}
     changes = []
     for at, (before, after) in enumerate(edits.pairs):
         if not before or not after:
@@ -74,11 +75,19 @@ def _layer_changes(edits: Edits, edited: set[int], old: Architecture, new: Archi
             differences += _weight_differences(before, after)
         if differences:
             change = Change("changed", after.module, f"{after.type}: {'; '.join(differences)}", source=after.source)
-            changes.append(change._replace(previous_module=before.module, layers=(after.name,), beyond_run=is_setting))
+            change = change._replace(previous_module=before.module, layers=(after.name,), beyond_run=is_setting)
+            changes.append(
+                change._replace(changes_weights=after.module in resized and _may_follow_sizes(before, after))
+            )
         # A dropout is kept with the layer before it, so it moves when a layer is put between them.
         if at not in feeds_an_edit:
             changes += _dropout_changes(before, after, old.age, new.age)
     return changes
+
+
+def _may_follow_sizes(old: Layer, new: Layer) -> bool:
+    """Whether no option comes or goes, and only whole numbers differ, such as the index of a table's last row."""
+    return all((was or "").isdigit() and (now or "").isdigit() for _, was, now in _other_options(old, new))
 
 
 def _other_options(old: Layer, new: Layer) -> list[tuple[str, str | None, str | None]]:
@@ -130,7 +139,7 @@ def _reading_differences(old: Layer, new: Layer, constants: ChangedConstants) ->
         return constants.read_by(old, new) if constants.has_other_small_one(old, new) else []
     if named := constants.read_by(old, new) or constants.held_around(new):
         return named
-    if before.reads != after.reads:
+    if before.reads and after.reads and before.reads != after.reads:
         return [f"its constant is now {after.reads}; it was {before.reads}"]
     return ["reads a constant with other values"]
 
@@ -211,6 +220,19 @@ def _returned_changes(old: list[Output], new: list[Output]) -> list[Change]:
     # A run shows only what the outputs hold, and one seed does not show the chance of a choice.
     beyond_run = bool(output_changes(_results(old), _results(new))) or _choices(old) != _choices(new)
     return [Change("changed", "", "; ".join(differences[:3]), beyond_run=beyond_run)]
+
+
+def other_outputs(old: Architecture, new: Architecture) -> list[Change]:
+    """Returns a change if the outputs' keys, shapes or dtypes differ in either mode, whichever edit did that."""
+    passes = [(old.returned or [], new.returned or [])]
+    if old.behaviour and new.behaviour and old.behaviour.training and new.behaviour.training:
+        passes.append((_results(old.behaviour.training.returned), _results(new.behaviour.training.returned)))
+    source = next((layer.source for layer in reversed(new.layers) if layer.source), None)
+    for in_training, (before, after) in zip((False, True), passes, strict=False):
+        if differences := output_changes(before, after):
+            detail = "; ".join(differences[:3])
+            return [Change("changed", "", detail, source=source, in_training=in_training, beyond_run=True)]
+    return []
 
 
 def _results(returned: list[Output]) -> list[Output]:

@@ -24,6 +24,7 @@ class Change(Record, frozen=True):
     in_training: bool = False  # eval mode does not show it
     only_of_input: bool = False  # the model was given another size, and is as it was
     changes_weights: bool = False  # it adds, removes or resizes something that a checkpoint holds
+    also_rewires: bool = False  # among the layers that it resizes, some without weights come, go or move
     beyond_run: bool = False  # a run on one input may not show it, so none clears it
 
     @property

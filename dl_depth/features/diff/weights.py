@@ -51,7 +51,8 @@ def match_keys(old: Architecture, new: Architecture) -> KeyMatch:
     """Returns the match between the models' weights: by their keys, and where those differ by the layers' wiring."""
     if not old.behaviour or not new.behaviour:
         return SAME_KEYS
-    saved, wanted = _weight_shapes(old), _weight_shapes(new)
+    wanted = _weight_shapes(new)
+    saved = _with_scalars(_weight_shapes(old), wanted)
     unmoved = KeyMatch(saved, wanted, _renamed_by_torch(saved, wanted))
     if unmoved.is_whole:
         return unmoved
@@ -63,6 +64,11 @@ def match_keys(old: Architecture, new: Architecture) -> KeyMatch:
         {key: shape for key, shape in wanted_state.items() if key not in taken},
     )
     return KeyMatch(saved, wanted, {key: target for key, target in moved.items() if key != target})
+
+
+def _with_scalars(saved: _Shapes, wanted: _Shapes) -> _Shapes:
+    """Returns the saved shapes, in which a row of one is a scalar if that is wanted, as `load_state_dict` takes it."""
+    return {key: [] if shape == [1] and wanted.get(key) == [] else shape for key, shape in saved.items()}
 
 
 def _renamed_by_torch(saved: _Shapes, wanted: _Shapes) -> dict[str, str]:
@@ -115,7 +121,7 @@ def existing_weights(
     """
     saved, wanted = _state_shapes(old, new)
     accepted = _renamed_by_torch(saved, wanted)
-    saved = {accepted.get(key, key): shape for key, shape in saved.items()}
+    saved = {accepted.get(key, key): shape for key, shape in _with_scalars(saved, wanted).items()}
     keys = compare_keys(saved, wanted, {key: to for key, to in (moved or {}).items() if key not in accepted} or None)
     if keys.count:
         return "incompatible", keys
@@ -130,7 +136,7 @@ def silent_changes(old: Architecture, new: Architecture, changes: Sequence[Chang
     before, after = _state_shapes(old, new)
     if sorted(before.values()) == sorted(after.values()):  # so weights have at most moved from one edit to another
         return edits
-    return [change for change in edits if not change.changes_weights]
+    return [change for change in edits if not change.changes_weights or change.also_rewires]
 
 
 def _is_edit(change: Change) -> bool:

@@ -33,6 +33,7 @@ def describe_edit(edits: Edits, group: list[int]) -> Change:
         source=_find_source(edits, group[0], edit.after, module),
         only_of_input=not edit.params and {layer.kind for layer in edit.before + edit.after} == {"input"},
         changes_weights=edit.changes_weights,
+        also_rewires=edit.changes_weights and edit.only_resizes_weights and edit.has_weightless_part,
     )
 
 
@@ -64,6 +65,17 @@ class _SortedEdit:
         if not self.before and not self.after:
             self.before, self.after = old_layers, new_layers
         self._adapting = {new.name for old, new in self.altered if only_adapts(old, new)}
+
+    @property
+    def only_resizes_weights(self) -> bool:
+        """Whether no layer with weights comes or goes, which would bring its own activation and wiring along."""
+        return not any(layer.params or layer.length is not None for layer in self.added + self.removed)
+
+    @property
+    def has_weightless_part(self) -> bool:
+        """Whether layers come, go or are rewired, or one without weights becomes another operator."""
+        is_replaced = any(old.op != new.op and not (old.params or new.params) for old, new in self.altered)
+        return bool(self.added or self.removed or self.rewired) or is_replaced
 
     def find_module(self) -> str:
         """Returns the module that the edit was made in."""

@@ -12,6 +12,7 @@ class Recipe(Record, frozen=True):
 
     dtype: Literal["float32", "float64"] = "float64"
     gain: float = 1.4  # a matrix's elements have this standard deviation, over the root of its fan-in
+    adds_identity: bool = False  # to each square matrix, so that its determinant is positive
     batch: int | None = None  # in place of the given one
     integers: list[tuple[int, int, int]] = []  # the position of each input that is spread, and its start and stop
     pads: bool = False  # masks, lengths and labels are not the same throughout, and some floats are zero

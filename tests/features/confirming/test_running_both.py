@@ -4,6 +4,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -294,6 +295,54 @@ def test_a_resized_head_hides_no_change_before_it(gate):
     settings = "input: 4x8, fail_on: [silent_change]"
     assert gate(wider, source=source, settings=settings).ok
     assert not gate(wider, ("* 1.0", "* 1.1"), source=source, settings=settings).ok
+
+
+@pytest.mark.parametrize("edit", [(".relu()", ""), (", padding_idx=0", ""), ("self.a(x))", "self.a(x.flip(1)))")])
+def test_a_resize_hides_no_edit_among_the_layers_that_it_resizes(gate, edit):
+    source = stack(
+        "return self.c(self.b(self.a(x)).relu())",
+        "nn.Embedding(20, 8, padding_idx=0), nn.Linear(8, 6), nn.Linear(6, 8)",
+    )
+    resizes = [("(20, 8", "(21, 8"), ("8, 6), nn.Linear(6", "8, 5), nn.Linear(5")]
+    settings = "input: '2x4:int64', fail_on: [silent_change]"
+    assert gate(*resizes, source=source, settings=settings).ok
+    assert not gate(*resizes, edit, source=source, settings=settings).ok
+
+
+def test_a_loss_of_another_shape_is_a_change():
+    source = stack("y = self.c(self.b(self.a(x)))\n        return y.square().mean() if self.training else y")
+    assert edited("y.square().mean()", "torch.zeros(1) + (y * y).mean()", source, ["2x8"]).existing_weights == "changed"
+
+
+def test_a_row_of_one_loads_into_a_scalar():
+    source = stack(
+        "return self.b(self.a(x)) * self.c", "nn.Linear(8, 8), nn.Linear(8, 8), nn.Parameter(torch.ones([1]))"
+    )
+    found = edited("ones([1])", "ones([])", source, ["2x8"])
+    runpy.run_path("after.py")["Net"]().load_state_dict(runpy.run_path("before.py")["Net"]().state_dict())
+    assert found.existing_weights == "same"
+
+
+def test_a_model_may_write_a_tensor_with_a_graph_into_one_that_it_holds():
+    source = stack(
+        "y = self.b(self.a(x))\n        self.c.copy_(y.mean(0))\n        return y",
+        "nn.Linear(8, 8), nn.Linear(8, 8), torch.zeros(8)",
+    )
+    assert edited("", "", source, ["2x8"]).existing_weights == "same"
+
+
+def test_a_weaker_mask_in_a_buffer_is_a_change():
+    source = stack(
+        "return (self.b(self.a(x)) + self.c).softmax(-1)",
+        "nn.Linear(8, 8), nn.Linear(8, 8), -100 * torch.ones(8, 8).triu(1)",
+    )
+    assert edited("-100", "-50", source, ["8x8"]).existing_weights == "changed"
+
+
+def test_a_model_that_takes_a_log_determinant_is_run():
+    layers = "nn.Linear(8, 8), nn.ModuleList(nn.Linear(8, 8) for _ in range(12)), None"
+    source = stack("return self.a(x) + sum(layer.weight.logdet() for layer in self.b)", layers)
+    assert edited("", "", source, ["2x8"]).run.outcome == "same"
 
 
 def test_a_new_initialisation_passes_where_shapes_depend_on_values(gate):
