@@ -1,6 +1,7 @@
 """Finds tensors that would stay on the CPU once the model is moved to a GPU, and that meet one which has moved."""
 
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -42,7 +43,7 @@ class DeviceWatch(TorchFunctionMode):
         self._sources = sources
         self._paths = {id(part): torch_private.public_path(path) for path, part in module.named_modules()}
         self._running: list[str] = []
-        self._moved = WeakIdKeyDictionary()
+        self._moved: dict[int, weakref.ref[torch.Tensor]] = {}  # by id, which is faster than a weak dictionary
         self._origins = WeakIdKeyDictionary()  # of those that have not: the line that made each, or its attribute
         for name, tensor in held_tensors(module).items():
             self._origins[tensor] = None, name
@@ -79,10 +80,13 @@ class DeviceWatch(TorchFunctionMode):
 
     def _move(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
-            self._moved[tensor] = True
+            self._moved[id(tensor)] = weakref.ref(tensor)
 
     def _has_moved(self, tensor: torch.Tensor) -> bool:
-        return isinstance(tensor, nn.Parameter) or tensor in self._moved  # one in a plain list is another mistake
+        reference = self._moved.get(id(tensor))
+        if reference is not None and reference() is tensor:
+            return True
+        return isinstance(tensor, nn.Parameter)  # one in a plain list is another mistake
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if self._says_is_cuda and func == _IS_CUDA and is_users_file(sys._getframe(1).f_code.co_filename):

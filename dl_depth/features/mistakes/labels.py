@@ -1,5 +1,6 @@
 """Labels for what an axis holds: the batch, the positions along an axis of an input, or a layer's features."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,6 +27,7 @@ def axis_of(labels: int, size: int) -> Axis:
     return () if size == 1 else (Factor(labels, size),)
 
 
+@functools.lru_cache(maxsize=1024)
 def unlabelled(shape: Shape) -> Axes:
     return tuple(axis_of(0, size) for size in shape)
 
@@ -43,15 +45,17 @@ def size_of(axis: Axis) -> int:
     return math.prod(factor.size for factor in axis)
 
 
-def each_label(labels: int) -> list[int]:
+@functools.cache
+def each_label(labels: int) -> tuple[int, ...]:
     """Returns the labels one by one.
 
     >>> each_label(0b1010)
-    [2, 8]
+    (2, 8)
     """
-    return [1 << bit for bit in range(labels.bit_length()) if labels >> bit & 1]
+    return tuple(1 << bit for bit in range(labels.bit_length()) if labels >> bit & 1)
 
 
+@functools.lru_cache(maxsize=1024)
 def resized(axes: Axes, shape: Shape) -> Axes:
     """Returns the axes at the sizes of a result of the same rank. One that held several things is no longer known."""
     found = []
@@ -64,6 +68,7 @@ def resized(axes: Axes, shape: Shape) -> Axes:
     return tuple(found)
 
 
+@functools.lru_cache(maxsize=1024)
 def reshaped(axes: Axes, shape: Shape) -> Axes:
     """Returns the axes after a reshape, which splits and merges factors in their order.
 

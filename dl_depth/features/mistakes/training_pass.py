@@ -130,7 +130,7 @@ def _is_sound(derivatives: set[Any], weights: list[nn.Parameter]) -> bool:
     """Returns whether a backward pass is sure to reach all these weights, and to find what it needs unchanged."""
     unreached = set(map(id, weights))
     for derivative in derivatives:
-        kind = type(derivative)
+        kind: type = type(derivative)
         if kind.__name__.startswith(_DOUBTFUL) or isinstance(derivative, torch.autograd.function.FunctionCtx):
             return False
         if hasattr(derivative, "variable"):
