@@ -151,3 +151,11 @@ def test_a_ceiling_that_only_the_new_rules_break_holds_until_the_depth_changes(c
     assert check_against("0a7a58f.json", "limits: {effective_depth: {max: 2}}").ok
     assert not check_against("0a7a58f.json", "limits: {effective_depth: {max: 1.5}}").ok
     assert not check_against("0a7a58f.json", "limits: {effective_depth: {max: 2}}", ("return y + ", "return ")).ok
+
+
+def test_a_stored_fingerprint_still_holds():
+    """It was taken once. A change to the weights, inputs or draws of a run would fail users' unchanged code."""
+    shutil.copytree(STORED / "fingerprint", ".", dirs_exist_ok=True)
+    Path("net.py.txt").rename("net.py")
+    (checked,) = dl_depth.check().models
+    assert (checked.ok, checked.changes, checked.run.outcome) == (True, [], "same")

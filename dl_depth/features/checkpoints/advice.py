@@ -80,6 +80,9 @@ def _word(question: Question) -> str:
         return f"Were some of {listed(question.saved)} fused into {question.wanted[0]}, and in which order?"
     if question.saved[0].rpartition(".")[2].isdigit():
         return f"Have the layers from {question.saved[0]} on moved along, or is it now {listed(question.wanted, 'or')}?"
+    if question.alike:
+        others = listed(question.alike, "or")
+        return f"Has {question.saved[0]} taken the place of {others}, or is it now {listed(question.wanted, 'or')}?"
     return f"Is {question.saved[0]} now {listed(question.wanted, 'or')}?"
 
 

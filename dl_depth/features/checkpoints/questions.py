@@ -18,6 +18,7 @@ class Question(Record, frozen=True):
     kind: Literal["renamed", "split", "joined"]
     saved: list[str]
     wanted: list[str]  # the first few, where many have that shape
+    alike: list[str] = []  # layers of that shape beside it that kept their names, and yet may have moved
 
 
 def find_questions(keys: Keys, saved: Shapes, wanted: Shapes) -> list[Question]:
@@ -32,10 +33,13 @@ def find_questions(keys: Keys, saved: Shapes, wanted: Shapes) -> list[Question]:
     reformed = set(map(owner, keys.unexpected)) & set(map(owner, keys.missing)) - {""}  # they kept their names
     by_shape = grouped(lacking, lambda layer: squeezed(lacking[layer]))
     by_block = grouped(lacking, lambda layer: (_block(layer), squeezed(lacking[layer])))
+    kept = _largest_by_layer([key for key in saved if wanted.get(key) == saved[key]], saved)
+    kept_beside = grouped(kept, lambda layer: (owner(layer), squeezed(kept[layer])))
     for layer, shape in spare.items():
         candidates = by_block.get((_block(layer), squeezed(shape))) or by_shape.get(squeezed(shape))
         if candidates and layer not in asked and layer not in reformed:
-            questions.append(Question("renamed", [layer], candidates[:_MOST_CANDIDATES]))
+            alike = kept_beside[owner(layer), squeezed(shape)][:_MOST_CANDIDATES]
+            questions.append(Question("renamed", [layer], candidates[:_MOST_CANDIDATES], alike))
     return questions
 
 

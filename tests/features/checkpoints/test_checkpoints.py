@@ -309,3 +309,11 @@ def test_an_argument_that_only_fits_the_shapes_is_a_question(cli, write):
     torch.save(torch.nn.Linear(5, 8 * 3).state_dict(), "narrow.pth")
     printed = cli("shapecheck", "net.py:build", "--weights", "narrow.pth").text
     assert "Was it built with" in printed and "Fix" not in printed
+
+
+def test_a_question_allows_for_a_like_layer_that_kept_its_name(cli, write):
+    write("net.py", "from torch import nn\ndef build(): return nn.ModuleDict({n: nn.Linear(4, 4) for n in 'ab'})")
+    torch.save(torch.nn.ModuleDict({name: torch.nn.Linear(4, 4) for name in "bc"}).state_dict(), "old.pth")
+    assert (
+        "Has c taken the place of b, or is it now a?" in cli("shapecheck", "net.py:build", "--weights", "old.pth").text
+    )
