@@ -86,7 +86,9 @@ class Diagnoser(Interceptor):
 
     def _register(self, path: str, module: nn.Module) -> None:
         """Notes the names of the module's tensors, and whether it is a layer of torch.nn."""
-        for name, attribute in (vars(module) | module._buffers | module._parameters).items():
+        for name, attribute in (
+            vars(module) | dict(module._buffers.items()) | dict(module._parameters.items())
+        ).items():
             if torch.is_tensor(attribute):
                 self._names_by_id[id(attribute)] = f"{path}.{name}".lstrip(".")
         base = torch_base(module)
