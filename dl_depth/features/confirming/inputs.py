@@ -39,6 +39,19 @@ def make_inputs(model: OpenModel, module: nn.Module, recipe: Recipe, *, training
     return arguments
 
 
+def full_lengths(trace: Trace, fills: IntegerRanges) -> IntegerRanges:
+    """Returns full lengths for each input with one integer to a sample, if the profile has found no other use."""
+    shapes = [item.shape for item in trace.input_specs]
+    if not shapes or len(shapes[0]) < 2:
+        return {}
+    length = shapes[0][1]
+    return {
+        position: Span(length, length + 1)
+        for position, item in enumerate(trace.input_specs)
+        if position not in fills and item.shape == shapes[0][:1] and str(item.dtype).startswith("int")
+    }
+
+
 def special_tokens(trace: Trace, fills: IntegerRanges) -> list[int]:
     """Returns the tokens that may stand for padding: 0, and those that the model compares its inputs with."""
     tokens = {0: None}
@@ -69,5 +82,6 @@ def _pad(tensor: torch.Tensor) -> bool:
         return False
     last_sample = tensor[-1] if tensor.dim() > 1 else tensor
     end = last_sample[..., -max(last_sample.size(-1) // 4, 1) :]
-    end.fill_(1 - value if value in (0, 1) else value * 3 // 4)
+    shorter = min(value * 3 // 4 | 3, value - 1)  # odd, so that it matters how a stride rounds it
+    end.fill_(1 - value if value in (0, 1) else shorter)
     return True

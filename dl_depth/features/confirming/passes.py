@@ -1,6 +1,6 @@
 """One build of a model on made-up weights, and the sketches of its real passes."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -22,6 +22,7 @@ from dl_depth.features.confirming.noise import fill_with, period_for
 from dl_depth.features.confirming.sketches import Sketcher, keyed_outputs
 from dl_depth.features.confirming.weights import make_up_weights
 from dl_depth.features.diff.weights import KeyMatch
+from dl_depth.features.profile.behaviour import Behaviour
 from dl_depth.features.profile.fingerprint import Recipe, Sketch
 
 PassSketches = dict[str, dict[str, Sketch]]  # by subject, such as "outputs"
@@ -35,19 +36,20 @@ class Specimen:
         model: OpenModel,
         recipe: Recipe,
         match: KeyMatch,
-        trained_buffers: Collection[str],
+        behaviour: Behaviour,
         *,
         jitters: bool = False,
     ) -> None:
         self._model = model
         self._recipe = recipe
         self._match = match
+        self._reads_values = behaviour.reads_values
         self._arithmetic = RepeatableArithmetic(getattr(torch, recipe.dtype))
         # Tables that a constructor works out would otherwise carry float32's rounding, which differs between machines.
         with nullcontext() if model.loaded.borrowed else self._arithmetic.applied():
             self._module, _ = model.ready_to_run(CPU, model.name)
         with model.wrap_user_errors("Setting its weights"):
-            self._weights = make_up_weights(self._module, recipe, match, trained_buffers, jitters=jitters)
+            self._weights = make_up_weights(self._module, recipe, match, behaviour.trained_buffers, jitters=jitters)
         self._layer_names = self._name_layers()
         self.operator_sum = 0  # a checksum of the operators in its forward passes, if values can steer those
         self.has_nan = False  # among the outputs of any pass
@@ -107,7 +109,7 @@ class Specimen:
                     self.activation_sizes.append(float(tensors[0].detach().square().mean().sqrt()))
 
         self.activation_sizes = []
-        self._arithmetic.operator_sum = 0 if self._model.traces["forward"].value_reads else None
+        self._arithmetic.operator_sum = 0 if self._reads_values else None
         try:
             with register_module_forward_hook(add_output):
                 yield

@@ -9,7 +9,7 @@ from dl_depth.engine.capture.forward import forward_trace
 from dl_depth.engine.capture.integers import spread_fills
 from dl_depth.engine.capture.open_model import OpenModel, bytes_to_run
 from dl_depth.engine.graph.trace import Trace
-from dl_depth.features.confirming.inputs import special_tokens
+from dl_depth.features.confirming.inputs import full_lengths, special_tokens
 from dl_depth.features.confirming.passes import PassSketches, Specimen
 from dl_depth.features.confirming.result import NotRun
 from dl_depth.features.diff.weights import SAME_KEYS, KeyMatch
@@ -93,7 +93,10 @@ def _candidate_inputs(model: OpenModel, behaviour: Behaviour) -> Iterator[Recipe
     has_one_sample = bool(shapes) and len(shapes[0]) > 1 and shapes[0][0] == 1
     can_double = model.makes_up_inputs and has_one_sample and trace.macs <= _MOST_MACS_TO_DOUBLE
     spread = spread_fills(trace) | model.fills
-    for fills in [spread, model.fills] if spread != model.fills else [spread]:
+    choices = [spread | full_lengths(trace, spread), spread, model.fills]
+    for number, fills in enumerate(choices):
+        if fills in choices[:number]:
+            continue
         integers = [(position, span.start, span.stop) for position, span in fills.items()]
         recipe = Recipe("float32", _GAINS[0], integers=integers, label_kind=behaviour.label_kind)
         tokens = special_tokens(trace, fills) if fills else []
@@ -109,7 +112,7 @@ def _with_gain(model: OpenModel, behaviour: Behaviour, recipe: Recipe) -> Recipe
     for adds_identity in (False, True):
         for gain in _GAINS:
             candidate = recipe._replace(gain=gain, adds_identity=adds_identity)
-            specimen = Specimen(model, candidate, SAME_KEYS, behaviour.trained_buffers)
+            specimen = Specimen(model, candidate, SAME_KEYS, behaviour)
             specimen.run(training=False, measures_sizes=True)
             if specimen.has_nan:
                 continue
@@ -135,7 +138,7 @@ def _run(
     _require_room(model.traces["forward"], recipe)
 
     def build() -> Specimen:
-        return Specimen(model, recipe, match, behaviour.trained_buffers, jitters=jitters)
+        return Specimen(model, recipe, match, behaviour, jitters=jitters)
 
     specimen = build()
     passes: dict[str, PassSketches] = {}

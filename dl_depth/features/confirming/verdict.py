@@ -241,8 +241,10 @@ class _Trial:
             return False
         before, after = self._runs
         assert self._old.behaviour and self._new.behaviour
-        has_same_constants = self._old.behaviour.constants == self._new.behaviour.constants
-        return after.operators is not None and before.operators == after.operators and has_same_constants
+        was, now = self._old.behaviour, self._new.behaviour
+        if was.constants != now.constants or was.precision != now.precision:  # which no operator of the run shows
+            return False
+        return after.operators is not None and before.operators == after.operators
 
     def without_cleared(self, changes: list[Change]) -> list[Change]:
         """Returns the changes, less those after which some layer still gives the same outputs in both models."""

@@ -43,7 +43,7 @@ def make_up_weights(
         if not isinstance(holder, torch.Tensor) or not _is_plain_float(holder):
             raise NotRun("its weights are quantized or packed")
     _restore_biases(module, match)
-    trained = set(map(match.earlier_key, trained_buffers))
+    trained = set(map(match.earlier_key, trained_buffers)) | match.once_weights
     weights = keyed_weights(module, match)
     dtype = getattr(torch, recipe.dtype)
     for key, tensor in weights.items():
@@ -52,6 +52,8 @@ def make_up_weights(
         tensor.data = tensor.data.to(dtype.to_complex() if tensor.is_complex() else dtype)
         if key in match.added_biases:
             tensor.data.zero_()
+        elif key in match.once_constants and isinstance(tensor, nn.Parameter):
+            continue  # the earlier model ran on the code's own values
         elif isinstance(tensor, nn.Parameter) or key in trained or key.endswith(RUNNING_STATISTICS):
             elements = torch.view_as_real(tensor.data) if tensor.is_complex() else tensor.data
             period = _period_of(key, tensor, elements.numel(), recipe.gain)

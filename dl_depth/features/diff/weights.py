@@ -20,6 +20,9 @@ class KeyMatch:
     def __init__(self, saved: _Shapes, wanted: _Shapes, moved: Mapping[str, str]) -> None:
         """`saved` are the earlier model's weights, `wanted` the later one's, and `moved` the renamed keys."""
         self.moved = dict(moved)
+        # Keys that are weights in one model and constants in the other, as a frozen table that becomes a buffer.
+        self.once_weights: set[str] = set()
+        self.once_constants: set[str] = set()
         self._earlier_keys = {new: old for old, new in moved.items()}
         self._later_modules = {owner(old): owner(new).partition(".parametrizations.")[0] for old, new in moved.items()}
         keys = compare_keys(saved, wanted, {old: new for old, new in moved.items() if old in saved and new in wanted})
@@ -51,8 +54,18 @@ def match_keys(old: Architecture, new: Architecture) -> KeyMatch:
     """Returns the match between the models' weights: by their keys, and where those differ by the layers' wiring."""
     if not old.behaviour or not new.behaviour:
         return SAME_KEYS
-    wanted = _weight_shapes(new)
-    saved = _with_scalars(_weight_shapes(old), wanted)
+    saved, wanted = _weight_shapes(old), _weight_shapes(new)
+    kept = {key for key, shape in new.behaviour.state.items() if old.behaviour.state.get(key) == shape}
+    once_weights = (kept & saved.keys()) - wanted.keys()
+    once_constants = (kept & wanted.keys()) - saved.keys()
+    shared = {key: new.behaviour.state[key] for key in once_weights | once_constants}
+    match = _match_weights(old, new, _with_scalars(saved, wanted) | shared, wanted | shared)
+    match.once_weights, match.once_constants = once_weights, once_constants
+    return match
+
+
+def _match_weights(old: Architecture, new: Architecture, saved: _Shapes, wanted: _Shapes) -> KeyMatch:
+    assert old.behaviour and new.behaviour
     unmoved = KeyMatch(saved, wanted, _renamed_by_torch(saved, wanted))
     if unmoved.is_whole:
         return unmoved

@@ -54,3 +54,4 @@ class Behaviour(Record, frozen=True):
     trained_buffers: list[str] = []  # saved ones that are drawn at random or that training writes, as weights are
     label_kind: str | None = None  # of the labels that it takes in training
     recomputes: bool = False  # its backward pass runs layers again, as checkpointing does
+    reads_values: bool = False  # in eval mode or in training, so its graph may depend on its weights

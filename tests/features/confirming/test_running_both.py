@@ -331,6 +331,19 @@ def test_a_model_may_write_a_tensor_with_a_graph_into_one_that_it_holds():
     assert edited("", "", source, ["2x8"]).existing_weights == "same"
 
 
+def test_lengths_that_only_pass_through_are_full_and_odd():
+    source = stack("return self.c(self.b(self.a(x))), lengths >> 2").replace("(self, x)", "(self, x, lengths)")
+    assert edited("lengths >> 2", "(lengths + 1) >> 2", source, ["2x40x8", "2:int64"]).run.outcome == "differs"
+
+
+def test_a_frozen_parameter_may_become_a_buffer_and_back():
+    frozen = "self.table = nn.Parameter(torch.arange(8.0), requires_grad=False)"
+    buffer = "self.register_buffer('table', torch.arange(8.0))"
+    source = stack("return self.b(self.a(x) + self.table)", f"nn.Linear(8, 8), nn.Linear(8, 8), None; {frozen}")
+    assert edited(frozen, buffer, source, ["2x8"]).existing_weights == "same"
+    assert edited(buffer, frozen, source.replace(frozen, buffer), ["2x8"]).existing_weights == "same"
+
+
 def test_a_weaker_mask_in_a_buffer_is_a_change():
     source = stack(
         "return (self.b(self.a(x)) + self.c).softmax(-1)",
@@ -351,6 +364,15 @@ def test_a_new_initialisation_passes_where_shapes_depend_on_values(gate):
     settings = "input: 64x8, fail_on: [silent_change, changed_outputs], limits: {macs: {max_increase: 0}}"
     outcome = gate(shifted, source=source, settings=settings)
     assert outcome.ok, outcome.violations
+
+
+def test_a_new_initialisation_passes_where_only_training_reads_values(gate):
+    source = stack(
+        "y = self.a(x)\n        return self.c(self.b(y.roll(int(y[0].argmax()), 1) if self.training else y))"
+    )
+    for place in (2, 5):
+        shifted = "\n\n    def forward", f"\n        self.a.bias.data[{place}] = 99\n\n    def forward"
+        assert gate(shifted, source=source, settings="input: 4x8, fail_on: [silent_change]").ok
 
 
 def test_a_fingerprint_holds_on_another_processor_thread_count_and_hash_seed(gate):

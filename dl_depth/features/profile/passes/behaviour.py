@@ -85,6 +85,7 @@ def with_behaviour(report: Report, model: OpenModel, amp: str | None) -> Report:
         trained_buffers=[name for name in sketched if name in changing and name in model.history.state],
         label_kind=turn.label_kind if traces else None,
         recomputes=traces is not None and _recomputes(traces[1]),
+        reads_values=any(trace.value_reads for trace in forwards),
     )
     return report._replace(layers=table.layers, returned=returned, behaviour=behaviour)
 
