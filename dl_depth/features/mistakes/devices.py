@@ -1,5 +1,6 @@
 """Finds tensors that would stay on the CPU once the model is moved to a GPU, and that meet one which has moved."""
 
+import copy
 import sys
 import weakref
 from collections.abc import Iterator
@@ -31,13 +32,49 @@ _CROSSING = (
 )  # fmt: skip
 
 
+class Placements(TorchFunctionMode):
+    """Notes the tensors that a model's code puts on a GPU while it is built, and those that it makes from them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.on_gpu = WeakIdKeyDictionary()  # used as a set
+
+    def watch(self, model: OpenModel) -> OpenModel:
+        """Returns the same model, with this as the innermost mode of each build, where it sees the GPU's name."""
+
+        def build() -> Any:
+            with self:
+                return model.loaded.build()
+
+        watched = copy.copy(model)
+        watched.loaded = model.loaded._replace(build=build)
+        return watched
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        name = getattr(func, "__name__", "")
+        target = kwargs.get("device")
+        if name == "to" and len(args) > 1 and isinstance(args[1], str | int | torch.device):
+            target = args[1]
+        if name == "cpu" or target == "cpu":
+            for tensor in tensors_in([result]):
+                self.on_gpu.pop(tensor, None)
+            return result
+        is_sent = name == "cuda" or isinstance(target, int) or str(target).startswith("cuda")
+        if is_sent or any(tensor in self.on_gpu for tensor in tensors_in([*args, *kwargs.values()])):
+            for tensor in tensors_in([result]):
+                self.on_gpu[tensor] = True
+        return result
+
+
 class DeviceWatch(TorchFunctionMode):
     """Follows which tensors would be on the GPU: weights, buffers, inputs, and whatever is made from or for them."""
 
-    def __init__(self, module: nn.Module, sources: SourceFinder, *, says_is_cuda: bool) -> None:
-        """With `says_is_cuda`, those tensors claim to be there, since code may move others only then."""
+    def __init__(self, module: nn.Module, sources: SourceFinder, placements: Placements | None) -> None:
+        """With the build's `placements`, those tensors claim to be there, since code may move others only then."""
         super().__init__()
-        self._says_is_cuda = says_is_cuda
+        self._says_is_cuda = placements is not None
         self.mistakes: dict[str | None, Mistake] = {}  # by their line
         self._module = module
         self._sources = sources
@@ -48,6 +85,8 @@ class DeviceWatch(TorchFunctionMode):
         for name, tensor in held_tensors(module).items():
             self._origins[tensor] = None, name
         self._move(list(module.buffers()))
+        if placements is not None:
+            self._move(list(placements.on_gpu.keys()))
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -20,10 +20,11 @@ from dl_depth.engine.capture.recorder import Recorder
 from dl_depth.engine.graph.trace import Trace
 from dl_depth.engine.operators import torch_private
 from dl_depth.engine.operators.invocation import Invocation
-from dl_depth.features.mistakes.devices import DeviceWatch
+from dl_depth.features.mistakes.devices import DeviceWatch, Placements
 from dl_depth.features.mistakes.discarding import Fates, thrown_away
 from dl_depth.features.mistakes.plain_rules import made_in_forward
 from dl_depth.features.mistakes.result import Mistake
+from dl_depth.features.mistakes.weak_masks import WeakMaskWatch
 from dl_depth.support.ownership import OUR_FOLDER, TORCH_FOLDER
 
 
@@ -37,7 +38,7 @@ class EvalPass(NamedTuple):
 
 
 def record_eval(
-    model: OpenModel, build: Build, make_inputs: Callable[[nn.Module], Arguments], *, says_is_cuda: bool
+    model: OpenModel, build: Build, make_inputs: Callable[[nn.Module], Arguments], placements: Placements | None
 ) -> EvalPass:
     """Records an eval pass of this build, and leaves the build as it was."""
     module = build.module
@@ -56,9 +57,10 @@ def record_eval(
             if weight is not None and not model.sources.is_importing():
                 made.append((weight, recorder.modules.running, model.sources.current()))
 
-        watch = DeviceWatch(module, model.sources, says_is_cuda=says_is_cuda)
+        watch = DeviceWatch(module, model.sources, placements)
         fate_watch = _FateWatch(fates)
-        interceptor = Interceptor(build.runner, [fate_watch], reads_masks=True)
+        weak_masks = WeakMaskWatch(build.runner, recorder)
+        interceptor = Interceptor(build.runner, [fate_watch, weak_masks], reads_masks=True)
         with (
             register_module_forward_hook(note_parts),
             register_module_parameter_registration_hook(note_weight),
@@ -67,7 +69,7 @@ def record_eval(
             trace, _ = record_call(model, module, arguments, interceptor, recorder)
     new = [(path, line) for weight, path, line in made if weight.requires_grad and id(weight) not in known]
     mistakes = [*(made_in_forward(*place) for place in new), *fate_watch.lost_dropouts]
-    return EvalPass(trace, fates, tuple(mistakes), tuple(watch.mistakes.values()))
+    return EvalPass(weak_masks.added_to(trace), fates, tuple(mistakes), tuple(watch.mistakes.values()))
 
 
 class _FateWatch(Observer):

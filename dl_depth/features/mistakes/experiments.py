@@ -90,15 +90,20 @@ class Experiments:
         if not len(before) == len(after) > max(dependence.outputs):
             return None
         largest = 0.0, 0, 0
-        for position, axis in dependence.outputs.items():
+        for position, (axis, count, step) in dependence.outputs.items():
             # The pass before is the one to compare with, in case the model keeps state.
             first, second, third = (
                 outputs[position].double().nan_to_num(0, 0, 0) for outputs in (before, again, after)
             )
-            if not first.shape == second.shape == third.shape or axis >= first.dim() or first.size(axis) <= changed:
+            if (
+                not first.shape == second.shape == third.shape
+                or axis >= first.dim()
+                or first.size(axis) % (count * step)
+            ):
                 return None
             noise = max(10 * float((second - first).abs().max()), _ROUNDING * float(second.abs().max()))
-            by_place = (third - second).abs().movedim(axis, 0).reshape(first.size(axis), -1).amax(1)
+            movement = (third - second).abs().movedim(axis, 0).reshape(first.size(axis), -1).amax(1)
+            by_place = movement.reshape(-1, count, step).amax((0, 2))
             by_place[changed] = 0
             if (size := float(by_place.max())) > max(noise, largest[0]):
                 largest = size, int(by_place.argmax()), changed

@@ -19,7 +19,7 @@ from dl_depth.engine.capture.skipping.runners import NeedsRealRun
 from dl_depth.engine.graph.trace import Trace
 from dl_depth.features.hardware.naming import parse_hardware
 from dl_depth.features.mistakes import plain_rules
-from dl_depth.features.mistakes.devices import fails_on_a_gpu
+from dl_depth.features.mistakes.devices import Placements, fails_on_a_gpu
 from dl_depth.features.mistakes.discarding import find_discarded
 from dl_depth.features.mistakes.eval_pass import EvalPass, record_eval
 from dl_depth.features.mistakes.experiments import Experiments
@@ -90,11 +90,11 @@ def _computed_macs(trace: Trace) -> int:
 class _Search:
     """The passes of one search, and what they have shown."""
 
-    def __init__(self, model: OpenModel, *, only_training: bool = False, finds_a_gpu: bool = False) -> None:
-        """With `finds_a_gpu`, the model's code is told that its tensors are on one."""
+    def __init__(self, model: OpenModel, *, only_training: bool = False, placements: Placements | None = None) -> None:
+        """With `placements`, which watch its builds, the model's code is told that its tensors are on a GPU."""
         self._model = model
         self._only_training = only_training
-        self._finds_a_gpu = finds_a_gpu
+        self._placements = placements
         self._batch: int | None = None  # where it is not the given one
         self._fills = model.fills
         self.eval = EvalPass(model.traces["forward"])  # until one of its own is recorded
@@ -130,7 +130,7 @@ class _Search:
             with self._noting_failure("Devices and other batch sizes were"):
                 self._record_eval(build)
         with self._noting_failure("Its gradients were"):
-            self.training = record_training(self._model, build, self._batch, says_is_cuda=self._finds_a_gpu)
+            self.training = record_training(self._model, build, self._batch, self._placements)
             if self.training.failure:
                 raise DlDepthError(self.training.failure)
 
@@ -146,7 +146,7 @@ class _Search:
         for attempt in attempts:
             self._batch, self._fills = attempt
             try:
-                self.eval = record_eval(model, build, self._inputs, says_is_cuda=self._finds_a_gpu)
+                self.eval = record_eval(model, build, self._inputs, self._placements)
                 break
             except DlDepthError:
                 if attempt is attempts[-1]:
@@ -197,7 +197,8 @@ class _Search:
         if not self.eval.left_on_cpu and not self.training.left_on_cpu:
             return []
         model = self._model
-        again = _Search(model, only_training=self._only_training, finds_a_gpu=True)
+        placements = Placements()
+        again = _Search(placements.watch(model), only_training=self._only_training, placements=placements)
         with replaced(devices.Redirection, "card", model.card or parse_hardware("h100")):
             again.record()
         search = self if len(again.notes) > len(self.notes) else again  # told of a GPU, it may no longer run here

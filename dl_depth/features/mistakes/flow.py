@@ -37,10 +37,10 @@ from dl_depth.features.mistakes.labels import (
     resized,
     unlabelled,
 )
-from dl_depth.features.mistakes.triangles import is_causal_mask, shows_the_future
+from dl_depth.features.mistakes.triangles import is_causal_mask, is_weak_fill, shows_the_future
 
 _RUNNING = ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")  # each position reads only earlier ones
-_MATRIX_PRODUCTS = ("matmul", "bmm", "mm", "addmm", "baddbmm")
+_MATRIX_PRODUCTS = ("matmul", "bmm", "mm", "mv", "addmm", "baddbmm")
 _LOSING_TRACK = ("alias", "as_strided", "diagonal", "unfold")
 
 
@@ -153,6 +153,8 @@ class AxisFlow:
         first = operands[0]
         settings = node.settings
         if node.kind is Kind.PRODUCT:
+            if node.op in ("matmul", "mv") and len(node.inputs) == 2:
+                return self._after_matmul(node, first, operands[1], shape)
             return self._after_product(node, operands, shape)
         if node.kind is Kind.ATTENTION:
             return self._after_attention(node, operands)
@@ -232,10 +234,21 @@ class AxisFlow:
     def _note_mask(self, axes: Axes, shape: Shape) -> None:
         """Notes a causal mask on the present node's result, if it applies one."""
         if len(shape) > 1 and is_causal_mask(self.trace.masks.get(self._index), shape[-1]):
+            hides_nothing = is_weak_fill(self.trace.nodes[self._index]) and not self._state.is_masked
             self._note_causal(labels_of(axes[-1]) & labels_of(axes[-2]))
             self._state = self._state._replace(is_masked=True)
-            if shows_the_future(self.trace.masks.get(self._index), shape[-1]):
+            if hides_nothing or shows_the_future(self.trace.masks.get(self._index), shape[-1]):
                 self._mix(labels_of(axes[-1]))
+
+    def _after_matmul(self, node: Node, left: Axes, right: Axes, shape: Shape) -> Axes | None:
+        """Returns the axes after a product in which a vector stands for a matrix of one column, or of one row."""
+        if len(right) == 1 and len(left) > 1:
+            axes = self._after_product(node, [left, (*right, ())], (*shape, 1))
+            return axes[:-1] if axes else None
+        if len(left) == 1 and len(right) > 1:
+            axes = self._after_product(node, [((), *left), right], (*shape[:-1], 1, shape[-1]))
+            return (*axes[:-2], axes[-1]) if axes else None
+        return self._after_product(node, [left, right], shape)
 
     def _after_product(self, node: Node, operands: list[Axes], shape: Shape) -> Axes | None:
         is_masked = self._state.is_masked

@@ -9,6 +9,7 @@ from dl_depth.support.records import grouped
 
 ZERO_SLOPES = ("round", "floor", "ceil", "trunc", "sign")
 _CUTTING = ("detach", "numpy", *ZERO_SLOPES)
+_CONTINUOUS_DRAWS = ("normal", "uniform", "exponential", "cauchy", "_standard_gamma", "_sample_dirichlet")
 
 
 def find_ungraded(step: Trace) -> Iterator[Mistake]:
@@ -69,7 +70,18 @@ def _fix_for(step: Trace, node: Node) -> str:
         return f"The slope of {node.op} is zero. Pass the gradient around it: x + (x.{node.op}() - x).detach()."
     if _gives_integers(step, node):
         return "Integers and booleans have no gradient. Pass it around them: soft + (hard - soft).detach()."
+    if node.op == "bernoulli":
+        return "A draw of zeros and ones has no gradient. Pass it around the draw: p + (drawn - p).detach()."
+    if _is_sampling(step, node):
+        return "Draw with rsample() in place of sample(), or as mean + std * torch.randn_like(std)."
     return "Remove the detach, no_grad, .data or torch.tensor(). To freeze it, use requires_grad_(False)."
+
+
+def _is_sampling(step: Trace, node: Node) -> bool:
+    """Returns whether the node belongs to a distribution's `sample()`, which draws and scales under no_grad."""
+    if not dict(node.options).get("no_grad") or node.op in _CUTTING:
+        return False
+    return any(other.op in _CONTINUOUS_DRAWS and other.source == node.source for other in step.nodes)
 
 
 def _graded(step: Trace) -> set[int]:

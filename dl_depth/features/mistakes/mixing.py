@@ -4,9 +4,17 @@ from typing import NamedTuple
 
 from dl_depth.engine.graph.trace import Kind, Node
 from dl_depth.features.mistakes.flow import AxisFlow
-from dl_depth.features.mistakes.labels import BATCH, labels_of
+from dl_depth.features.mistakes.labels import BATCH, Axis, labels_of, size_of
 from dl_depth.features.mistakes.result import Mistake, mistake_at
-from dl_depth.features.mistakes.triangles import shows_the_future
+from dl_depth.features.mistakes.triangles import is_weak_fill, shows_the_future
+
+
+class OutputAxis(NamedTuple):
+    """Where an output has the positions of an input's axis. They may be merged with others, as in (B * T, V)."""
+
+    axis: int
+    size: int  # the number of positions
+    step: int = 1  # along that axis, from one position to the next
 
 
 class Dependence(NamedTuple):
@@ -16,19 +24,29 @@ class Dependence(NamedTuple):
     position: int  # of the input
     axis: int
     changed: int  # the position along that axis
-    outputs: dict[int, int]  # by the position of each output that has that axis, where it has it
+    outputs: dict[int, OutputAxis]  # by the position of each output that has that axis, where it has it
     is_suspected: bool = True  # the trace shows it; otherwise only a run could
 
 
-def _outputs_along(flow: AxisFlow, label: int, size: int) -> dict[int, int]:
-    """Returns the axis of each output that has this label on just one, whole. Scores of all pairs have two."""
+def _outputs_along(flow: AxisFlow, label: int, size: int) -> dict[int, OutputAxis]:
+    """Returns where each output has this label, if it is on just one axis, whole. Scores of all pairs have two."""
     found = {}
     for position, value in enumerate(flow.trace.outputs):
         axes = flow.states[value].axes
         places = [place for place, axis in enumerate(axes) if labels_of(axis) & label]
-        if len(places) == 1 and flow.trace.values[value].shape[places[0]] == size:
-            found[position] = places[0]
+        if len(places) == 1 and (step := _step_along(axes[places[0]], label, size)):
+            found[position] = OutputAxis(places[0], size, step)
     return found
+
+
+def _step_along(axis: Axis, label: int, size: int) -> int | None:
+    """Returns how far apart the positions with this label are on an axis, or None unless it holds each of them."""
+    if size_of(axis) == size:
+        return 1
+    places = [place for place, factor in enumerate(axis) if factor.labels & label]
+    if len(places) != 1 or axis[places[0]].size != size:
+        return None
+    return size_of(axis[places[0] + 1 :])
 
 
 def suspect_mixed_samples(flow: AxisFlow) -> Dependence | None:
@@ -93,7 +111,10 @@ def suspect_future(flow: AxisFlow) -> list[Dependence]:
                 causes.append(state.leaked[label])
         cause = min(causes, default=causal)
         node = trace.nodes[cause]
-        if causes and not shows_the_future(trace.masks.get(cause), length):
+        if cause in trace.masks and is_weak_fill(node):
+            evidence = f"This mask sets scores to {dict(node.options)['value']:g}, which the softmax does not rule out."
+            fix = 'Fill them with float("-inf").'
+        elif causes and not shows_the_future(trace.masks.get(cause), length):
             evidence = f"{node.called or node.op} reads later positions, though the model is causal elsewhere."
             fix = _fix_for_future(node)
         else:

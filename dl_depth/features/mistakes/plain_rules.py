@@ -12,6 +12,7 @@ _LOG_SOFTMAX = ("log_softmax", "_log_softmax")
 _UNIFORM = ("rand", "rand_like", "uniform")
 _DRAWS = ("bernoulli", *_UNIFORM)
 _THRESHOLDS = ("gt", "ge", "lt", "le", "floor")
+_RANKING = ("sort", "argsort", "topk")  # of a draw, they make a random order, by which a subset is sampled
 _APPLYING = ("mul", "masked_fill", "where")
 
 
@@ -78,7 +79,7 @@ def _draws_that_mask(trace: Trace, draws: list[Node]) -> Iterator[Node]:
     drawn = {node.outputs[0]: (node, False) for node in draws}
     for node in trace.nodes:
         sources = [drawn[value] for value in node.operands if value in drawn]
-        if not sources or node.op in _DRAWS:
+        if not sources or node.op in _DRAWS or node.op in _RANKING:
             continue
         draw, is_mask = sources[0]
         others = [trace.values[value] for value in node.operands if value not in drawn]

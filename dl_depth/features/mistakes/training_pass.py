@@ -15,7 +15,7 @@ from dl_depth.engine.capture.open_model import Build, OpenModel
 from dl_depth.engine.graph.trace import Phase, Trace
 from dl_depth.engine.operators import torch_private
 from dl_depth.features.mistakes import held, training
-from dl_depth.features.mistakes.devices import DeviceWatch
+from dl_depth.features.mistakes.devices import DeviceWatch, Placements
 from dl_depth.features.mistakes.gradients import ZERO_SLOPES, find_ungraded
 from dl_depth.features.mistakes.result import Mistake
 from dl_depth.features.train_step import losses
@@ -39,11 +39,11 @@ class TrainingPass(NamedTuple):
     failure: str | None = None  # why no step could be taken, if nothing above explains it
 
 
-def record_training(model: OpenModel, build: Build, batch: int | None, *, says_is_cuda: bool) -> TrainingPass:
+def record_training(model: OpenModel, build: Build, batch: int | None, placements: Placements | None) -> TrainingPass:
     """Runs this build in training mode, at this batch or else the given one, and leaves the build as it was."""
     module = build.module
     turn = _Iteration(model, StepSettings(optimizer="sgd"))
-    watch = DeviceWatch(module, model.sources, says_is_cuda=says_is_cuda)
+    watch = DeviceWatch(module, model.sources, placements)
     holds_graphs = False
 
     def note_graphs(called: nn.Module, args: Any, output: Any) -> None:

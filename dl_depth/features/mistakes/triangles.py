@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dl_depth.engine.graph.trace import Mask
+from dl_depth.engine.graph.trace import Mask, Node
 
 
 def is_causal_mask(mask: Mask | None, size: int) -> bool:
@@ -21,6 +21,16 @@ def shows_the_future(mask: Mask | None, size: int) -> bool:
     if mask.size:
         return bool(np.triu(_allowed(mask), 1).any())
     return _hides_a_triangle(mask, size, side=size - 2)
+
+
+def is_weak_number(fill: object) -> bool:
+    """Returns whether this is a number that a softmax gives weight to, such as 0 or 1e-9 in place of -1e9."""
+    return isinstance(fill, int | float) and fill > -1
+
+
+def is_weak_fill(node: Node) -> bool:
+    """Returns whether the node fills a mask with such a number."""
+    return node.op == "masked_fill" and is_weak_number(dict(node.options).get("value"))
 
 
 def _allowed(mask: Mask) -> np.ndarray:

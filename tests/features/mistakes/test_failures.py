@@ -43,7 +43,7 @@ UNUSUAL = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", UNUSUAL)
 def test_an_unusual_module_has_no_mistakes(name):
-    assert dl_depth.profile(UNUSUAL[name](), "1x3x8x8", fail_on="mistakes:0").mistakes == []
+    assert dl_depth.shapecheck(UNUSUAL[name](), "1x3x8x8", fail_on="mistakes:0").mistakes == []
 
 
 class Careless(nn.Module):

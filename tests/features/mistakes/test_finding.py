@@ -93,9 +93,22 @@ WRONG = [
     ("discarded", "x = x.relu()", "F.dropout(x, 0.1, self.training)", None),
     ("discarded", "x = x.relu()", "F.normalize(x, dim=-1)", None),
     ("loss_input", "logits.flatten(0, 1), labels", "logits.flatten(0, 1).softmax(1) / 2, labels", None),
+    ("samples_mix", "x = x.relu()", "x = x * (x @ self.norm.weight).softmax(0)[..., None]", None),
+    ("samples_mix", "x = x.relu()", "x = x * (self.norm.weight @ x.mT).softmax(0)[..., None]", None),
+    ("sees_future", "hidden, -1e4", "hidden, 1e-9", None),
+    ("sees_future", "hidden, -1e4", "hidden, 0", None),
+    ("device", 'self.register_buffer("scale", torch.ones(12))', "self.scale = torch.ones(12).to('cpu')", "* self.scale"),
+    ("device", 'self.register_buffer("scale", torch.ones(12))', "self.scale = torch.ones(12).cuda().cpu()", "* self.scale"),
 ]  # fmt: skip
 RIGHT = [
     ("", ""),
+    ("x = x.relu()", "x = x * (torch.rand_like(x).argsort(-1) >= 3)"),  # a subset is sampled
+    ("x = x.relu()", "x = x * (x @ self.norm.weight).sigmoid()[..., None]"),
+    ("scores.softmax(-1)", "scores.softmax(-1).masked_fill(hidden, 0)"),
+    ("(q @ k.mT).masked_fill", "(q @ k.mT).masked_fill(hidden, 0).masked_fill"),
+    ('self.register_buffer("scale", torch.ones(12))', "self.scale = torch.ones(12).to('cuda' if torch.cuda.is_available() else 'cpu')"),
+    ('self.register_buffer("scale", torch.ones(12))', "self.scale = 2 * torch.ones(12, device=torch.device('cuda' if torch.cuda.is_available() else 'cpu'))"),
+    ('self.register_buffer("scale", torch.ones(12))', "self.scale = torch.ones(12).cuda().float()"),
     ("x = x.relu()", "x = (x - x.amax().detach()).softmax(-1)"),  # the maximum cancels
     ("x = x.relu()", "x = x.cumsum(1)"),
     ("x = x.relu()", "latent = type('Latent', (), {})(); latent.std = x.exp()"),
@@ -162,6 +175,29 @@ def test_a_run_confirms_that_a_mask_is_off(mask):
     (mistake,) = checked("triu(1)", mask).mistakes
     assert (mistake.kind, mistake.source, mistake.confirmed) == ("sees_future", line_with("masked_fill"), True)
     assert "when position 6 changes" in mistake.evidence
+
+
+@pytest.mark.parametrize("flattened", ["logits.flatten(0, 1)", "logits.transpose(0, 1).flatten()"])
+@pytest.mark.parametrize(
+    ("old", "new", "kinds"),
+    [("", "", []), ("triu(1)", "triu(2)", ["sees_future"]), ("scores.softmax(-1)", "scores.softmax(0)", ["samples_mix"])],
+)  # fmt: skip
+def test_flattened_logits_hide_nothing(flattened, old, new, kinds):
+    Path("net.py").write_text(SOURCE.replace(old, new).replace("return logits", f"return {flattened}"))
+    found = dl_depth.shapecheck("net.py:Net", [INPUT]).mistakes
+    assert [mistake.kind for mistake in found if mistake.confirmed] == [mistake.kind for mistake in found] == kinds
+
+
+def test_flattened_logits_of_time_first_inputs_are_accepted():
+    layers = "nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16), nn.Flatten(0, 1))"
+    Path("net.py").write_text(f"from torch import nn\ndef build():\n    return {layers}\n")
+    assert dl_depth.shapecheck("net.py:build", "7x3x8").mistakes == []
+
+
+@pytest.mark.parametrize("distribution", ["Normal", "Laplace"])
+def test_a_sample_that_cuts_the_gradient_is_told_to_use_rsample(distribution):
+    (mistake,) = checked("self.head(x)", f"self.head(torch.distributions.{distribution}(x, 1.0).sample())").mistakes
+    assert mistake.kind == "no_gradient" and "rsample()" in mistake.fix
 
 
 def test_a_write_that_breaks_the_backward_pass_is_a_problem():
