@@ -49,7 +49,7 @@ class Specimen:
         with nullcontext() if model.loaded.borrowed else self._arithmetic.applied():
             self._module, _ = model.ready_to_run(CPU, model.name)
         with model.wrap_user_errors("Setting its weights"):
-            self._weights = make_up_weights(self._module, recipe, match, behaviour.trained_buffers, jitters=jitters)
+            self._weights = make_up_weights(self._module, recipe, match, jitters=jitters)
         self._layer_names = self._name_layers()
         self.operator_sum = 0  # a checksum of the operators in its forward passes, if values can steer those
         self.has_nan = False  # among the outputs of any pass

@@ -98,7 +98,13 @@ def _candidate_inputs(model: OpenModel, behaviour: Behaviour) -> Iterator[Recipe
         if fills in choices[:number]:
             continue
         integers = [(position, span.start, span.stop) for position, span in fills.items()]
-        recipe = Recipe("float32", _GAINS[0], integers=integers, label_kind=behaviour.label_kind)
+        recipe = Recipe(
+            "float32",
+            _GAINS[0],
+            integers=integers,
+            trained_buffers=behaviour.trained_buffers,
+            label_kind=behaviour.label_kind,
+        )
         tokens = special_tokens(trace, fills) if fills else []
         paddings = [recipe._replace(pads=True, special_tokens=tokens)] if tokens else []
         for padded in (*paddings, recipe._replace(pads=True), recipe):

@@ -1,7 +1,5 @@
 """Gives a model made-up weights that depend only on their keys and shapes, and never on its initialisation."""
 
-from collections.abc import Collection
-
 import torch
 from torch import nn
 
@@ -32,7 +30,7 @@ def keyed_weights(module: nn.Module, match: KeyMatch) -> dict[str, torch.Tensor]
 
 
 def make_up_weights(
-    module: nn.Module, recipe: Recipe, match: KeyMatch, trained_buffers: Collection[str], *, jitters: bool = False
+    module: nn.Module, recipe: Recipe, match: KeyMatch, *, jitters: bool = False
 ) -> dict[str, torch.Tensor]:
     """Overwrites the module's parameters and trained buffers, and returns its `keyed_weights`.
 
@@ -43,7 +41,7 @@ def make_up_weights(
         if not isinstance(holder, torch.Tensor) or not _is_plain_float(holder):
             raise NotRun("its weights are quantized or packed")
     _restore_biases(module, match)
-    trained = set(map(match.earlier_key, trained_buffers)) | match.once_weights
+    trained = {*recipe.trained_buffers, *match.once_weights}
     weights = keyed_weights(module, match)
     dtype = getattr(torch, recipe.dtype)
     for key, tensor in weights.items():

@@ -17,6 +17,7 @@ class Recipe(Record, frozen=True):
     integers: list[tuple[int, int, int]] = []  # the position of each input that is spread, and its start and stop
     pads: bool = False  # masks, lengths and labels are not the same throughout, and some floats are zero
     special_tokens: list[int] = []  # with `pads`, the last sample of each spread input ends in these
+    trained_buffers: list[str] = []  # the keys of those that are made up as weights are
     label_kind: str | None = None  # of the labels that it is given in training
 
 

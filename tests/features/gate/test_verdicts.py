@@ -78,7 +78,7 @@ SILENT = [
     ("nn.Dropout(0.2)", "nn.Identity()", "in training: Dropout"),
     ("attention_dropout = 0.1", "attention_dropout = 0.0", "dropout_p 0.1 to its default, 3 times"),
     ("dropout_p=rate", "dropout_p=rate, is_causal=True", "is_causal false to true"),
-    ("dropout_p=rate", "torch.ones(16, 16).tril().bool(), dropout_p=rate", "a mask"),
+    ("dropout_p=rate", "q.new_ones(16, 16).tril().bool(), dropout_p=rate", "a mask"),
     ("self.side(pooled)", "self.side(pooled.detach())", "detached false to true"),
     ("pooled = x.mean((2, 3))", "with torch.no_grad(): pooled = x.mean((2, 3))", "no_grad false to true"),
     (INIT, f"{INIT}.requires_grad_(False)", "frozen tensors 0 to 2"),

@@ -41,7 +41,7 @@ NETS = """
             self.words, self.places = nn.Embedding(2000, 32), nn.Embedding(positions, 1)
             self.blocks, self.head = nn.Sequential(*(Block() for _ in range(6))), nn.Linear(32, 2000)
         def forward(self, ids, labels=None):
-            scores = self.head(self.blocks(self.words(ids) + self.places(torch.arange(ids.shape[1]))))
+            scores = self.head(self.blocks(self.words(ids) + self.places(torch.arange(ids.shape[1]).to(ids))))
             return scores if labels is None else F.cross_entropy(scores.flatten(0, 1), labels.flatten())
 
     class Counts(nn.Module):

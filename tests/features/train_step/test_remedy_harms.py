@@ -47,7 +47,7 @@ LOSSES = {
     "loop": lambda y: sum(row.square().sum().sqrt() for row in y) / len(y),
     "cosine": lambda y: F.cosine_similarity(y[:, :4], y[:, 4:]).mean(),
     "instance_norm": lambda y: F.instance_norm(y.view(len(y), 2, 4)).exp().mean(),
-    "contrastive": lambda y: F.cross_entropy(y[:, :4] @ y[:, 4:].T, torch.arange(len(y))),
+    "contrastive": lambda y: F.cross_entropy(y[:, :4] @ y[:, 4:].T, torch.arange(len(y), device=y.device)),
     "distances": lambda y: torch.cdist(y[:, :4], y[:, 4:]).mean(),
     "hardest_pair": lambda y: torch.cdist(y[:, :4], y[:, 4:]).min(1)[0].mean(),
     "all_distances": lambda y: torch.pdist(y).mean(),
