@@ -28,7 +28,7 @@ from dl_depth.features.shapes.merges import MergeFinder, Problem, as_one
 from dl_depth.features.shapes.repair import divisors
 from dl_depth.features.shapes.repair.diagnosis import Diagnoser
 from dl_depth.features.shapes.repair.editing import EditFails
-from dl_depth.features.shapes.repeats import counterpart, first_mistake, fix_for_all, role_of
+from dl_depth.features.shapes.repeats import counterpart, first_mistake, fix_for_all, replaces_same_layer, role_of
 from dl_depth.features.shapes.result import Shapes
 from dl_depth.features.train_step.losses import LABEL_NAMES
 from dl_depth.support.errors import DlDepthError
@@ -229,15 +229,23 @@ class _Mender:
         """Returns a problem for each mistake that shows in a run, and the run with all of their fixes."""
         problems: list[Problem] = []
         rounding: Fix | None = None  # the fix of the last problem, if an odd size of input caused that
+        last_fix: Fix | None = None  # of the last problem, if it has one
         while run.failures:
             failures = first_mistake(run.trace, run.failures)
             best = self._best_attempt(run, failures)
+            previous_fix, last_fix = last_fix, None
             if failures[0].may_be_meant:
                 problem, run = self._leave_alone(run, failures, best)
             elif best:
                 self._edits += best.fix.edits
                 problem = _problem(run, best.mended, best.fault, best.fix)
                 run = best.run
+                last_fix = best.fix
+                if previous_fix and _is_repeat(problems[-1], previous_fix, problem, best.fix):
+                    last_fix = previous_fix._replace(
+                        edits=previous_fix.edits + best.fix.edits, batches=best.fix.batches
+                    )
+                    problem = as_one([problems.pop(), problem], last_fix.to_dict())
             else:
                 problem, run = self._give_up(run, failures)
 
@@ -270,10 +278,11 @@ class _Mender:
     def _give_up(self, run: _TrialRun, failures: list[Failure]) -> tuple[Problem, _TrialRun]:
         """Returns the problem of a mistake that no edit mends, and the run without its failures."""
         faults = failures[0].explanations
-        fault = next((fault for fault in faults if not fault.fix.edits), faults[0])
+        resizings = [fault for fault in faults if fault.fix.changes_result and fault.fix.edits]
+        fault = next((fault for fault in faults if not fault.fix.edits), (resizings or faults)[0])
         problem = _problem(run, failures, fault, fault.fix.as_advice())
         self._given_up.update(failure.place for failure in failures)
-        if fault.is_guess:  # the pass went on by a wrong guess, so what followed means nothing
+        if fault.is_guess or resizings:  # the pass went on by a wrong guess, so what followed means nothing
             return problem, run._replace(trace=run.trace._replace(failure=fault.message), failures=[])
         return problem, run._replace(failures=self._not_given_up(run.failures))
 
@@ -314,6 +323,9 @@ class _Mender:
         after = completed.run
         if after.trace.failure and len(after.trace.nodes) <= mended[0].node:  # it stops no later than before
             return None
+        resizes = completed.fix.changes_result and not completed.fix.undoes_rounding
+        if resizes and (after.trace.failure or _only_moves_the_failure(completed)):
+            return None  # nothing shows that the resized map is what the later layers want
         if fault.is_guess and _only_moves_the_failure(completed):
             return None
         if mended[0].kind == "batch" and _changes_samples_out(before, after):
@@ -411,6 +423,13 @@ def _problem(run: _TrialRun, failures: list[Failure], fault: Fault, fix: Fix) ->
     modules = dict.fromkeys((counterpart(fault, failure) or failure).module for failure in repeats)
     problem = run.finder.problem(first, fault, fix)
     return problem._replace(repeats=[module for module in modules if module != fault.module])
+
+
+def _is_repeat(earlier: Problem, earlier_fix: Fix, problem: Problem, fix: Fix) -> bool:
+    """Whether a problem is the earlier one again, on the same line of another block of the same class."""
+    if (earlier.kind, earlier.source, earlier.module_type) != (problem.kind, problem.source, problem.module_type):
+        return False
+    return replaces_same_layer(earlier_fix, earlier.module, fix, problem.module)
 
 
 def _consequences(before: _TrialRun, after: _TrialRun, places: set[Place]) -> list[Failure]:

@@ -22,7 +22,7 @@ _NOUNS = {
 def verdict(merges: list[Merge], problems: list[Problem]) -> Text:
     """Returns a phrase that counts the problems by kind, or else the merges that fit."""
     if problems:
-        kinds = Counter(problem.kind for problem in problems)
+        kinds = Counter(problem.kind for problem, _ in explain_each(problems))
         return Text(listed(counted(kinds[kind], *nouns) for kind, nouns in _NOUNS.items() if kinds[kind]), "bad")
     if not merges:
         return Text("no residual sums or concatenations")
@@ -32,16 +32,20 @@ def verdict(merges: list[Merge], problems: list[Problem]) -> Text:
     return Text(f"{found} {verb}", "good")
 
 
-def problem_blocks(problems: list[Problem], *, with_fixes: bool = True, has_allow_option: bool = False) -> list[Block]:
+def problem_blocks(
+    problems: list[Problem], *, with_fixes: bool = True, has_allow_option: bool = False, stops: bool = False
+) -> list[Block]:
     """Returns each problem's heading, its details and its fix, and how to allow one that runs.
 
     Fixes are left out where another size of input cures everything. One line then says how to keep the input.
+    `stops` means that the model raises an error even with all the fixes.
     """
+    still_fails = stops or any(not problem.runs and not problem.fix["code"] for problem in problems)
     blocks: list[Block] = []
     for problem, (heading, *details) in explain_each(problems):
         blocks += [Text(heading, "bad"), *map(Text, details)]
         if with_fixes:
-            blocks += fix_blocks(problem)
+            blocks += fix_blocks(problem, still_fails=still_fails)
     if not with_fixes:
         blocks += _how_to_keep_the_input(problems)
     if allowable := next((problem for problem in problems if problem.runs), None):
@@ -62,7 +66,7 @@ def _how_to_keep_the_input(problems: list[Problem]) -> list[Block]:
     return []
 
 
-def fix_blocks(problem: Problem) -> list[Block]:
+def fix_blocks(problem: Problem, *, still_fails: bool = False) -> list[Block]:
     """Returns a fix's advice and code, what its layer costs, and the batch sizes at which it ran."""
     fix = problem.fix
     advice, *code = fix_lines(fix)
@@ -70,7 +74,11 @@ def fix_blocks(problem: Problem) -> list[Block]:
     if fix["params"] and problem.shapes:
         blocks.append(Text(_describe_cost(problem), "faint"))
     batches = fix.get("batches") or []
-    if len(batches) > 1:
+    if batches and still_fails:
+        blocks.append(
+            Text("It gets past this line, but the model still fails, so the cause may lie elsewhere.", "warning")
+        )
+    elif len(batches) > 1:
         blocks.append(Text(f"It was run at batches of {listed(map(str, batches))}.", "faint"))
     elif batches:
         blocks.append(Text(f"It was run at a batch of {batches[0]}. At another, the model fails elsewhere.", "faint"))

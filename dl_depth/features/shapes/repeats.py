@@ -60,5 +60,19 @@ def fix_for_all(fault: Fault, failures: list[Failure]) -> tuple[Fix, list[Failur
     return fault.fix._replace(edits=tuple(dict.fromkeys(edits))), covered
 
 
+def replaces_same_layer(first: Fix, first_block: str, second: Fix, second_block: str) -> bool:
+    """Whether two fixes, each for its own repeat of a block, replace the same layer in it for the same reason."""
+
+    def replaced(fix: Fix, block: str) -> str | None:
+        if not fix.edits or fix.edits[0].action != "replace" or not fix.edits[0].module.startswith(f"{block}."):
+            return None
+        return fix.edits[0].module.removeprefix(block)
+
+    layer = replaced(first, first_block)
+    if layer is None or first_block == second_block or layer != replaced(second, second_block):
+        return False
+    return _without_numbers(first.advice) == _without_numbers(second.advice)
+
+
 def _without_numbers(advice: str) -> str:
     return re.sub("[0-9]+", "", advice)

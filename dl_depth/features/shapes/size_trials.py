@@ -55,8 +55,20 @@ def find_valid_sizes(
             def probe(axes: Shape, sizes: Shape) -> Outcome:
                 return _probe(model, build, given, resized(inputs, sizes, axes), hints)
 
+            def works_only_at_this_batch(valid: ValidSizes) -> bool:
+                """Whether a size that was found equals the batch, and fails with one more sample."""
+                batch = inputs[0].shape[0]
+                for sizes in valid.nearest:
+                    if batch in sizes:
+                        larger = _with_one_more_sample(resized(inputs, tuple(sizes), tuple(valid.axes)), batch)
+                        if _probe(model, build, given, larger, {}) is not Outcome.FITS:
+                            return True
+                return False
+
             valid = search_axes(probe, inputs[0].shape, strides, hints)
             if valid is None:
+                return None
+            if works_only_at_this_batch(valid):
                 return None
             with Interceptor(build.runner).intercepting():
                 nearest = _resize(given, resized(inputs, tuple(valid.nearest[0]), tuple(valid.axes)))
@@ -90,6 +102,15 @@ def _with_two_samples(spec: Input) -> Input:
     if spec.shape[:1] == (1,):
         return spec._replace(shape=(2, *spec.shape[1:]))
     return spec
+
+
+def _with_one_more_sample(inputs: Sequence[Input], batch: int) -> list[Input]:
+    larger = []
+    for spec in inputs:
+        if spec.shape[:1] == (batch,):
+            spec = spec._replace(shape=(batch + 1, *spec.shape[1:]))
+        larger.append(spec)
+    return larger
 
 
 def _total_strides(layers: list[Layer]) -> set[int]:

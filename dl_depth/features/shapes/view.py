@@ -31,7 +31,8 @@ def document_of(check: ShapeCheck, detail: Detail) -> Document:
         blocks.append(_summary(check))
     if check.valid_sizes:
         blocks.append(Text(_describe_valid_sizes(check.valid_sizes, check.inputs[0].shape), "good"))
-    blocks += problem_blocks(check.problems, with_fixes=detail.all or not check.valid_sizes, has_allow_option=True)
+    with_fixes = detail.all or not check.valid_sizes or _may_fit_by_accident(check.valid_sizes)
+    blocks += problem_blocks(check.problems, with_fixes=with_fixes, has_allow_option=True, stops=bool(check.stopped))
     blocks += mistake_blocks(check.mistakes)
     blocks += _caveats(check)
     rows = [[layer.name, layer.type, show_shape(layer.output_shape)] for layer in check.layers]
@@ -39,6 +40,13 @@ def document_of(check: ShapeCheck, detail: Detail) -> Document:
     if check.merges and (detail.all or detail.layers):
         blocks.append(_merge_table(check.merges))
     return Document(f"{check.model} on {', '.join(map(str, check.inputs))}", blocks, lambda: _records(check))
+
+
+def _may_fit_by_accident(valid: ValidSizes) -> bool:
+    """Whether only one size works, or only images so small that the model shrinks them to a pixel."""
+    if valid.maximum is None:
+        return False
+    return valid.minimum == valid.maximum or (valid.minimum == 1 and len(valid.axes) > 1)
 
 
 def _summary(check: ShapeCheck) -> Text:

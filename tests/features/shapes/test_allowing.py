@@ -48,4 +48,4 @@ def test_a_saved_report_keeps_what_the_comment_allowed(cli, write):
 def test_an_error_is_counted_and_cannot_be_allowed():
     error = Problem("error", "a", [], "It fails.", {})
     assert split_allowed([error], ["*"]) == ([error], [])
-    assert verdict([], [error, error]).text == "2 errors"
+    assert verdict([], [error, error._replace(module="b")]).text == "2 errors"

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from dl_depth.engine.graph.faults import Edit, Fault, Fix
 from dl_depth.engine.graph.settings import Adaptive
 from dl_depth.engine.graph.shapes import Shape, show_shape
-from dl_depth.engine.graph.trace import MULTIPLYING
+from dl_depth.engine.graph.trace import MULTIPLYING, Kind
 from dl_depth.features.shapes.explaining.fixes import channel_permutation, permuted_shape
 from dl_depth.features.shapes.explaining.refits import Refit, with_size
 from dl_depth.features.shapes.explaining.site import Site
@@ -73,18 +73,19 @@ def missing_flatten(site: Site, mismatch: WidthMismatch) -> list[Fault]:
 
 
 def pooled_channels(site: Site, mismatch: WidthMismatch) -> list[Fault]:
-    """Explains a layer after a global pool that averaged the channels, because they were on the last axis."""
+    """Explains a layer after a global pool that ran over the channels, because they were on the last axis."""
     shape = site.shape(mismatch.operand)
     for index, node, operand in site.behind(mismatch.operand):
         if node.kind in MULTIPLYING or math.prod(site.result_shape(node)) != math.prod(shape):
             break
         before = site.shape(operand)
-        if not isinstance(node.settings, Adaptive) or before[-1:] != (mismatch.expected,):
+        is_pool = isinstance(node.settings, Adaptive) or node.kind is Kind.POOL
+        if not is_pool or before[-1:] != (mismatch.expected,):
             continue
         pool = site.at(index)
         if site.is_channels_last(operand) and site.is_layer(pool.module):
             edit = Edit("before", pool.module, f"x.permute{channel_permutation(len(before), to_last=False)}")
-            advice = f"{pool.name} averages over the channels, since they are on the last axis. Move them to axis 1."
+            advice = f"{pool.name} pools over the channels, since they are on the last axis. Move them to axis 1."
             wanted = with_size(shape, mismatch.axis, mismatch.expected)
             return [mismatch.fault(site, wanted, Fix(advice, edits=(edit,)))]
     return []

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from dl_depth.engine.graph.faults import Edit, Fault, Fix
-from dl_depth.engine.graph.settings import Convolution, Product, Sliding
+from dl_depth.engine.graph.settings import Convolution, Product, Slice, Sliding
 from dl_depth.engine.graph.shapes import Shape, broadcast, show_shape
 from dl_depth.features.shapes.explaining import fixes
 from dl_depth.features.shapes.explaining.rounding import undo_rounding
@@ -21,7 +21,7 @@ def wrong_sum(site: Site, terms: Sequence[int], complaint: str) -> list[Fault]:
         table = "learned table or bias" if site.values[branch].learned else "constant"
         fix = Fix(f"Size the {table} for {show_shape(shortcut_shape)}, or use the input that it was made for.")
         message = f"The terms {show_shape(shortcut_shape)} and {show_shape(branch_shape)} {complaint}."
-        return _faults(site, terms, message, [fix])
+        return _faults(site, terms, message, [_cut_to_the_batch(site, branch, shortcut) or fix])
 
     message = f"The shortcut ({show_shape(shortcut_shape)}) and the branch ({show_shape(branch_shape)}) {complaint}."
     if shortcut_shape[:2] == branch_shape[:2] and (resizing := undo_rounding(site, terms)):
@@ -45,21 +45,49 @@ def wrong_sum(site: Site, terms: Sequence[int], complaint: str) -> list[Fault]:
     return _faults(site, terms, message, options)
 
 
+def _cut_to_the_batch(site: Site, table: int, other: int) -> Fix | None:
+    """Returns advice if a table was sliced to the size of the batch on an axis where `other` has another size."""
+    shape, wanted = site.shape(table), site.shape(other)
+    batch = site.batch_behind(other)
+    while (producer := site.values[table].producer) is not None and site.nodes[producer].inputs:
+        node = site.nodes[producer]
+        table = node.inputs[0]
+        if len(site.shape(table)) != len(shape) or len(shape) > len(wanted):
+            break
+        if isinstance(node.settings, Slice):
+            axis = node.settings.axis % len(shape)
+            length = wanted[axis - len(shape)]
+            if shape[axis] == batch and batch not in (length, site.shape(table)[axis]):
+                return Fix(
+                    f"The table is cut to {batch} on axis {axis}, which is the batch size, but meets {length} there. "
+                    "Check which size the slice uses."
+                )
+    return None
+
+
 def _are_maps(site: Site, operands: Sequence[int]) -> bool:
     """Whether the axes after the second are spatial, so that they may be cropped, padded or resized."""
     return any(map(site.is_map, operands))
 
 
 def _is_resized_without_strides(site: Site, branch: int, terms: Sequence[int]) -> bool:
-    """Whether the branch changed its size through windows at stride 1 alone, which means that it lacks padding."""
-    resizing = [
-        node.settings
-        for _, node, operand in site.path_since_fork(branch, terms)
-        if site.shape(operand)[2:] != site.result_shape(node)[2:]
-    ]
+    """Whether the branch changed its size through crops and windows at stride 1 alone, so that it lost its borders."""
+    rank = len(site.shape(branch))
+    resizing = []
+    for _, node, operand in site.path_since_fork(branch, terms):
+        before, after = site.shape(operand), site.result_shape(node)
+        keeps_rank = len(before) == len(after) == rank  # the steps inside an einsum have other ranks
+        if keeps_rank and before[2:] != after[2:]:
+            resizing.append(node.settings)
     if not resizing:
         return False
-    return all(isinstance(settings, Convolution | Sliding) and max(settings.stride) == 1 for settings in resizing)
+    return all(map(_has_unit_stride, resizing))
+
+
+def _has_unit_stride(settings: object) -> bool:
+    if isinstance(settings, Slice):
+        return settings.step == 1
+    return isinstance(settings, Convolution | Sliding) and max(settings.stride) == 1
 
 
 def _other_projection(site: Site, shortcut: int, branch: int) -> list[Fix]:

@@ -110,6 +110,27 @@ class Site(Record, frozen=True):
         """Whether the value comes from the model's input, and no layer has touched it."""
         return self.values[value].varies and not self.values[value].learned
 
+    def is_table(self, value: int) -> bool:
+        """Whether the value comes from a stored tensor or a range, and was not repeated for each sample."""
+        if self.values[value].varies:
+            return False
+        while (producer := self.values[value].producer) is not None:
+            node = self.nodes[producer]
+            if node.op in ("expand", "repeat"):
+                return False
+            if not node.operands:
+                return node.op == "arange"
+            value = node.operands[0]
+        return True
+
+    def batch_behind(self, value: int) -> int | None:
+        """Returns the size of the first axis of the input that the value comes from, if that may be a batch."""
+        if not self.values[value].varies:
+            return None
+        inputs = [value, *(operand for _, _, operand in self.behind(value))]
+        shape = self.shape(inputs[-1])
+        return shape[0] if len(shape) > 1 else None
+
     def is_map(self, value: int) -> bool:
         """Whether the value is a batch of images or signals, with its channels on axis 1."""
         rank = len(self.shape(value))

@@ -195,7 +195,11 @@ class Diagnoser(Interceptor):
             faults = []
         if not faults or not site.is_stock_layer(site.module):
             with self.unrecorded():
-                faults = faults + variations.explain_by_trial(site, pending, values, error, self._is_elementwise)
+                guesses = variations.explain_by_trial(site, pending, values, error, self._is_elementwise)
+            if faults and guesses and not guesses[0].fix.edits:  # a tie, which no rule may settle either
+                faults = [faults[0]._replace(fix=guesses[0].fix)]
+            else:
+                faults = faults + guesses
         if faults:
             return site.failure(faults)
         if is_about_shapes(error):

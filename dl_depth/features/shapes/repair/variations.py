@@ -53,7 +53,8 @@ def explain_by_trial(
 ) -> list[Fault]:
     """Returns an explanation for each single change that torch accepts, or else each rearrangement with a cast.
 
-    The changes are tried on zeros, which are cheap. `values` holds the number of each tensor in the call.
+    The changes are tried on zeros, which are cheap. `values` holds the number of each tensor in the call. If the
+    shapes cannot tell where an operand's missing axes go, the one explanation has both readings and no edit.
     """
     if len(values) > _MOST_OPERANDS:
         return []
@@ -64,7 +65,9 @@ def explain_by_trial(
         return []
 
     def is_accepted(fault: Fault) -> bool:
-        return _runs(on_zeros, fault.fix.edits, is_elementwise)
+        if not _runs(on_zeros, fault.fix.edits, is_elementwise):
+            return False
+        return not (is_elementwise and _lays_table_along_batch(site, on_zeros, values, fault))
 
     names = _tensor_names(call)
 
@@ -90,11 +93,66 @@ def explain_by_trial(
         if is_accepted(cast):
             found += _trace_odd_dtype(site, cast, dtype)
     rearrangements = [explain(variation) for variation in _rearrangements(site, call, values)]
-    found += filter(is_accepted, rearrangements)
+    accepted = list(filter(is_accepted, rearrangements))
+    if is_elementwise and not found:
+        accepted = _without_silent_tie(site, on_zeros, values, accepted)
+    found += accepted
     if found:
         return found
     pairs = (fault._replace(fix=fault.fix.then(cast.fix)) for fault in rearrangements for cast in casts)
     return list(filter(is_accepted, pairs))
+
+
+def _edited_operand(call: PendingCall, fault: Fault) -> tuple[int, Shape]:
+    """Returns the position of the first tensor that an explanation edits, and its shape after that."""
+    position = fault.fix.edits[0].operand or 0
+    return position, tuple(call.with_edits(fault.fix.edits).tensors[position].shape)
+
+
+def _lays_table_along_batch(site: Site, call: PendingCall, values: list[int], fault: Fault) -> bool:
+    """Whether an edit gives each sample another row of a table, so that it depends on its place in the batch."""
+    position, shape = _edited_operand(call, fault)
+    edited, other = values[position], values[call.largest_other_than(position)]
+    if shape == site.shape(edited):
+        return False
+    if site.is_table(edited):
+        samples, table_shape, samples_shape = other, shape, site.shape(other)
+    elif site.is_table(other):
+        samples, table_shape, samples_shape = edited, site.shape(other), shape
+    else:
+        return False
+    batch = site.batch_behind(samples)
+    if batch == 1 or site.shape(samples)[:1] != (batch,):
+        return False
+    batch_axis = 0
+    if samples == edited and fault.fix.edits[0].code.endswith((".transpose(0, 1)", ".T")):
+        batch_axis = 1
+    table_axis = batch_axis + len(table_shape) - len(samples_shape)  # shapes are aligned at their ends
+    return table_axis >= 0 and table_shape[table_axis] == batch
+
+
+def _without_silent_tie(site: Site, call: PendingCall, values: list[int], faults: list[Fault]) -> list[Fault]:
+    """Returns the explanations, or one without an edit if the likeliest adds axes that fit in two places."""
+    if not faults or faults[0].fix.changes_result or "None" not in faults[0].fix.edits[0].code:
+        return faults
+    position, first_shape = _edited_operand(call, faults[0])
+    readings: dict[Shape, Fault] = {}
+    for fault in faults:
+        edited, shape = _edited_operand(call, fault)
+        if edited == position and len(shape) == len(first_shape) and "None" in fault.fix.edits[0].code:
+            readings.setdefault(shape, fault)
+    if len(readings) < 2:
+        return faults
+
+    given = site.shape(values[position])
+    if len(given) == 2 and site.is_map(values[call.largest_other_than(position)]):  # one number for each channel
+        return [fault for shape, fault in readings.items() if shape[:2] == given]
+    options = " or ".join(f"{fault.fix.edits[0].code} for {show_shape(shape)}" for shape, fault in readings.items())
+    advice = (
+        f"The {show_shape(given)} operand lacks an axis, and equal sizes hide which. "
+        f"Use {options}. Both fit, with different results."
+    )
+    return [faults[0]._replace(fix=Fix(advice), is_guess=False)]
 
 
 def _tensor_names(call: PendingCall) -> list[str | None]:
@@ -157,10 +215,11 @@ def _rearrangements(site: Site, call: PendingCall, values: list[int]) -> list[_V
     ranked = []
     for position in editable:
         value = site.values[values[position]]
-        other_shape = site.shape(values[call.largest_other_than(position)])
+        other = values[call.largest_other_than(position)]
+        other_shape = site.shape(other)
         for plainness, code, advice in _forms(value, other_shape, repeats):
             resizes = plainness is _Plainness.RESIZE
-            if resizes and not site.is_map(values[position]):
+            if resizes and not _is_same_image_at_another_scale(site, values[position], other):
                 continue
             # Axes are moved only to meet another operand's.
             if len(editable) > 1 or plainness in (_Plainness.TIDY, _Plainness.ADD_AXES):
@@ -168,6 +227,17 @@ def _rearrangements(site: Site, call: PendingCall, values: list[int]) -> list[_V
                 ranked.append(((plainness, value.products_before, -position), variation))
     ranked.sort(key=lambda entry: entry[0])
     return [*_repeated_heads(site, values), *(variation for _, variation in ranked)]
+
+
+def _is_same_image_at_another_scale(site: Site, value: int, other: int) -> bool:
+    """Whether a map is larger than `other` in both height and width, or smaller in both.
+
+    Where only one axis differs, or the other is a matrix, the axes may well be time or a graph's nodes.
+    """
+    if not site.is_map(value) or len(site.shape(other)) < 3:
+        return False
+    (height, width), (other_height, other_width) = site.shape(value)[-2:], site.shape(other)[-2:]
+    return (height - other_height) * (width - other_width) > 0
 
 
 def _repeated_heads(site: Site, values: list[int]) -> list[_Variation]:
