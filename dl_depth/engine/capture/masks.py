@@ -65,12 +65,12 @@ class MaskReader:
         if call.name == "baddbmm":
             return [(call.args[0], True)] if call.kwargs.get("beta", 1) > 0 else []
         if call.name == "masked_fill":
-            return [(call.args[1], True)] if self._is_masking(call.args[2]) else []
+            return [(call.args[1], True)] if self.is_masking(call.args[2]) else []
         # That leaves `where`, whose condition masks on the side that holds a masking number.
         sides = zip(call.args[1:3], (True, False), strict=False)
-        return [(call.args[0], masks_where) for side, masks_where in sides if self._is_masking(side)]
+        return [(call.args[0], masks_where) for side, masks_where in sides if self.is_masking(side)]
 
-    def _is_masking(self, item: Any) -> bool:
+    def is_masking(self, item: Any) -> bool:
         """Returns whether this is one number, low enough to rule a score out."""
         if not isinstance(item, torch.Tensor):
             return isinstance(item, int | float) and item <= MASKING_NUMBER

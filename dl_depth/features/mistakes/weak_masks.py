@@ -14,7 +14,7 @@ from dl_depth.features.mistakes.triangles import is_weak_fill, is_weak_number
 class _WeakMaskReader(MaskReader):
     """Takes a fill for a mask if its number is weak."""
 
-    def _is_masking(self, item: Any) -> bool:
+    def is_masking(self, item: Any) -> bool:
         return is_weak_number(item)
 
 
