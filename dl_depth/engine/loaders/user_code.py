@@ -196,6 +196,8 @@ def _unload_users_modules(folders: tuple[Path, ...], before: set[str]) -> None:
     added = [name for name in set(sys.modules) - before if name.partition(".")[0] not in before]
     packages = {name for name in added if "." not in name and _is_the_users(sys.modules[name], folders)}
     unloaded = {name: sys.modules.pop(name) for name in added if name.partition(".")[0] in packages}
+    for name in unloaded:  # or `inspect.stack()` would fail on a later namespace package of that name
+        getattr(inspect, "_filesbymodname", {}).pop(name, None)
     kept, stamps = _set_aside.get(folders, ({}, {}))
     _set_aside[folders] = (kept | unloaded, stamps | _modification_times(unloaded))
 

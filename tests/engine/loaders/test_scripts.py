@@ -131,3 +131,12 @@ def test_a_word_for_false_is_not_taken_for_true(refused):
 def test_a_scripts_exit_handler_is_not_run(write, program):
     write("train.py", f"{HEAD}import atexit\natexit.register(lambda: {SAVE})")
     assert program("profile", "train.py:Net", "-i", "1x4").code == 0
+
+
+def test_a_namespace_package_may_follow_a_plain_one_of_its_name(write):
+    net = "import inspect, torch, my_blocks.layer\ndef build(): inspect.stack(); return torch.nn.Linear(4, 4)"
+    for file in ("first/my_blocks/__init__.py", "first/my_blocks/layer.py", "second/my_blocks/layer.py"):
+        write(file, "")
+    for folder in ("first", "second"):
+        write(f"{folder}/net.py", net)
+        assert dl_depth.profile(f"{folder}/net.py:build", "1x4").params.total == 20
