@@ -9,6 +9,7 @@ from dl_depth.features.diff.result import Change
 from dl_depth.features.profile.behaviour import TrainingPass
 from dl_depth.support.errors import listed
 
+_GUARDING = ("clamp", "nan_to_num", "minimum", "maximum")  # which leave ordinary gradients as they are
 _RuleCounts = Counter[tuple[str, ...]]  # of what a rule does, followed by the modules that it stands after
 
 
@@ -61,7 +62,8 @@ def _rule_changes(before: _RuleCounts, after: _RuleCounts) -> list[Change]:
     was, now = _describe_rules(gone), _describe_rules(added)
     what = f"runs {now} on other gradients" if was == now else f"now runs {now}; it ran {was}"
     module = common_module([path for _, *paths in gone + added for path in paths])
-    return [Change("changed", module, f"its own backward code {what}", in_training=True)]
+    is_guard = any(does.startswith(_GUARDING) for does, *_ in gone + added)
+    return [Change("changed", module, f"its own backward code {what}", in_training=True, beyond_run=is_guard)]
 
 
 def _describe_rules(rules: _RuleCounts) -> str:

@@ -96,4 +96,8 @@ def _graded(step: Trace) -> set[int]:
             alive.update(node.outputs)
         elif not from_zeros.isdisjoint(node.operands):
             from_zeros.update(node.outputs)
-    return {weight for weight, gradient in step.gradients if gradient not in from_zeros}
+    graded = {weight for weight, gradient in step.gradients if gradient not in from_zeros}
+    for node in reversed(step.nodes):  # a weight that is written through `.data` ends the step as another value
+        if node.inputs and not graded.isdisjoint(node.outputs):
+            graded.add(node.inputs[0])
+    return graded

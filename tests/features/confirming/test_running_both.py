@@ -80,6 +80,11 @@ NOT_REACHED = {
     "a fused norm with another epsilon": (RMS_NORM, "F.rms_norm(x, [8], self.gain, 1e-11)", "epsilon 1e-12 to 1e-11"),
     "a bound removed": ("F.relu6(", "F.relu(", "bound 6 removed"),
     "a bound added": ("self.head(x)", "self.head(torch.minimum(x, torch.tensor(1e3)))", "bound 1000 added"),
+    "a gradient clipped": (
+        "logits = 1e4",
+        "x.requires_grad and x.register_hook(lambda it: it.clamp(-1e3, 1e3)); logits = 1e4",
+        "clamp -1000 1000",
+    ),
     "a soft cap removed": ("1e4 * torch.tanh(logits / 1e4)", "logits", "soft cap 10000 removed"),
     "another soft cap": ("1e4", "2e4", "10000 to 20000"),
     "another label to ignore": ("ignore_index=-1", "ignore_index=-2", "ignore_index -1 to -2"),

@@ -111,6 +111,7 @@ RIGHT = [
     ('self.register_buffer("scale", torch.ones(12))', "self.scale = torch.ones(12).cuda().float()"),
     ("x = x.relu()", "x = (x - x.amax().detach()).softmax(-1)"),  # the maximum cancels
     ("x = x.relu()", "x = x.cumsum(1)"),
+    ("x = x.relu()", "self.head.weight.data.clamp_(max=9); x = x.relu()"),
     ("x = x.relu()", "latent = type('Latent', (), {})(); latent.std = x.exp()"),
     ("x = x.relu()", "x = x + torch.cat([torch.ones(6).to(dtype=x.dtype), torch.ones(6)]).to(x.device)"),
     ("x = x.relu()", "x = x + torch.zeros(12, device=x.device, requires_grad=True)"),

@@ -6,6 +6,7 @@ from nets import Net
 from torch import nn
 
 import dl_depth
+from dl_depth.features.shapes.explaining.fixes import pad_branch
 
 
 def check(model, shape):
@@ -115,3 +116,8 @@ def test_the_count_is_that_of_the_findings_shown():
     result = check(nn.Sequential(nn.Linear(6, 7)), "2x8")
     twice = result._replace(problems=[result.problems[0], result.problems[0]._replace(module="1")])
     assert "1 mismatch." in words(twice) and words(twice).count("Mismatch in") == 1
+
+
+def test_a_longer_sequence_is_not_cropped_at_both_ends():
+    """That would shift a causal convolution's outputs, so that each saw a later input."""
+    assert pad_branch((2, 4, 12), (2, 4, 10)).code == "F.pad(branch, (0, -2))"

@@ -78,16 +78,22 @@ def fit_shortcut(shortcut: Shape, branch: Shape, *, channels_last: bool, is_stri
 
 
 def pad_branch(branch: Shape, target: Shape, preface: str = "") -> Fix:
-    """Returns the fix that pads or crops a branch to `target`, evenly on both sides."""
+    """Returns the fix that pads or crops a branch to `target`, evenly on both sides.
+
+    A sequence is cropped at its end alone: to crop the start of a causal one would let it see the future.
+    """
     gaps = [wanted - size for size, wanted in zip(branch, target, strict=True)]
     first_axis = next(axis for axis, gap in enumerate(gaps) if gap)
     amounts: list[int] = []
     for gap in reversed(gaps[first_axis:]):  # F.pad takes the last axis first
-        amounts += [gap // 2, gap - gap // 2]
+        at_start = 0 if gap < 0 and len(branch) == 3 else gap // 2
+        amounts += [at_start, gap - at_start]
 
     distinct_gaps = set(gaps) - {0}
     widest = max(distinct_gaps)
-    if widest < 0:
+    if widest < 0 and len(branch) == 3:
+        advice = "Cut off the branch's end or, if it is not causal, give it less padding."
+    elif widest < 0:
         advice = "Crop the branch."
     elif len(distinct_gaps) == 1 and widest % 2 == 0:
         advice = f"Give the branch's convolutions {widest // 2} more padding in all, or pad its output."
