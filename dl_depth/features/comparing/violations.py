@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dl_depth.features.diff.migration import migrate
 from dl_depth.features.diff.result import Change
 from dl_depth.features.profile.limits import Limit
-from dl_depth.features.profile.metrics import Architecture, Metric, measured_alike
+from dl_depth.features.profile.metrics import Architecture, Metric, fed_alike, measured_alike
 from dl_depth.features.profile.report import Violation
 from dl_depth.support.arguments import for_forward
 from dl_depth.support.errors import DlDepthError, listed
@@ -43,15 +43,11 @@ def violations(
 
 def require_same_inputs(before: Architecture, after: Architecture, remedy: str) -> None:
     """Raises unless both models were given the same shapes, dtypes and values for `forward`."""
-    if _feed(before) != _feed(after):
+    if not fed_alike(before, after):
         raise DlDepthError(
             f"Growth can be judged only on the same inputs, but {_describe_feed(before)} and {_describe_feed(after)}. "
             f"{remedy}"
         )
-
-
-def _feed(model: Architecture) -> tuple[object, ...]:
-    return [(tensor.shape, tensor.dtype) for tensor in model.inputs], for_forward(model.args)
 
 
 def _describe_feed(model: Architecture) -> str:

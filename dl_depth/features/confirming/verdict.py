@@ -17,9 +17,8 @@ from dl_depth.features.diff.result import Change
 from dl_depth.features.diff.unreached import guard_changes
 from dl_depth.features.diff.weights import KeyMatch, existing_weights, match_keys, silent_changes
 from dl_depth.features.profile.fingerprint import Fingerprint
-from dl_depth.features.profile.metrics import Architecture
+from dl_depth.features.profile.metrics import Architecture, fed_alike
 from dl_depth.features.profile.plan import Plan
-from dl_depth.support.arguments import for_forward
 from dl_depth.support.units import MACS, PARAMS
 
 # Past any of these, a run in float64 would take minutes or gigabytes.
@@ -183,7 +182,7 @@ class _Trial:
             raise NotRun("a saved report cannot be run")
         if self._old_plan is None and not isinstance(old.run, Fingerprint):
             raise NotRun(old.run or f"{old.name} holds no run")
-        if _feed(old) != _feed(new):
+        if not fed_alike(old, new):
             raise NotRun("the two models have different inputs")
         # With other weights, a run can only judge the layers that come before those. Only a gate needs that.
         if not self.match.is_whole and self._old_plan:
@@ -289,7 +288,3 @@ def _layers_up_to(model: Architecture, modules: set[str]) -> set[str]:
 
 def _count_gradient_cuts(model: Architecture) -> int:
     return sum(name in layer.traits.options for layer in model.layers if layer.traits for name in GRADIENT_CUTS)
-
-
-def _feed(model: Architecture) -> tuple[object, ...]:
-    return [(tensor.shape, tensor.dtype) for tensor in model.inputs], for_forward(model.args)

@@ -14,6 +14,7 @@ from dl_depth.features.profile.behaviour import Behaviour
 from dl_depth.features.profile.fingerprint import Fingerprint
 from dl_depth.features.profile.report import Report
 from dl_depth.features.train_step.result import StepSettings
+from dl_depth.support.arguments import for_forward
 from dl_depth.support.records import Record
 from dl_depth.support.units import BYTES, DEPTH, MACS, PARAMS, PIXELS, TIME, Unit, count_of
 
@@ -196,6 +197,13 @@ def measured_alike(*totals: Totals) -> Sequence[Totals]:
     if not any(map(holds_least_memory_only, totals)):
         return totals
     return [each._replace(activation_memory=each.least_activation_memory or each.activation_memory) for each in totals]
+
+
+def fed_alike(first: Architecture, second: Architecture) -> bool:
+    """Returns whether two models were called with inputs of the same shapes and dtypes, and the same arguments."""
+    first_inputs = [(tensor.shape, tensor.dtype) for tensor in first.inputs]
+    second_inputs = [(tensor.shape, tensor.dtype) for tensor in second.inputs]
+    return first_inputs == second_inputs and for_forward(first.args) == for_forward(second.args)
 
 
 def architecture_of(report: Report) -> Architecture:
