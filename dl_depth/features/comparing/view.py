@@ -42,7 +42,7 @@ def document_of(comparison: Comparison, _: Detail) -> Document:
     for failure in comparison.failures:
         blocks.append(Text(f"Skipped {failure.model}: {' '.join(failure.error.split())}", "warning"))
     if comparison.is_diff and not comparison.columns:  # chosen columns make a table to be pasted, without the edits
-        blocks += weights_blocks(comparison.existing_weights, comparison.keys, comparison.run)
+        blocks += weights_blocks(comparison.existing_weights, comparison.keys, comparison.run, comparison.changes)
         blocks.append(_wide_table(comparison) if comparison.sort else _before_and_after_table(*models))
         blocks += change_blocks(comparison.changes)
     elif models:

@@ -7,13 +7,14 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from dl_depth.features.diff.migration import migrate
+from dl_depth.features.diff.mistakes import added_mistakes
 from dl_depth.features.diff.result import Change
 from dl_depth.features.profile.limits import Limit
-from dl_depth.features.profile.metrics import Architecture, Metric, fed_alike, measured_alike
+from dl_depth.features.profile.metrics import Architecture, Metric, PlacedMistake, fed_alike, measured_alike
 from dl_depth.features.profile.report import Violation
 from dl_depth.support.arguments import for_forward
 from dl_depth.support.errors import DlDepthError, listed
-from dl_depth.support.units import show_percent
+from dl_depth.support.units import counted, show_percent
 
 _MOST_CAUSES = 3
 
@@ -65,12 +66,26 @@ def _judge(limit: Limit, model: Architecture, base: Architecture | None, changes
         before, value = _comparable_figures(limit, base, model)
         growth = Fraction(before) * limit.amount if limit.is_relative else limit.amount
         allowed = Fraction(before) + growth
+        if base and limit.metric.name == "mistakes" and (added := added_mistakes(base, model)) is not None:
+            return _new_mistakes(limit, model, added, before, growth) if len(added) > growth else None
     if not limit.is_past(value, allowed):
         return None
     bound = _as_bound(allowed, limit, is_whole=isinstance(value, int))
     blame = _Blame({}) if limit.is_floor else _blame(limit.metric, model, changes, base if limit.is_growth else None)
     message = _message(limit, value, before, bound, blame)
     return Violation(limit.metric.name, model.name, limit.text, value, bound, before, list(blame.effects), message)
+
+
+def _new_mistakes(
+    limit: Limit, model: Architecture, added: list[PlacedMistake], before: float, most: Fraction
+) -> Violation:
+    """Returns the violation of a limit on added mistakes. One that was mended makes no room for another."""
+    modules = list(dict.fromkeys(mistake.module for mistake in added))
+    places = listed((module or "the model's own forward" for module in modules), most=_MOST_CAUSES)
+    message = f"It has {counted(len(added), 'new mistake')}, in {places}."
+    value = _figure(model, limit)
+    bound = value - len(added) + math.floor(most)
+    return Violation(limit.metric.name, model.name, limit.text, value, bound, before, modules, message)
 
 
 def _figure(model: Architecture, limit: Limit) -> float:

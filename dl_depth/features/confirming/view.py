@@ -1,8 +1,12 @@
 """Says what becomes of existing weights, in words that show whether a run has confirmed it."""
 
+from collections.abc import Sequence
+
 from dl_depth.features.checkpoints.keys import Keys
 from dl_depth.features.checkpoints.view import verdict_blocks
 from dl_depth.features.confirming.result import Confirmation
+from dl_depth.features.diff.result import Change
+from dl_depth.features.diff.weights import is_edit
 from dl_depth.output.document import Block, Text
 
 _BY_GRAPH = {
@@ -10,9 +14,12 @@ _BY_GRAPH = {
     "changed": Text("Existing weights load, but the graph differs, so they may compute something else.", "warning"),
 }
 _NOT_REACHED = Text("Existing weights load, but something has changed that this input does not show.", "warning")
+_IN_BUFFERS = Text("Existing weights load, with their own buffers. A new model starts from others.", "warning")
 
 
-def weights_blocks(verdict: str | None, keys: Keys | None, run: Confirmation | None) -> list[Block]:
+def weights_blocks(
+    verdict: str | None, keys: Keys | None, run: Confirmation | None, changes: Sequence[Change]
+) -> list[Block]:
     """Returns the verdict on existing weights, and then what the run showed or why there was none."""
     if not verdict or not run:
         return []
@@ -25,6 +32,9 @@ def weights_blocks(verdict: str | None, keys: Keys | None, run: Confirmation | N
         evidence = Text(f"On the same inputs, with the weights matched as far as they go, {seen}.")
         return [*verdict_blocks(verdict, keys), evidence]
     evidence = Text(f"On the same weights and inputs, {seen}.", "faint" if run.outcome == "same" else "plain")
+    edits = list(filter(is_edit, changes))
+    if edits and all(change.in_saved_buffer for change in edits):
+        return [_IN_BUFFERS, Text(f"On the same weights and inputs, and each model's own buffers, {seen}.")]
     if verdict == "changed" and run.outcome == "same":
         return [_NOT_REACHED, evidence]
     return [*verdict_blocks(verdict, keys), evidence]

@@ -17,6 +17,7 @@ from dl_depth.support.units import show_bytes
 _TOLERANCE = 1e-5  # of each element
 _BEYOND_ROUNDING = 0.01  # of the norm; far out in a table of sines, float32 differs much between processors
 _MOST_SHOWN = 4  # elements
+_UNTIL_LOADED = ", until a checkpoint brings back its own"
 
 
 def _constants_of(model: Architecture) -> dict[str, HeldConstant]:
@@ -37,9 +38,11 @@ class ChangedConstants:
 
     def _phrase(self, name: str) -> str:
         phrase = _describe(name, *self._changed[name])
-        if name in self._saved:
-            phrase += ", until a checkpoint brings back its own"
-        return phrase
+        return phrase + _UNTIL_LOADED if name in self._saved else phrase
+
+    def are_saved(self, phrases: list[str]) -> bool:
+        """Whether each of these differences is the value of a buffer that a checkpoint holds."""
+        return set(phrases) <= {self._phrase(name) for name in self._changed if name in self._saved}
 
     def _read(self, old: Layer, new: Layer) -> list[str]:
         """Returns the names of those that this layer reads as they are, in both models."""

@@ -76,6 +76,7 @@ def _layer_changes(edits: Edits, edited: set[int], old: Architecture, new: Archi
         if differences:
             change = Change("changed", after.module, f"{after.type}: {'; '.join(differences)}", source=after.source)
             change = change._replace(previous_module=before.module, layers=(after.name,), beyond_run=is_setting)
+            change = change._replace(in_saved_buffer=constants.are_saved(differences))
             changes.append(
                 change._replace(changes_weights=after.module in resized and _may_follow_sizes(before, after))
             )

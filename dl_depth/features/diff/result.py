@@ -26,6 +26,7 @@ class Change(Record, frozen=True):
     changes_weights: bool = False  # it adds, removes or resizes something that a checkpoint holds
     also_rewires: bool = False  # among the layers that it resizes, some without weights come, go or move
     beyond_run: bool = False  # a run on one input may not show it, so none clears it
+    in_saved_buffer: bool = False  # it is only in the values of a buffer, which a checkpoint overwrites
 
     @property
     def flops(self) -> int:

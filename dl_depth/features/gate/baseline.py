@@ -19,7 +19,7 @@ from dl_depth.features.diff.facts import plain_settings
 from dl_depth.features.profile.age import age_of
 from dl_depth.features.profile.behaviour import Behaviour, HeldConstant, Precision, TrainingPass
 from dl_depth.features.profile.fingerprint import Fingerprint
-from dl_depth.features.profile.metrics import METRICS, Architecture, Totals, architecture_of
+from dl_depth.features.profile.metrics import METRICS, Architecture, PlacedMistake, Totals, architecture_of
 from dl_depth.features.profile.report import Report
 from dl_depth.features.train_step.result import StepSettings
 from dl_depth.output.result import SCHEMA_VERSION
@@ -84,6 +84,7 @@ class _BaselineFile(Record, frozen=True):
     guards: dict[str, dict[str, list[str]]] | None = None  # by kind and by value, the module of each
     precision: Precision | None = None
     constants: dict[str, HeldConstant] | None = None
+    mistakes: list[PlacedMistake] | None = None
     run: Fingerprint | str | None = None
 
 
@@ -138,6 +139,7 @@ def baseline_text(model: Architecture) -> str:
         hardware=model.hardware,
         args=for_forward(model.args) or None,
         rules_version=model.age.rules_version,
+        mistakes=model.mistakes,
         run=model.run,
     )
     if behaviour := model.behaviour:
@@ -260,6 +262,7 @@ def read_baseline(path: Path) -> Architecture:
         args=file.args or {},
         age=age_of(file.rules_version, file.totals, returned=file.returned, behaviour=behaviour, run=file.run),
         run=file.run,
+        mistakes=file.mistakes,
     )
 
 

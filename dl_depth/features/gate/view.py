@@ -6,6 +6,7 @@ from dl_depth.features.checkpoints.view import checkpoint_blocks
 from dl_depth.features.confirming.view import weights_blocks
 from dl_depth.features.diff.view import change_blocks, metric_rows
 from dl_depth.features.gate.result import OUTDATED, CheckResult, ModelCheck
+from dl_depth.features.mistakes.result import Mistake
 from dl_depth.features.mistakes.view import mistake_blocks
 from dl_depth.features.profile.metrics import METRICS
 from dl_depth.features.profile.views.violations import violation_blocks
@@ -53,12 +54,11 @@ def _model_blocks(model: ModelCheck, detail: Detail) -> list[Block]:
     blocks: list[Block] = [Text(f"{name}: passed", "heading") if model.ok else Text(f"{name}: FAILED", "bad")]
     blocks += violation_blocks(model.violations)
     blocks += problem_blocks(model.problems)
-    if any(violation.metric == "mistakes" for violation in model.violations):
-        blocks += mistake_blocks(model.mistakes)
+    blocks += mistake_blocks(_blamed_mistakes(model))
     blocks += checkpoint_blocks(model.checkpoint)
     is_unconfirmed = model.run is not None and model.run.outcome == "unconfirmed"
     if detail.all or model.changes or model.existing_weights != "same" or is_unconfirmed:
-        blocks += weights_blocks(model.existing_weights, model.keys, model.run)
+        blocks += weights_blocks(model.existing_weights, model.keys, model.run, model.changes)
     if model.totals:
         blocks += _figure_blocks(model, detail)
     if model.changes or (model.baseline and detail.all):
@@ -68,6 +68,16 @@ def _model_blocks(model: ModelCheck, detail: Detail) -> list[Block]:
         blocks.append(Text(_INCOMPLETE, "faint"))
     blocks += [Text(warning, "warning") for warning in model.warnings]
     return blocks
+
+
+def _blamed_mistakes(model: ModelCheck) -> list[Mistake]:
+    """Returns the mistakes that break a limit: those in the modules that it names, or all if it names none."""
+    broken = [violation for violation in model.violations if violation.metric == "mistakes"]
+    return [
+        mistake
+        for mistake in model.mistakes
+        if any(mistake.module in violation.modules or not violation.modules for violation in broken)
+    ]
 
 
 def _figure_blocks(model: ModelCheck, detail: Detail) -> list[Block]:

@@ -167,6 +167,13 @@ else:
     )
 
 
+class PlacedMistake(NamedTuple):
+    """As much of a mistake as tells it from another, after an edit has moved its line."""
+
+    kind: str
+    module: str
+
+
 class Architecture(NamedTuple):
     """As much of a model as a diff or a gate needs."""
 
@@ -183,6 +190,7 @@ class Architecture(NamedTuple):
     args: dict[str, str] = {}  # as in `Report`; a baseline holds only those for forward
     age: Age = Age()
     run: Fingerprint | str | None = None  # as it was stored, or why it could not be run
+    mistakes: list[PlacedMistake] | None = None  # those that are not allowed, if they were looked for and stored
 
 
 def totals_of(report: Report) -> Totals:
@@ -222,7 +230,14 @@ def architecture_of(report: Report) -> Architecture:
         hardware=_forecast_conditions(report),
         args=report.args,
         age=age_of(report.rules_version, totals, returned=report.returned, behaviour=report.behaviour),
+        mistakes=_placed_mistakes(report),
     )
+
+
+def _placed_mistakes(report: Report) -> list[PlacedMistake] | None:
+    if report.mistakes is None:
+        return None
+    return [PlacedMistake(mistake.kind, mistake.module) for mistake in report.mistakes if not mistake.allowed]
 
 
 def _forecast_conditions(report: Report) -> str | None:

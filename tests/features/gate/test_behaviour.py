@@ -261,3 +261,24 @@ def test_the_chance_of_skipping_a_layer_is_compared():
     for name, text in (("before.py", source), ("after.py", source.replace("1e-9", "2e-9"))):
         Path(name).write_text(text)
     assert dl_depth.compare(["before.py:Net", "after.py:Net"], ["4x6"]).existing_weights == "changed"
+
+
+@pytest.mark.parametrize("is_saved", [True, False])
+def test_old_weights_compute_something_else_only_if_they_lack_the_changed_buffer(write, is_saved):
+    source = f"""
+import torch
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.register_buffer("mean", torch.tensor([0.4, 0.5, 0.6]), persistent={is_saved})
+    def forward(self, x):
+        return super().forward(x - self.mean)
+"""
+    write("old.py", source)
+    write("new.py", source.replace("0.4", "0.1"))
+    old, new = (runpy.run_path(file)["Net"]() for file in ("old.py", "new.py"))
+    new.load_state_dict(old.state_dict())
+    differs = not torch.equal(old(torch.ones(3)), new(torch.ones(3)))
+    text = str(dl_depth.compare(["old.py:Net", "new.py:Net"], ["2x3"]))
+    assert ("Existing weights load, but compute something else." in text) == differs
+    assert ("A new model starts from others." in text) != differs
