@@ -42,7 +42,7 @@ _LEARNED = Lineage(learned=True)
 # These are used for every operator, and looking up an attribute of a module or an enum is slow.
 _ORDINARY_TYPES = torch_private.ORDINARY_TYPES
 _STRIDED = torch.strided
-_has_storage = torch_private.has_storage
+_holder = torch_private.holder_of
 _FORWARD = trace.Phase.FORWARD
 _VIEW = Kind.VIEW
 _UNKNOWN = Kind.UNKNOWN
@@ -509,11 +509,3 @@ def _checksum(tensor: torch.Tensor) -> int:
     if not storage.nbytes():
         return 0
     return zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
-
-
-def _holder(tensor: Any) -> object:
-    """Returns what stands for this tensor's memory: its storage, or else the tensor itself."""
-    if type(tensor) in _ORDINARY_TYPES and _has_storage(tensor):
-        return tensor.untyped_storage()  # the usual case, without one more call
-    storage = torch_private.storage_of(tensor)
-    return tensor if storage is None else storage

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from dl_depth.engine.figures.spelling import respelled, show_option
 from dl_depth.engine.graph.constants import MASKING_NUMBER
-from dl_depth.engine.graph.trace import MULTIPLYING, REARRANGING, Node, Trace
+from dl_depth.engine.graph.trace import MULTIPLYING, NORMAL_DRAWS, REARRANGING, UNIFORM_DRAWS, Node, Trace
 from dl_depth.support.records import Record
 
 EPSILON = "epsilon"
@@ -25,8 +25,6 @@ _BUILT_IN_BOUNDS = {"relu6": 6, "hardswish": 6, "hardsigmoid": 6}  # as they are
 _DEFAULT_EPSILONS = {"layer_norm": 1e-5, "group_norm": 1e-5, "cosine_similarity": 1e-8, "pairwise_distance": 1e-6}
 _ROOTS = ("sqrt", "std", "std_mean", "norm", "linalg_vector_norm", "hypot")
 _DEFAULT_CHANCE = 0.5
-_UNIFORM = ("rand", "rand_like", "uniform")
-_NOISE = ("randn", "randn_like", "normal")
 
 
 class Guard(Record, frozen=True):
@@ -75,7 +73,7 @@ def _follows_a_root(trace: Trace, node: Node) -> bool:
 
 
 def _guards_in(trace: Trace, node: Node) -> Iterator[tuple[str, object]]:
-    if node.op in _NOISE:  # since one draw that is shared and two that are not look alike in a repeatable run
+    if node.op in NORMAL_DRAWS:  # since one draw that is shared and two that are not look alike in a repeatable run
         yield "noise", ""
     if node.op.startswith("randint"):
         yield "bound of a draw", " ".join(f"{number:g}" for number in _numbers_in(trace, node))
@@ -135,7 +133,7 @@ def _chances_in(trace: Trace, node: Node) -> list[float]:
     producers = (trace.values[operand].producer for operand in node.operands)
     makers = [trace.nodes[producer] for producer in producers if producer is not None]
     if node.op != "bernoulli":
-        return _numbers_in(trace, node) if any(maker.op in _UNIFORM for maker in makers) else []
+        return _numbers_in(trace, node) if any(maker.op in UNIFORM_DRAWS for maker in makers) else []
     if node.called_as.endswith((".p", ".float")):
         return _numbers_in(trace, node) or [_DEFAULT_CHANCE]
     return [number for maker in makers for number in _numbers_in(trace, maker)]  # as in `rate * ones`

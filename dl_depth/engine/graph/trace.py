@@ -46,6 +46,8 @@ class Kind(Enum):
 
 MULTIPLYING = (Kind.CONVOLUTION, Kind.PRODUCT, Kind.ATTENTION, Kind.RECURRENT)
 REARRANGING = (Kind.VIEW, Kind.COPY)
+UNIFORM_DRAWS = ("rand", "rand_like", "uniform")  # the names of operators
+NORMAL_DRAWS = ("randn", "randn_like", "normal")
 _WITH_WEIGHTS = (Kind.CONVOLUTION, Kind.PRODUCT, Kind.NORM)
 
 

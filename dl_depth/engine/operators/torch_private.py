@@ -277,6 +277,14 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 
+def holder_of(tensor: torch.Tensor) -> object:
+    """Returns what stands for this tensor's memory: its storage, or else the tensor itself."""
+    if type(tensor) in ORDINARY_TYPES and has_storage(tensor):
+        return tensor.untyped_storage()  # the usual case, without one more call
+    storage = storage_of(tensor)
+    return tensor if storage is None else storage
+
+
 def convolution_is_channels_last(
     data: torch.Tensor, kernel: torch.Tensor, bias: Any, geometry: Sequence[Any], transposed: bool, groups: int
 ) -> bool | None:

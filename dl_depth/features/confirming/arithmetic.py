@@ -10,13 +10,12 @@ import torch
 
 from dl_depth.engine.capture.patches import patched
 from dl_depth.engine.figures.spelling import show_option
+from dl_depth.engine.graph.trace import NORMAL_DRAWS, UNIFORM_DRAWS
 from dl_depth.engine.operators import torch_private
 from dl_depth.engine.operators.invocation import Invocation, options_of, tensors_in
 from dl_depth.engine.operators.registry import operator_of
 from dl_depth.features.confirming.noise import fill_with, period_for
 
-_UNIFORM = ("rand", "rand_like", "uniform")
-_NORMAL = ("randn", "randn_like", "normal")
 _HIGH = 0.97  # the first number of each uniform draw, so that stochastic depth keeps the first sample's branch
 _LOW = 0.0005  # the second, so that the next sample takes a choice such as dropping its label
 _MOST_REPEATS = 1000  # of one draw, after which it changes, or rejection sampling would never end
@@ -98,13 +97,13 @@ class RepeatableArithmetic(torch_private.OperatorMode):
 
     def _draw(self, call: Invocation) -> Any:
         """Runs a call that draws random numbers."""
-        if call.name not in (*_UNIFORM, *_NORMAL, "bernoulli"):
+        if call.name not in (*UNIFORM_DRAWS, *NORMAL_DRAWS, "bernoulli"):
             torch.default_generator.manual_seed(zlib.crc32(self._name_of_draw(0).encode()))
             return call.run_whole()
         result = call.written[0] if call.written else call.run_whole()
         size = result.numel()
         name = self._name_of_draw(size)
-        if call.name in _NORMAL:
+        if call.name in NORMAL_DRAWS:
             mean, std = _argument(call, "mean", 0), _argument(call, "std", 1)
             return _fill(result, period_for(name, size), lambda noise, mean, std: mean + std * noise, mean, std)
         uniform = period_for(name, size, "uniform").clone()

@@ -35,20 +35,29 @@ _CROSSING = (
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")  # which take only the sizes of a packed sequence from the CPU
 
 
-class Suspect(NamedTuple):
-    """A tensor that seems to stay on the CPU."""
-
-    mistake: Mistake
-    is_of_unknown_origin: bool  # an earlier pass may have made it for its own device, and cached it
-    is_made_in_pass: bool  # so no script can have placed it beforehand
-
-
 class _Origin(NamedTuple):
     """Where a tensor that stays on the CPU comes from. With no field, it was there before the pass."""
 
     line: str | None = None
     attribute: str | None = None
     may_be_placed: bool = False  # by a script: it is from NumPy and may be older, or an option may name its device
+
+
+class Suspect(NamedTuple):
+    """A tensor that seems to stay on the CPU."""
+
+    mistake: Mistake
+    origin: _Origin
+
+    @property
+    def is_of_unknown_origin(self) -> bool:
+        """Whether an earlier pass may have made it for its own device, and cached it."""
+        return not self.origin.line and not self.origin.attribute
+
+    @property
+    def is_made_in_pass(self) -> bool:
+        """Whether no script can have placed it beforehand."""
+        return bool(self.origin.line) and not self.origin.may_be_placed
 
 
 class Placements(TorchFunctionMode):
@@ -210,7 +219,8 @@ class DeviceWatch(TorchFunctionMode):
         line = self._sources.current()
         if not staying or not self._running or not line:
             return
-        made_at, attribute, may_be_placed = self._origin_of(staying[0])
+        origin = self._origin_of(staying[0])
+        made_at, attribute = origin.line, origin.attribute
         meeting = f"{function.strip('_')} at {line}" if made_at not in (None, line) else function.strip("_")
         if attribute:
             evidence = f"model.to(device) does not move {attribute}, so on a GPU {meeting} gets tensors of two devices."
@@ -220,15 +230,13 @@ class DeviceWatch(TorchFunctionMode):
             fix = "Pass device=x.device, where x is an input or a weight."
         source = made_at or line
         mistake = Mistake("device", self._running[-1], source, evidence, fix)
-        suspect = Suspect(mistake, not made_at and not attribute, bool(made_at) and not may_be_placed)
-        self.suspects.setdefault(attribute or source, suspect)
+        self.suspects.setdefault(attribute or source, Suspect(mistake, origin))
 
 
 def _memory_of(tensor: torch.Tensor) -> object:
-    """Returns the tensor's storage, which an alias such as `Variable(x)` shares, or else the tensor."""
-    with torch_private.unobserved():  # or the pass would take this for a read, and compute the tensor
-        storage = torch_private.storage_of(tensor)
-    return tensor if storage is None else storage
+    """Returns what holds the tensor's memory, without the pass taking that for a read and computing the tensor."""
+    with torch_private.unobserved():
+        return torch_private.holder_of(tensor)
 
 
 def fails_on_a_gpu(model: OpenModel, module: nn.Module, arguments: Arguments) -> bool | None:

@@ -24,7 +24,7 @@ from dl_depth.engine.graph.settings import (
     Split,
 )
 from dl_depth.engine.graph.shapes import Shape
-from dl_depth.engine.graph.trace import REARRANGING, Kind, Node, Trace, Value
+from dl_depth.engine.graph.trace import NORMAL_DRAWS, REARRANGING, UNIFORM_DRAWS, Kind, Node, Trace, Value
 from dl_depth.features.mistakes.labels import (
     BATCH,
     FEATURES,
@@ -42,7 +42,7 @@ from dl_depth.features.mistakes.triangles import is_causal_mask, shows_the_futur
 _RUNNING = ("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp")  # each position reads only earlier ones
 _MATRIX_PRODUCTS = ("matmul", "bmm", "mm", "mv", "addmm", "baddbmm")
 _WRITING_ALONG_AN_AXIS = ("index_add", "index_copy", "index_reduce", "scatter")
-_DRAWS = ("rand", "normal", "uniform")  # the starts of their names
+_DRAWS = (*UNIFORM_DRAWS, *NORMAL_DRAWS, "randint", "randint_like", "random", "randperm")
 _LOSING_TRACK = ("alias", "as_strided", "diagonal", "unfold")
 
 
@@ -81,7 +81,7 @@ class AxisFlow:
             if any(trace.values[value].varies for value in node.outputs):
                 self._index = index
                 self._follow(node)
-            elif node.op.startswith(_DRAWS) or not self._noise.isdisjoint(node.operands):
+            elif node.op in _DRAWS or not self._noise.isdisjoint(node.operands):
                 self._noise.update(node.outputs)
 
     def _label_inputs(self) -> None:
@@ -179,8 +179,8 @@ class AxisFlow:
             self._mix_along(node, first, settings.axes)
             kept = tuple(axis for place, axis in enumerate(first) if place not in settings.axes)
             return first if len(shape) == len(first) else kept
-        if "grid_sampler" in node.op or "roi_" in node.op:
-            return None  # each sample is read at its own places, though the settings name every axis
+        if isinstance(settings, Mix) and len(settings.axes) == len(first) > 2 and not settings.is_fourier:
+            return None  # it may read anywhere, as a sampled grid does, which shows no mixing
         if isinstance(settings, Mix | Roll):
             self._mix_along(node, first, settings.axes)
             if node.op.startswith(_WRITING_ALONG_AN_AXIS):

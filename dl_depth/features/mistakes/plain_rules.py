@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 
-from dl_depth.engine.graph.trace import REARRANGING, UNREGISTERED, Kind, Node, Phase, Trace, Value
+from dl_depth.engine.graph.trace import REARRANGING, UNIFORM_DRAWS, UNREGISTERED, Kind, Node, Phase, Trace, Value
 from dl_depth.features.mistakes.discarding import find_discarded
 from dl_depth.features.mistakes.result import Mistake, mistake_at
 from dl_depth.support.units import counted
 
 _PROBABILITIES = ("softmax", "_softmax", "sigmoid")
 _LOG_SOFTMAX = ("log_softmax", "_log_softmax")
-_UNIFORM = ("rand", "rand_like", "uniform")
-_DRAWS = ("bernoulli", *_UNIFORM)
+_DRAWS = ("bernoulli", *UNIFORM_DRAWS)
 _THRESHOLDS = ("gt", "ge", "lt", "le", "floor")
 _RANKING = ("sort", "argsort", "topk")  # of a draw, they make a random order, by which a subset is sampled
 _APPLYING = ("mul", "masked_fill", "where")
@@ -70,7 +69,7 @@ def find_dropout(trace: Trace, live: set[int]) -> Iterator[Mistake]:
         elif node.op == "bernoulli" and not any(_is_computed(trace.values[value]) for value in node.operands):
             fix = "Pass training=self.training, or call an nn.Dropout that is made in __init__."
             yield mistake_at(trace, node, "random_in_eval", "It still drops at random after model.eval().", fix)
-    uniform = [node for node in drawing if node.op in _UNIFORM and not live.isdisjoint(node.outputs)]
+    uniform = [node for node in drawing if node.op in UNIFORM_DRAWS and not live.isdisjoint(node.outputs)]
     for node in _draws_that_mask(trace, uniform):
         fix = "Draw and apply the mask only if self.training."
         yield mistake_at(trace, node, "random_in_eval", "It still drops at random after model.eval().", fix)
