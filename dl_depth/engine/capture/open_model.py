@@ -48,6 +48,7 @@ from dl_depth.engine.graph.constants import Constant
 from dl_depth.engine.graph.shapes import Input, dtype_name
 from dl_depth.engine.graph.trace import UNREGISTERED, Trace
 from dl_depth.engine.operators import torch_private
+from dl_depth.engine.operators.memo import Memo
 from dl_depth.support.arguments import FORWARD, for_forward
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.interpreter import collector_paused, replaced
@@ -118,7 +119,7 @@ class OpenModel:
         self.is_compared = request.is_compared  # so the forward pass reads its constants
         self.sources = SourceFinder(loaded.file)
         self.history = PassHistory(makes_up_inputs)
-        self._settings = PassSettings(amp=request.amp, channels_last=request.channels_last)
+        self._settings = PassSettings(amp=request.amp, channels_last=request.channels_last, memo=Memo())
         self._traces: dict[str, Trace] = {}
         self._input_maker = input_maker
         self.reimport = reimport  # imports the user's code afresh

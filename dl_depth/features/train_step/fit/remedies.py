@@ -47,7 +47,7 @@ class _Modification(NamedTuple):
 _ACCUMULATE = _Modification([], {"accumulate": 2})  # how often is found later
 
 
-def find_remedies(steps: Steps, *, may_accumulate: bool) -> list[Remedy]:
+def find_remedies(steps: Steps, *, may_accumulate: bool, may_add_gpus: bool = True) -> list[Remedy]:
     """Returns sets of options that make the batch fit: on the same GPUs first, then one with more of them."""
     kinds = [_fused_attention(steps), _precisions(steps), _checkpoints(steps), _chunked_losses(steps)]
     if may_accumulate and (steps.first.batch or 1) > _fewest_samples(steps):
@@ -59,7 +59,8 @@ def find_remedies(steps: Steps, *, may_accumulate: bool) -> list[Remedy]:
     in_4_bits = []
     if packing := _packing(steps):
         in_4_bits = _fewest_changes(steps, kinds, more_gpus=False, most=shortest - 1, beside=(packing,))[:1]
-    return on_same_gpus[:_MOST_SHOWN] + in_4_bits + _fewest_changes(steps, kinds, more_gpus=True, most=shortest - 1)[:1]
+    on_more_gpus = _fewest_changes(steps, kinds, more_gpus=True, most=shortest - 1) if may_add_gpus else []
+    return on_same_gpus[:_MOST_SHOWN] + in_4_bits + on_more_gpus[:1]
 
 
 def _fewest_changes(
