@@ -14,7 +14,7 @@ from dl_depth.cli import options
 from dl_depth.cli.commands import GroupedHelp
 from dl_depth.cli.lookup import command_named
 from dl_depth.cli.printing import keep_stdout_for_results, tell_error
-from dl_depth.support.interpreter import with_stack_room
+from dl_depth.support.interpreter import SCRIPT_THREAD, with_stack_room
 
 _COMMANDS = "profile compare bottleneck shapecheck check gradients train calibrate models schema"
 app = typer.Typer(
@@ -70,7 +70,7 @@ def run() -> None:
     keep_stdout_for_results()
     code = with_stack_room(main)
     gc.freeze()
-    if any(thread.name == "script" for thread in threading.enumerate()):
+    if any(thread.name == SCRIPT_THREAD for thread in threading.enumerate()):
         _exit_beside_a_script(code)
     sys.exit(code)
 

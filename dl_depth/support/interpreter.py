@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
+SCRIPT_THREAD = "script"  # the name of the thread in which `run:` runs a script, and leaves it stopped
 
 # Like `id`, a number that no other live object has. `id` raises an audit event, and so is several times slower in a
 # process that listens to those, as a screen's does.

@@ -115,6 +115,19 @@ def other_methods(module: Any) -> list[str]:
     ]
 
 
+def methods_beside(module: Any, entry: str) -> list[str]:
+    """Returns the `other_methods` that the method `entry` does not call, either itself or through others."""
+    reached = {entry}
+    waiting = [entry]
+    while waiting:
+        function = getattr(type(module), waiting.pop(), None)
+        steps = _instructions(function) if inspect.isfunction(function) else None
+        named = {step.argval for step in steps or () if step.opname in ("LOAD_ATTR", "LOAD_METHOD")} - reached
+        reached |= named
+        waiting += named
+    return [name for name in other_methods(module) if name not in reached]
+
+
 def _parts(module: Any) -> list[str]:
     """Returns the children that can be called and hold layers of their own."""
     return [

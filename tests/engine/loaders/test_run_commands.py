@@ -690,3 +690,26 @@ def test_a_tensor_that_the_script_has_placed_is_not_left_on_the_cpu(script, term
         model(torch.ones(4, 6).cuda())
     """)
     assert [mistake.kind for mistake in dl_depth.shapecheck("run:train.py").mistakes] == found
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it calls glibc")
+def test_the_clean_up_of_a_compiled_library_does_not_run_beside_the_stopped_script(script):
+    script("import ctypes; libc = ctypes.CDLL(None); libc.on_exit(libc.abort, None)" + TRAINING)
+    command = [str(Path(sys.executable).with_name("dldepth")), "profile", "run:train.py"]
+    assert subprocess.run(command, capture_output=True).returncode == 0
+
+
+def test_a_method_that_the_call_has_run_is_no_further_work(script):
+    script("""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body, self.head = mlp(), nn.Linear(3, 1)
+            def forward(self, x): return self._features(x)
+            def _features(self, x): return self.encode(x)
+            def encode(self, x): return self.body(x)
+            def scores(self, features): return self.head(features)
+        Net()(torch.randn(4, 6))
+    """)
+    (note,) = [note for note in dl_depth.profile("run:train.py").notes if "part of the work" in note]
+    assert "goes on to scores," in note

@@ -17,7 +17,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from dl_depth.engine.capture import isolation
-from dl_depth.engine.capture.entry_points import other_methods
+from dl_depth.engine.capture.entry_points import methods_beside
 from dl_depth.engine.capture.loaded import ScriptRecipe
 from dl_depth.engine.capture.patches import patched
 from dl_depth.engine.capture.skipping import deferral
@@ -34,7 +34,7 @@ from dl_depth.engine.loaders.scripts.recipe import RecipeWatcher
 from dl_depth.engine.loaders.scripts.stopping import Brake
 from dl_depth.engine.loaders.scripts.terminal import NoKeyboard, Transcript
 from dl_depth.engine.loaders.scripts.weights import ScriptMode
-from dl_depth.support.interpreter import replaced
+from dl_depth.support.interpreter import SCRIPT_THREAD, replaced
 
 # Nothing is sent to a tracker, and no window waits to be closed.
 _QUIET_VARIABLES = {"WANDB_MODE": "disabled", "COMET_MODE": "disabled", "MPLBACKEND": "agg"}
@@ -95,7 +95,7 @@ def run_to_first_call(command: Command, wanted: str | None, card: Hardware | Non
         for context in (recipe.watching(), calls.watching(), in_one_process(brake), Frameworks(recipe).adapted()):
             stack.enter_context(context)
         with mode.applied(), mode.counting_weights(), _stopping_before_training(brake, calls, wanted):
-            _wait_for(threading.Thread(target=run_script, name="script", daemon=True), brake, transcript)
+            _wait_for(threading.Thread(target=run_script, name=SCRIPT_THREAD, daemon=True), brake, transcript)
         choice = brake.outcome
         world_size = 0
         if has_group() and not had_group:
@@ -108,7 +108,7 @@ def run_to_first_call(command: Command, wanted: str | None, card: Hardware | Non
             raise endings.explain(choice, command, wanted, transcript.last_lines())
         release_from_trainer(choice.call.module)
         call = choice.call
-        methods = tuple(name for name in other_methods(call.module) if name not in ("forward", call.method))
+        methods = tuple(methods_beside(call.module, call.method or "forward"))
         return ScriptRun(
             choice,
             ScriptRecipe(call.amp, recipe.describe_optimizer(call.module), call.has_gradients, methods),
