@@ -58,6 +58,7 @@ def _with_speedups(found: Bottlenecks, model: "OpenModel", plan: Plan, timed: "T
     return found._replace(
         speedups=advice.speedups,
         rejected_speedups=advice.rejected,
+        withheld_speedups=advice.withheld,
         speedups_priced_on=advice.hardware,
         speedups_baseline_ms=advice.ms,
     )

@@ -10,7 +10,7 @@ from dl_depth.features.bottleneck.rewrites import Rewrite
 from dl_depth.features.hardware.forecast import Forecast
 from dl_depth.features.hardware.measured import Latency
 from dl_depth.features.hardware.roofline import LayerRoofline, Roofline
-from dl_depth.features.speedups.result import Speedup
+from dl_depth.features.speedups.result import Speedup, Withheld
 from dl_depth.features.train_step.result import TrainStep
 from dl_depth.output.result import Result
 from dl_depth.support.records import Record, grouped
@@ -116,6 +116,7 @@ class Bottlenecks(Result, frozen=True, kw_only=True):
     plain_runs: list[PlainRun]
     speedups: list[Speedup] = []  # changes that keep the outputs, the largest saving of time first
     rejected_speedups: list[Speedup] = []  # they save nothing here, or a real run gave other outputs with them
+    withheld_speedups: list[Withheld] = []  # no code for them is known to be right
     speedups_priced_on: str | None = None  # the device; None if none were looked for
     speedups_baseline_ms: float | None = None  # the forecast there, without any of them
     by_type: list[TypeCost] = []

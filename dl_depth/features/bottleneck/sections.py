@@ -9,7 +9,7 @@ from dl_depth.features.bottleneck.timing_view import fold_repeats
 from dl_depth.features.hardware.view import milliseconds
 from dl_depth.features.profile.warnings import step_warnings
 from dl_depth.features.speedups.result import Speedup
-from dl_depth.features.speedups.view import rejection_blocks, speedup_blocks
+from dl_depth.features.speedups.view import rejection_blocks, speedup_blocks, withheld_blocks
 from dl_depth.output.document import Bar, Block, Cell, Number, Table, Text, exact, share_of, size
 from dl_depth.support.errors import listed
 from dl_depth.support.units import counted, show_bytes, show_count, show_figure, show_params, show_share
@@ -39,6 +39,7 @@ def speedup_section(found: Bottlenecks, shown: list[Speedup], *, is_brief: bool 
         titles = "; ".join(dict.fromkeys(each.title[0].lower() + each.title[1:] for each in left_out))
         blocks.append(Text(f"{len(left_out)} more with --all: {titles}.", "faint"))
     blocks += rejection_blocks(found.rejected_speedups, is_brief=is_brief)
+    blocks += withheld_blocks(found.withheld_speedups, is_brief=is_brief)
     if not found.forecast and not found.latency:
         blocks.append(Text("With --hardware, it also tries channels_last, autocast and compiling.", "faint"))
     return blocks

@@ -16,6 +16,10 @@ from dl_depth.support.errors import DlDepthError
 Apply = Callable[[nn.Module], AbstractContextManager[object]]  # makes a change to a build while its context lasts
 
 
+class NoCode(DlDepthError):
+    """No code to paste is known to be right. The message says why, as the end of a sentence."""
+
+
 @dataclass(frozen=True, eq=False)
 class Change:
     """The words and code of one change, the trace of a pass with it, and a way to make it on a build."""
@@ -31,7 +35,6 @@ class Change:
     apply: Apply | None = None
     not_run: str = "it is an edit of the source"  # why there is no way to apply it
     rounds: bool = False  # the outputs agree only as far as 16 bits allow
-    is_outline: bool = False  # the code has names for the user to fill in, so no run can vouch for it
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "code", wrapped(self.code))

@@ -50,8 +50,7 @@ def constant_changes(flow: Dataflow, kernels: dict[int, set[int]], recordings: R
         notes = [f"In __init__, with the work on constants of {show_lines(lines)}."]
         modules = flow.modules_of(sorted(removed))
         title = "Build a constant once"
-        owner = recordings.module.get_submodule(flow.running(trace.nodes[ends[0]]))
-        code = "\n".join(dict.fromkeys(_code(trace.nodes[end].source, owner) for end in ends))
+        code = "\n".join(dict.fromkeys(_code(trace.nodes[end].source) for end in ends))
         yield Change("constant", title, modules, source, code, without_nodes(trace, removed), notes)
 
 
@@ -197,17 +196,14 @@ def _kernels_behind(trace: Trace, end: int, steady: set[int]) -> set[int]:
     return {index for index in found if trace.nodes[index].kind is not Kind.VIEW}
 
 
-def _code(source: str | None, owner: nn.Module) -> str:
-    """Returns the line that keeps the constant, under the name that the user gives it if there is one."""
+def _code(source: str | None) -> str:
+    """Returns in words how to keep the constant. The lines that must move are no edit that could be tried."""
     _, statement = statement_at(source)
-    name = "constant"
+    name = "it"
     if isinstance(statement, ast.Assign):
         target = statement.targets[0]
         target = target.value if isinstance(target, ast.Subscript) else target
         reads = {node.id for node in ast.walk(statement.value) if isinstance(node, ast.Name)}
         if isinstance(target, ast.Name) and target.id not in reads:
-            name = target.id
-    buffer = name
-    while hasattr(owner, buffer):
-        buffer += "_kept"
-    return f'self.register_buffer("{buffer}", {name}, persistent=False)'
+            name = f"`{target.id}`"
+    return f"# Keep {name} with register_buffer, and persistent=False."

@@ -14,7 +14,7 @@ from dl_depth.features.hardware.latency import TimedPass
 from dl_depth.features.hardware.naming import parse_hardware
 from dl_depth.features.hardware.roofline import estimates_of
 from dl_depth.features.speedups import whole_model
-from dl_depth.features.speedups.attention.sites import fusable_sites
+from dl_depth.features.speedups.attention.sites import fusable_sites, unfusable_attention
 from dl_depth.features.speedups.change import Change
 from dl_depth.features.speedups.constants import built_constants, constant_changes
 from dl_depth.features.speedups.dataflow import Dataflow
@@ -22,9 +22,9 @@ from dl_depth.features.speedups.folding import folding_changes
 from dl_depth.features.speedups.idle_layers import idle_layer_changes, idle_products
 from dl_depth.features.speedups.padding import odd_widths, padding_changes
 from dl_depth.features.speedups.recording import Recordings, settled_trace
-from dl_depth.features.speedups.result import Advice, Speedup
+from dl_depth.features.speedups.result import Advice, Speedup, Withheld
 from dl_depth.features.speedups.running import with_run
-from dl_depth.features.speedups.waits import wait_changes
+from dl_depth.features.speedups.waits import after_trial, wait_changes
 from dl_depth.support.errors import DlDepthError
 from dl_depth.support.units import rounded
 
@@ -45,7 +45,8 @@ def find_speedups(model: OpenModel, trace: Trace, *, compiled: bool = False, tim
     """
     card = model.card or parse_hardware(USUAL_CARD)
     trace = settled_trace(model, trace)
-    changes = list(_edits(model, trace))
+    edits = list(_edits(model, trace))
+    changes = [edit for edit in edits if isinstance(edit, Change)]
     if model.card or timed:
         changes += whole_model.channels_last_changes(model, trace)
         changes += whole_model.autocast_changes(model, trace, card)
@@ -65,26 +66,28 @@ def find_speedups(model: OpenModel, trace: Trace, *, compiled: bool = False, tim
             is_sound = speedup.run is None or speedup.run.outputs_agree
         (speedups if is_sound else rejected).append(speedup)
     speedups.sort(key=lambda speedup: -speedup.saved_ms)
-    return Advice(speedups, rejected, card.name, before.ms)
+    return Advice(speedups, rejected, card.name, before.ms, [edit for edit in edits if isinstance(edit, Withheld)])
 
 
-def _edits(model: OpenModel, trace: Trace) -> Iterator[Change]:
+def _edits(model: OpenModel, trace: Trace) -> Iterator[Change | Withheld]:
     """Yields the changes to the model's own code. It is built again only if the trace shows one that must be tried."""
     flow = Dataflow(trace)
     yield from folding_changes(flow)
-    yield from wait_changes(flow)
+    waits = list(wait_changes(flow))
     sites = fusable_sites(flow)
+    yield from unfusable_attention(flow, sites)
     widths = odd_widths(flow)
     constants = built_constants(flow)
-    if not (sites or widths or constants or idle_products(flow)):
+    if not (waits or sites or widths or constants or idle_products(flow)):
         return
-    from dl_depth.features.speedups.attention.changes import attention_changes
+    from dl_depth.features.speedups.attention.changes import attention_advice
 
-    def try_on(build: Build) -> list[Change]:
-        recordings = Recordings(model, build)
+    def try_on(build: Build) -> list[Change | Withheld]:
+        recordings = Recordings(model, build, trace)
         return [
+            *(after_trial(change, recordings) for change in waits),
             *constant_changes(flow, constants, recordings),
-            *attention_changes(sites, recordings),
+            *attention_advice(sites, recordings),
             *idle_layer_changes(flow, recordings),
             *padding_changes(widths, recordings),
         ]

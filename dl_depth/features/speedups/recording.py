@@ -29,29 +29,40 @@ def settled_trace(model: OpenModel, trace: Trace) -> Trace:
 class Recordings:
     """Records passes of a build, and leaves it as it was after each."""
 
-    def __init__(self, model: OpenModel, build: Build) -> None:
+    def __init__(self, model: OpenModel, build: Build, forward: Trace | None = None) -> None:
+        self._forward = forward
         self.model = model
         self.module = build.module
+        self.runner = build.runner
         self._build = build
 
     def trace(self, apply: Apply | None = None, *, training: bool = False) -> Trace | None:
         """Returns the trace of a forward pass with this change, or None if the model does not run so."""
-        model, module, runner = self.model, self.module, self._build.runner
+        try:
+            return self.record(apply, training=training)
+        except DlDepthError:
+            return None
+
+    def record(self, apply: Apply | None = None, *, training: bool = False) -> Trace:
+        """Returns the trace of a forward pass with this change. It raises if the model does not run so."""
+        model, module = self.model, self.module
         prepared = model.prepared(
             self._build, lambda: model.make_inputs(module, model.fills), training=training, again=True
         )
         change = apply(module) if apply else nullcontext()
-        try:
-            with model.within_memory(model.name), prepared as arguments, change:
-                recorder = Recorder(module, model.sources)
-                return record_call(model, module, arguments, Interceptor(runner, reads_masks=True), recorder)[0]
-        except DlDepthError:
-            return None
+        with model.within_memory(model.name), prepared as arguments, change:
+            recorder = Recorder(module, model.sources)
+            return record_call(model, module, arguments, Interceptor(self.runner, reads_masks=True), recorder)[0]
+
+    @cached_property
+    def forward(self) -> Trace:
+        """The forward pass as it is."""
+        return self._forward or self.record()
 
     @property
     def takes_derivative(self) -> bool:
         """Whether a pass so far has called autograd itself. What a derivative needs, no trace shows."""
-        return self.model.needs_gradients or self._build.runner.calls_autograd
+        return self.model.needs_gradients or self.runner.calls_autograd
 
     @cached_property
     def in_training(self) -> Trace | None:

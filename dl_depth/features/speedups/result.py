@@ -29,6 +29,15 @@ class Speedup(Record, frozen=True):
     not_run: str | None = None  # why --latency did not run it
 
 
+class Withheld(Record, frozen=True):
+    """A change that might help, for which no code is given."""
+
+    kind: str
+    title: str
+    source: str
+    reason: str
+
+
 class Advice(Record, frozen=True):
     """The speedups of a forward pass, the largest saving of time first, and what they were priced on."""
 
@@ -36,3 +45,4 @@ class Advice(Record, frozen=True):
     rejected: list[Speedup]  # they save nothing on this device, or a real run gave other outputs with them
     hardware: str
     ms: float  # the forecast without any of them
+    withheld: list[Withheld] = []

@@ -13,11 +13,10 @@ from dl_depth.engine.capture.open_model import SEED, OpenModel
 from dl_depth.features.hardware.latency import TimedPass, in_turns
 from dl_depth.features.speedups.change import Apply, Change
 from dl_depth.features.speedups.result import Speedup, SpeedupRun
+from dl_depth.features.speedups.trial.outcomes import TOLERANCE, difference
 from dl_depth.support.errors import DlDepthError
 
 _SHARE_OF_TIME = 1 / 4  # of that for timing a model
-# How far outputs may differ, as a share of their largest element.
-_TOLERANCE = 1e-3
 _TOLERANCE_IN_16_BITS = 5e-2
 
 
@@ -26,8 +25,6 @@ def with_run(speedup: Speedup, change: Change, model: OpenModel, timed: TimedPas
     apply = change.apply
     if apply is None:
         return speedup._replace(not_run=change.not_run)
-    if change.is_outline:
-        return speedup._replace(not_run="the code has names to fill in")
 
     def time_with_change() -> float:
         with apply(timed.module):
@@ -36,17 +33,17 @@ def with_run(speedup: Speedup, change: Change, model: OpenModel, timed: TimedPas
 
     expected = _outputs(model, timed, None)
     in_16_bits = any("16" in value.dtype for value in change.trace.values if "float" in value.dtype)
-    tolerance = _TOLERANCE_IN_16_BITS if change.rounds or in_16_bits else _TOLERANCE
-    if _difference(expected, _outputs(model, timed, None)) > tolerance:
+    tolerance = _TOLERANCE_IN_16_BITS if change.rounds or in_16_bits else TOLERANCE
+    if difference(expected, _outputs(model, timed, None)) > tolerance:
         return speedup._replace(not_run="the outputs differ from call to call without it")
     try:
-        difference = _difference(expected, _outputs(model, timed, apply))
+        gap = difference(expected, _outputs(model, timed, apply))
         timers: list[Callable[[], float]] = [timed, time_with_change]
         before, after = (statistics.median(times) for times in in_turns(timers, _SHARE_OF_TIME))
     except DlDepthError:
         return speedup._replace(run=SpeedupRun(0, 0, False, None))
-    shown = float(f"{difference:.3g}") if math.isfinite(difference) else None
-    return speedup._replace(run=SpeedupRun(round(before, 4), round(after, 4), difference <= tolerance, shown))
+    shown = float(f"{gap:.3g}") if math.isfinite(gap) else None
+    return speedup._replace(run=SpeedupRun(round(before, 4), round(after, 4), gap <= tolerance, shown))
 
 
 def _outputs(model: OpenModel, timed: TimedPass, apply: Apply | None) -> list[torch.Tensor]:
@@ -57,19 +54,3 @@ def _outputs(model: OpenModel, timed: TimedPass, apply: Apply | None) -> list[to
         arguments = model.make_inputs(module, model.fills).to(device)
         with apply(module) if apply else nullcontext():
             return [tensor.detach().clone() for tensor in find_tensors(model.forward(module, arguments))]
-
-
-def _difference(expected: list[torch.Tensor], found: list[torch.Tensor]) -> float:
-    """Returns the most by which two lists of outputs differ, each as a share of its own largest element."""
-    if [tensor.shape for tensor in expected] != [tensor.shape for tensor in found]:
-        return math.inf
-    largest = 0.0
-    for old, new in zip(expected, found, strict=True):
-        old, new = (tensor.to_dense().to(torch.promote_types(tensor.dtype, torch.float32)) for tensor in (old, new))
-        is_finite = old.isfinite()
-        if not torch.equal(is_finite, new.isfinite()):
-            return math.inf
-        if is_finite.any():
-            gap = float((old - new)[is_finite].abs().max())
-            largest = max(largest, gap / (float(old[is_finite].abs().max()) or 1))
-    return largest

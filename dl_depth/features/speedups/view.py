@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dl_depth.features.speedups.result import Speedup
+from dl_depth.features.speedups.result import Speedup, Withheld
 from dl_depth.output.document import Block, Code, Text
 from dl_depth.support.units import show_bytes, show_figure, show_share
 
@@ -31,6 +31,14 @@ def rejection_blocks(rejected: Sequence[Speedup], *, is_brief: bool) -> list[Blo
         elif not is_brief:
             blocks.append(Text(f"{name} is left out: it would save no time here.", "faint"))
     return blocks
+
+
+def withheld_blocks(withheld: Sequence[Withheld], *, is_brief: bool) -> list[Block]:
+    """Returns a line for each change that gets no code. If it `is_brief`, only the first is spelled out."""
+    lines = [f'No code for "{each.title}" at {each.source}: {each.reason}.' for each in withheld]
+    if is_brief and len(lines) > 1:
+        lines = [f"{lines[0]} --all has {len(lines) - 1} more."]
+    return [Text(line, "faint") for line in lines]
 
 
 def _place(speedup: Speedup) -> str:

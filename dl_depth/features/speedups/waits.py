@@ -3,11 +3,16 @@
 import ast
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 
 from dl_depth.engine.graph.trace import Trace
-from dl_depth.features.speedups.change import Change
+from dl_depth.features.speedups.change import Change, NoCode
 from dl_depth.features.speedups.dataflow import Dataflow
+from dl_depth.features.speedups.recording import Recordings
+from dl_depth.features.speedups.result import Withheld
 from dl_depth.features.speedups.statements import SourceFile, lines_of, statement_at
+from dl_depth.features.speedups.trial.pasting import Edit
+from dl_depth.features.speedups.trial.trying import tried
 
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.Pow)
 _CHECK_NOTE = "The device then checks it without a wait. A failure shows later, and ends the CUDA context."
@@ -35,6 +40,16 @@ def wait_changes(flow: Dataflow) -> Iterator[Change]:
             modules = flow.modules_of(wait - 1 for wait in waits)
             lines = list(lines_of(statement))
             yield Change("host_wait", "Do not wait for the device", modules, source, code, changed, [note], lines)
+
+
+def after_trial(change: Change, recordings: Recordings) -> Change | Withheld:
+    """Returns the change if its code passes the trial, and else why it does not."""
+    assert change.source is not None
+    try:
+        _, apply, more = tried(Edit(change.source, change.code, tuple(change.replaced_lines)), recordings)
+    except NoCode as refusal:
+        return Withheld(change.kind, change.title, change.source, str(refusal))
+    return replace(change, apply=apply, notes=[*change.notes, *more])
 
 
 def _waits_at(trace: Trace, source: str) -> list[int]:
@@ -66,7 +81,7 @@ def _checked_on_device(statement: ast.stmt) -> str | None:
 
 
 def _kept_on_device(file: SourceFile, statement: ast.stmt) -> str | None:
-    """Returns the statement without its reads, if the numbers only go into arithmetic or are stored. Else None."""
+    """Returns the statement without its reads, if the numbers only go into arithmetic. Else None."""
     if not isinstance(statement, ast.Assign | ast.AugAssign | ast.Return | ast.Expr):
         return None
     reads = [node for node in ast.walk(statement) if _tensor_read_by(node)]
@@ -76,7 +91,7 @@ def _kept_on_device(file: SourceFile, statement: ast.stmt) -> str | None:
 
 
 def _is_only_arithmetic(file: SourceFile, number: ast.AST, followed: set[str]) -> bool:
-    """Returns whether a number goes only into sums and products, through variables too, or into an attribute."""
+    """Returns whether a number goes only into sums and products, through variables too."""
     user = file.parent(number)
     if isinstance(user, ast.BinOp | ast.AugAssign):
         if not isinstance(user.op, _ARITHMETIC):
@@ -90,7 +105,7 @@ def _is_only_arithmetic(file: SourceFile, number: ast.AST, followed: set[str]) -
         return False
     (target,) = user.targets
     if not isinstance(target, ast.Name):
-        return isinstance(target, ast.Attribute)
+        return False
     if target.id in followed:
         return True
     names = (node for node in ast.walk(file.function_of(user)) if isinstance(node, ast.Name))

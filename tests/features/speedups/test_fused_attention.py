@@ -264,6 +264,7 @@ def shared(body, first, second):
     "case",
     [
         ("s = x @ x.mT * extra\nreturn s.softmax(-1) @ x", "0.2", "1.0"),
+        ("s = x @ x.mT * extra\nreturn s.softmax(-1) @ x", "0.2", "self.bias[0, 0]"),
         ("p = F.dropout((x @ x.mT).softmax(-1), extra, self.training)\nreturn p @ x", "0.5", "0.0"),
         ("s = x @ x.mT\nif extra is not None:\n    s = s + extra\nreturn s.softmax(-1) @ x", "None", "self.bias"),
         (
@@ -284,7 +285,6 @@ def test_one_code_serves_every_call_of_a_line(case):
         (ADDED, "self.bias", "0.0"),
         (ADDED, "self.bias[0]", "self.bias"),
         (ADDED, "self.bias", "0.0 if self.training else self.bias"),
-        ("s = x @ x.mT * extra\nreturn s.softmax(-1) @ x", "0.2", "self.bias[0, 0]"),
         ("if extra:\n    s = x @ x.mT\nelse:\n    s = x.sin() @ x.mT\nreturn s.softmax(-1) @ x", "True", "False"),
     ],
 )
@@ -292,11 +292,10 @@ def test_a_line_whose_calls_need_different_code_gets_none(case):
     assert advice(shared(*case)) == []
 
 
-def test_an_outline_names_a_number_from_a_variable_and_is_not_said_to_agree(quick_timing):
-    source = shared("s = self.scaled(x @ x.mT, extra)\nreturn s.softmax(-1) @ x", "0.2", "1.0")
-    (speedup,) = advice(source, inputs=["512x64x16"], latency=True)
-    assert "scale=SCALE_AT_LINE_12" in speedup.change
-    assert speedup.run is None and "fill in" in speedup.not_run
+def test_steps_in_several_functions_get_no_code():
+    assert advice(shared("s = self.scaled(x @ x.mT, extra)\nreturn s.softmax(-1) @ x", "0.2", "1.0")) == []
+    (withheld,) = dl_depth.bottleneck("net.py:Net", ["512x64x16"]).withheld_speedups
+    assert "several functions" in withheld.reason
 
 
 STOCK = """

@@ -241,7 +241,7 @@ def positions(m, x):
 def test_a_constant_saves_what_the_model_with_a_buffer_does():
     model = with_method(positions, layer=nn.Linear(64, 64))
     (speedup,) = advice(model, ["2x32x64"], "constant", hardware="t4")
-    assert speedup.change.startswith('self.register_buffer("table", table, persistent=False)')
+    assert speedup.change.startswith("# Keep `table` with register_buffer")
     assert speedup.source.endswith(f":{positions.__code__.co_firstlineno + 2}")
     buffered = Net(lambda m, x: m.layer(x + m.table), layer=model.layer, table=torch.ones(32, 64))
     times = [dl_depth.profile(each, ["2x32x64"], hardware="t4").forecast.ms for each in (model, buffered)]
@@ -355,7 +355,6 @@ def waiting(line, **options):
         "x = x / x.abs().max().item()",
         "x = x / x.abs().max().item() + self.first.weight.mean() + self.second.weight.mean() + self.first.bias",
         "top = float(x.detach().max()); x = x - top",
-        "self.mean = x.mean().item()",
         "assert not torch.isnan(x).any()",
         "assert x.abs().max() < 1e4, 'too large'",
         "if x.isinf().any(): raise ValueError",
@@ -382,6 +381,7 @@ def test_a_wait_that_steers_nothing_can_go(line):
     "line",
     [
         "x = x * 2 if x.sum() > 0 else x",
+        "self.mean = x.mean().item()",
         "x = x[: int(x.abs().sum().item()) + 1]",
         "x = x[x[:, 0] > -99]",
         "top = x.max().item()\n        x = x.clamp(max=1) if top > 9 else x",

@@ -5,134 +5,111 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
-
-from torch import nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 
 from dl_depth.engine.capture.patches import patched
 from dl_depth.engine.capture.sources import SourceFinder
-from dl_depth.engine.graph.trace import Trace
 from dl_depth.features.speedups.attention.fusing import Fusing
 from dl_depth.features.speedups.attention.scores import Attention
-from dl_depth.features.speedups.attention.sites import Site, lines_that_need_scores
+from dl_depth.features.speedups.attention.sites import (
+    FUSED_KIND,
+    FUSED_TITLE,
+    Site,
+    lines_that_need_scores,
+    withheld_attention,
+)
 from dl_depth.features.speedups.attention.weight_reads import NEVER, when_weights_are_read
 from dl_depth.features.speedups.attention.wording import Wording, wording_of
-from dl_depth.features.speedups.change import Apply, Change
+from dl_depth.features.speedups.change import Apply, Change, NoCode
 from dl_depth.features.speedups.recording import Recordings
+from dl_depth.features.speedups.result import Withheld
 from dl_depth.features.speedups.statements import Place, lines_of, running_place, statement_at
+from dl_depth.features.speedups.trial.pasting import Edit
+from dl_depth.features.speedups.trial.trying import tried
+from dl_depth.support.errors import DlDepthError
 
 _STOCK_ATTENTION = ("torch.nn.MultiheadAttention.forward", "torch.nn.functional.multi_head_attention_forward")
 _FLAG = "need_weights"
 
 
 def attention_changes(sites: list[Site], recordings: Recordings) -> Iterator[Change]:
-    """Yields a change for each site at which the model runs fused, and whose scores training does not need."""
+    """Yields a change for each site at which code to paste has passed its trial."""
+    return (advice for advice in attention_advice(sites, recordings) if isinstance(advice, Change))
+
+
+def attention_advice(sites: list[Site], recordings: Recordings) -> Iterator[Change | Withheld]:
+    """Yields for each site its change, or why it gets none."""
     training = recordings.in_training if sites else None
-    if recordings.takes_derivative:  # a fused kernel has no second derivative
-        return
     needed_in_training = lines_that_need_scores(training) if training else set()
     for site in sites:
-        if site.source in needed_in_training:
-            continue
-        if change := _fused_by_hand(site, recordings) or _without_weights(site, recordings):
-            yield change
+        try:
+            if recordings.takes_derivative:
+                raise NoCode("the model takes a derivative, and a fused kernel has no second one")
+            if site.source in needed_in_training:
+                raise NoCode("training uses its weights again")
+            yield _fused_by_hand(site, recordings) or _without_weights(site, recordings)
+        except NoCode as refusal:
+            yield withheld_attention(site.source, str(refusal))
 
 
 def _fused_by_hand(site: Site, recordings: Recordings) -> Change | None:
-    """Returns the change that replaces attention by hand, or None if there is none here or it cannot be fused."""
-    sources = recordings.model.sources
+    """Returns the change that replaces attention by hand, or None if the products at this line are torch's own."""
     wordings: list[Wording] = []
 
     def describe(attention: Attention) -> None:
         wordings.append(wording_of(attention, may_be_causal=site.may_be_causal))
 
-    traces = _in_both_modes(recordings, lambda _: Fusing(sources, site.source, on_fused=describe))
-    # The mask may have been too large to read, or be causal in only some calls.
-    if site.may_be_causal and (not traces or len({wording.is_causal for wording in wordings}) > 1):
-        return _fused_by_hand(site._replace(may_be_causal=False), recordings)
-    wording = _serving_all(wordings) if traces else None
-    if wording is None or any(_has_softmax_left(trace, site, wording) for trace in traces):
+    try:
+        _record_both_modes(recordings, lambda _: Fusing(recordings.model.sources, site.source, describe))
+        if len({wording.is_causal for wording in wordings}) > 1:
+            raise NoCode("its mask is causal in only some calls")
+    except NoCode:
+        if site.may_be_causal:  # the mask may also have been too large to read
+            return _fused_by_hand(site._replace(may_be_causal=False), recordings)
+        raise
+    if not wordings:
         return None
-
-    def apply(_: nn.Module) -> Fusing:
-        return Fusing(sources, site.source, is_causal=wording.is_causal)
-
-    trace = recordings.trace(apply)
-    if trace is None:
-        return None
-    return Change(
-        "fused_attention", "Fuse attention", site.modules, site.source, wording.code, trace, wording.notes,
-        wording.replaced_lines, apply, is_outline=wording.is_outline,
-    )  # fmt: skip
+    # The longest has the steps that other calls skip. The trial shows whether it serves those calls too.
+    code, notes, lines, _, swaps = max(wordings, key=lambda wording: len(wording.code))
+    trace, apply, more = tried(Edit(site.source, code, tuple(lines), tuple(swaps)), recordings)
+    return Change(FUSED_KIND, FUSED_TITLE, site.modules, site.source, code, trace, notes + more, lines, apply)
 
 
-def _in_both_modes(recordings: Recordings, apply: Apply) -> list[Trace]:
-    """Returns the traces with a change in eval mode and, if the model runs so, in training; or none if one fails."""
-    traces = []
-    for training in (False, True) if recordings.in_training else (False,):
-        trace = recordings.trace(apply, training=training)
-        if trace is None:
-            return []
-        traces.append(trace)
-    return traces
+def _record_both_modes(recordings: Recordings, apply: Apply) -> None:
+    """Runs the model with a change in eval mode and, if it runs so, in training. It raises `NoCode` if one fails."""
+    try:
+        for training in (False, True) if recordings.in_training else (False,):
+            recordings.record(apply, training=training)
+    except NoCode:
+        raise
+    except DlDepthError as error:
+        raise NoCode("the model fails without the weights") from error
 
 
-def _serving_all(wordings: list[Wording]) -> Wording | None:
-    """Returns the wording whose code is right for every call of its line, or None if there is none."""
-    fullest_first = sorted(wordings, key=lambda wording: -len(wording.work))
-    return next((wording for wording in fullest_first if all(map(wording.serves, wordings))), None)
-
-
-def _has_softmax_left(fused: Trace, site: Site, wording: Wording) -> bool:
-    """Returns whether a call with scores from another line still needs the lines that the code replaces."""
-    file_name = site.source.rpartition(":")[0]
-    replaced = {f"{file_name}:{line}" for line in wording.replaced_lines}
-    return any(node.op == "softmax" and node.source in replaced for node in fused.nodes)
-
-
-def _without_weights(site: Site, recordings: Recordings) -> Change | None:
-    """Returns the change that stops torch's attention from making weights, or None if this line calls no such thing."""
+def _without_weights(site: Site, recordings: Recordings) -> Change:
+    """Returns the change that stops torch's attention from making weights."""
     sources = recordings.model.sources
     calls: list[ast.Call | None] = []
     flags: set[str | None] = set()
-    other_calls: list[ast.Call | None] = []  # of modules that may not take the flag
-
-    def running_call() -> ast.Call | None:
-        place = running_place(site.source)
-        return _call_at(place) if place else None
 
     def note_call() -> None:
-        calls.append(running_call())
-        flags.add(_flag_at(running_place(site.source)))
+        place = running_place(site.source)
+        calls.append(_call_at(place) if place else None)
+        flags.add(_flag_at(place))
 
-    def note_module(module: nn.Module, _: object) -> None:
-        if not isinstance(module, nn.MultiheadAttention) and sources.current() == site.source:
-            other_calls.append(running_call())
-
-    @contextmanager
-    def noting_calls(_: nn.Module) -> Iterator[None]:
-        flagged = _needing_no_weights(sources, site.source, note_call)
-        with flagged, register_module_forward_pre_hook(note_module):
-            yield
-
-    if not _in_both_modes(recordings, noting_calls) or not calls:
-        return None
+    _record_both_modes(recordings, lambda _: _needing_no_weights(sources, site.source, note_call))
+    if len(set(calls)) != 1:
+        raise NoCode("the line has no single call to change")
     flag = flags.pop()
-    if flag is None or flags or any(call in other_calls for call in calls):
-        return None
-
-    def apply(_: nn.Module) -> AbstractContextManager[object]:
-        return _needing_no_weights(sources, site.source)
-
-    trace = recordings.trace(apply)
-    if trace is None:
-        return None
-    code, lines = _call_with_flag(site.source, calls[0] if len(set(calls)) == 1 else None, flag)
+    if flag is None or flags:
+        raise NoCode("other calls may read its weights")
+    code, lines = _call_with_flag(site.source, calls[0], flag)
+    trace, apply, more = tried(Edit(site.source, code, tuple(lines)), recordings)
     notes = ["Nothing reads the weights that it returns. They become None."]
     if flag != NEVER:
         notes = ["Only the calls that read the weights then make them."]
+    notes += more
     return Change("need_weights", "Skip attention weights", site.modules, site.source, code, trace, notes, lines, apply)
 
 
@@ -160,7 +137,7 @@ def _flag_at(place: Place | None) -> str | None:
 
 
 def _needing_no_weights(
-    sources: SourceFinder, source: str, on_call: Callable[[], None] = lambda: None
+    sources: SourceFinder, source: str, on_call: Callable[[], None]
 ) -> AbstractContextManager[object]:
     """Returns a context in which torch's attention gets `need_weights=False` when it is called from this line."""
 
@@ -182,14 +159,14 @@ def _needing_no_weights(
 
 
 def _call_with_flag(source: str, call: ast.Call | None, flag: str) -> tuple[str, list[int]]:
-    """Returns the user's statement with the flag in its call, and that statement's lines; or else the flag alone."""
+    """Returns the user's statement with the flag in its call, and that statement's lines."""
     file, statement = statement_at(source)
     is_simple = isinstance(statement, ast.Assign | ast.AugAssign | ast.Return | ast.Expr)
     if not (statement and is_simple and isinstance(call, ast.Call) and statement in file.around(call)):
-        return f"{_FLAG}={flag}", []
+        raise NoCode(f"`{_FLAG}={flag}` would go into a compound statement")
     # The flag may be among arguments that are unpacked, or given by position.
     if len(call.args) > 4 or any(isinstance(each, ast.Starred) for each in call.args) or not call.args + call.keywords:
-        return f"{_FLAG}={flag}", []
+        raise NoCode(f"`{_FLAG}` may be among the arguments already")
     keywords = [keyword for keyword in call.keywords if keyword.arg != _FLAG]
     flagged = ast.Call(call.func, call.args, [*keywords, ast.keyword(_FLAG, ast.parse(flag, mode="eval").body)])
     return ast.unparse(copy.deepcopy(statement, {id(call): flagged})), list(lines_of(statement))

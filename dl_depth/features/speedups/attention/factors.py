@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from dl_depth.features.speedups.attention.scores import Term
-from dl_depth.support.errors import DlDepthError
+from dl_depth.features.speedups.change import NoCode
 
 
-class CannotFuse(DlDepthError):
+class CannotFuse(NoCode):
     """The code does something with its scores that the fused call cannot."""
 
 

@@ -1,4 +1,4 @@
-"""Runs attention that was written by hand as one fused call, without editing the model.
+"""Learns the steps of attention that was written by hand, by running it as one fused call.
 
 The product of queries and keys is put off: the model gets a stand-in of the scores' shape that takes no memory. Each
 operation on that is noted as a step, and the product with the values then makes the fused call.
@@ -52,7 +52,6 @@ class _Scores:
     key: Term
     shape: torch.Size  # as they were made
     steps: tuple[Step, ...]
-    is_causal: bool  # the one mask of their line is known to be the causal one
     view: Operand | None = None  # their shape now, if that is another
     are_weights: bool = False  # the softmax has run
     are_transposed: bool = False
@@ -108,19 +107,11 @@ def _name_of(func: Any) -> str:
 class Fusing(TorchFunctionMode):
     """While it is active, the attention whose first product is at this line is fused. It raises if it cannot be."""
 
-    def __init__(
-        self,
-        sources: SourceFinder,
-        source: str,
-        *,
-        is_causal: bool = False,
-        on_fused: Callable[[Attention], None] | None = None,
-    ) -> None:
-        """`on_fused` is told of each call, with the user's code for its operands. Reading that keeps tensors alive."""
+    def __init__(self, sources: SourceFinder, source: str, on_fused: Callable[[Attention], None]) -> None:
+        """`on_fused` is told of each call, with the user's code for its operands."""
         super().__init__()
         self._sources = sources
         self._source = source
-        self._is_causal = is_causal
         self._on_fused = on_fused
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -129,7 +120,7 @@ class Fusing(TorchFunctionMode):
         name = _name_of(func)
         if not stand_ins:
             if name in _PRODUCTS and self._sources.current() == self._source:
-                return _put_off(self._call(func, args, kwargs), is_causal=self._is_causal)
+                return _put_off(self._call(func, args, kwargs))
             return func(*args, **kwargs)
         if name in _QUESTIONS or name.startswith("new_") or (name in _CASTS and not is_stand_in(args[0])):
             return func(*args, **kwargs)
@@ -143,13 +134,12 @@ class Fusing(TorchFunctionMode):
         return _after_step(call, stand_ins[0])
 
     def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
-        return _Call(func, args, kwargs, running_place(self._sources.current()) if self._on_fused else None)
+        return _Call(func, args, kwargs, running_place(self._sources.current()))
 
     def _fused(self, call: _Call, stand_in: torch.Tensor) -> Any:
         """Makes the fused call, in place of the product of the weights and the values."""
         attention = _completed(call, stand_in)
-        if self._on_fused:
-            self._on_fused(attention)
+        self._on_fused(attention)
         # The model may pass its weights on, and those must not keep the queries and keys alive.
         setattr(stand_in, _SCORES, replace(getattr(stand_in, _SCORES), query=Term(""), key=Term(""), steps=()))
         tensors: dict[str, Any] = {"torch": torch, "fused": torch.nn.functional.scaled_dot_product_attention}
@@ -178,7 +168,7 @@ def _stand_in(like: torch.Tensor, shape: torch.Size, scores: _Scores) -> torch.T
     return stand_in
 
 
-def _put_off(call: _Call, *, is_causal: bool) -> Any:
+def _put_off(call: _Call) -> Any:
     """Returns a stand-in for the product of queries and keys. Any other product on their line runs as it is."""
     product = call.factors()
     if product is None:
@@ -205,7 +195,7 @@ def _put_off(call: _Call, *, is_causal: bool) -> Any:
             bias = call.operand("bias", 0)
             term = term_of(bias) if beta.value == 1 else Term("{0} * {1}", (bias, beta))
             steps.append(Step(Does.ADDS, call.place, term))
-    return _stand_in(query.value, shape, _Scores(query_term, key_term, shape, tuple(steps), is_causal))
+    return _stand_in(query.value, shape, _Scores(query_term, key_term, shape, tuple(steps)))
 
 
 def _after_step(call: _Call, stand_in: torch.Tensor) -> torch.Tensor:
@@ -395,5 +385,4 @@ def _completed(call: _Call, stand_in: torch.Tensor) -> Attention:
         query, key, value = (term.within("{}[None, None]") for term in (query, key, value))
         result = result.format("{}[0, 0]")
     steps = (*scores.steps, Step(Does.NOTHING, call.place))
-    has_one_mask = sum(step.does in (Does.ADDS, Does.FILLS) for step in steps) == 1
-    return Attention(query, key, value, steps, result, scores.is_causal and has_one_mask, mixes_dtypes)
+    return Attention(query, key, value, steps, result, mixes_dtypes=mixes_dtypes)

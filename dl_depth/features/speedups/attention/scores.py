@@ -1,7 +1,7 @@
 """What the code does to attention's scores, and the call of `scaled_dot_product_attention` that does the same.
 
 The call is made as text. With the user's own expressions in it, it is the code to paste; with the tensors of a pass in
-it, it is what a trace and a timed run are made with. So the two cannot differ.
+it, it lets that pass go on.
 """
 
 import ast

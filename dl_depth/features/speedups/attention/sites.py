@@ -3,11 +3,14 @@
 import math
 from typing import NamedTuple
 
-from dl_depth.engine.graph.trace import REARRANGING, Kind, Node, Trace
+from dl_depth.engine.graph.trace import MULTIPLYING, REARRANGING, Kind, Node, Trace
 from dl_depth.features.speedups.dataflow import Dataflow
+from dl_depth.features.speedups.result import Withheld
 from dl_depth.support.records import grouped
 
+FUSED_KIND, FUSED_TITLE = "fused_attention", "Fuse attention"
 _PRODUCTS = ("matmul", "bmm", "baddbmm", "mm")
+_MOST_STEPS = 12  # between a softmax and a product of the same attention
 _ON_SCORES = ("mul", "div", "add", "sub", "masked_fill", "where")
 
 
@@ -34,6 +37,45 @@ def fusable_sites(flow: Dataflow) -> list[Site]:
             modules = flow.modules_of(call.product for call in calls)
             sites.append(Site(source, modules, all(call.may_be_causal for call in calls)))
     return sites
+
+
+def withheld_attention(source: str, reason: str) -> Withheld:
+    return Withheld(FUSED_KIND, FUSED_TITLE, source, reason)
+
+
+def unfusable_attention(flow: Dataflow, sites: list[Site]) -> list[Withheld]:
+    """Returns each line with attention that is no site, and why."""
+    trace = flow.trace
+    reasons: dict[str, str] = {}
+    for index, node in enumerate(trace.nodes):
+        if node.op != "softmax" or len(trace.values[node.outputs[0]].shape) < 3:
+            continue
+        before, after = _way_to_product(flow, index, onward=False), _way_to_product(flow, index, onward=True)
+        source = before[-1].source if before and after else None
+        if source and all(source != site.source for site in sites):
+            odd = [step.op for step in before[:-1] + after[:-1] if not _keeps_scores(trace, step, node.outputs[0])]
+            needed = "its weights are returned, stored or used again"
+            reasons.setdefault(source, f"the fused call has no `{odd[0]}` step" if odd else needed)
+    return [withheld_attention(source, reason) for source, reason in reasons.items()]
+
+
+def _way_to_product(flow: Dataflow, softmax: int, *, onward: bool) -> list[Node]:
+    """Returns the shortest way from a softmax to a product over tensors of its size, or nothing if there is none."""
+    trace = flow.trace
+    size = math.prod(trace.values[trace.nodes[softmax].outputs[0]].shape)
+    ways, seen = [[trace.nodes[softmax]]], {softmax}
+    for way in ways:
+        if way[-1].op in _PRODUCTS:
+            return way[1:]
+        if way[-1].kind in MULTIPLYING or len(way) > _MOST_STEPS:
+            continue
+        for value in way[-1].outputs if onward else way[-1].operands:
+            if math.prod(trace.values[value].shape) == size:
+                for index in flow.readers[value] if onward else [trace.values[value].producer]:
+                    if index is not None and index not in seen:
+                        seen.add(index)
+                        ways.append([*way, trace.nodes[index]])
+    return []
 
 
 def lines_that_need_scores(trace: Trace) -> set[str | None]:

@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -25,8 +25,9 @@ from dl_depth.features.speedups.attention.scores import (
     term_of,
 )
 from dl_depth.features.speedups.attention.triangles import is_plain_triangle
-from dl_depth.features.speedups.other_calls import block_of, is_known_on_entry, names_in, variables_set_by
-from dl_depth.features.speedups.statements import Place, is_literal, lines_of, negated, show_lines
+from dl_depth.features.speedups.other_calls import block_of, is_known_on_entry, names_in
+from dl_depth.features.speedups.statements import Place, lines_of, negated, show_lines
+from dl_depth.features.speedups.trial.pasting import Swap
 from dl_depth.features.speedups.wrapping import WIDTH
 
 _CALL = "THE_FUSED_CALL"
@@ -40,19 +41,7 @@ class Wording(NamedTuple):
     notes: list[str]
     replaced_lines: list[int]
     is_causal: bool
-    is_outline: bool  # it has names in capitals
-    work: Sequence[str] = ()  # its factors, and each step that ran, as text
-    optional_work: Sequence[str] = ()  # the steps among those that the code takes under a condition
-
-    def serves(self, other: "Wording") -> bool:
-        """Returns whether this code is right for the call that the other was written from.
-
-        It is if the two are the same, or if the other call only skips steps that this code takes under a condition.
-        """
-        if (self.code, self.replaced_lines) == (other.code, other.replaced_lines):
-            return True
-        shared = [step for step in self.work if step in other.work or step not in self.optional_work]
-        return bool(shared) and shared == list(other.work) and self.is_causal == other.is_causal
+    swaps: list[Swap]
 
 
 def wording_of(attention: Attention, *, may_be_causal: bool) -> Wording:
@@ -60,59 +49,16 @@ def wording_of(attention: Attention, *, may_be_causal: bool) -> Wording:
     if _axes_of(attention) > _MOST_AXES:
         raise CannotFuse("no fused kernel takes so many axes")
     last = attention.steps[-1].place
-    if last is None or last.operation is None or not all(_is_beside(step.place, last) for step in attention.steps):
-        return _in_outline(attention)
+    if last is None or last.operation is None:
+        raise CannotFuse("that takes its source, and Python 3.11 or later")
+    if not all(_is_beside(step.place, last) for step in attention.steps):
+        raise CannotFuse("its steps lie in several functions")
     return _Writer(attention, last, last.operation).wording(may_be_causal)
 
 
 def _is_beside(place: Place | None, last: Place) -> bool:
     """Returns whether a place is in the same call of the same function as the last product."""
     return place is not None and place.operation is not None and place.frame is last.frame
-
-
-def _in_outline(attention: Attention) -> Wording:
-    """Returns the call with names in capitals for its operands, for code that is spread over functions."""
-    for step in attention.steps:
-        if step.place and _may_branch_on_scores(step.place):
-            raise CannotFuse("another call may do something else with the scores")
-    spell = _Placeholders().name_of
-    arguments = fused_arguments(attention, spell)
-    code = _laid_out(fused_result(attention, _CALL, spell), "F", arguments, _axes_of(attention))
-    note = "Each name in capitals stands for that operand of the code by hand."
-    return Wording(code, [note], [], is_causal=False, is_outline=True)
-
-
-def _may_branch_on_scores(place: Place) -> bool:
-    """Returns whether the function at this place uses the scores under a condition, or returns them with more."""
-    statement = place.file.statement_at(place.line)
-    if statement is None:
-        return True
-    held = {name for name, value in place.variables.items() if is_stand_in(value)}
-    held.update(variables_set_by(statement))
-    uses = [name for name in names_in(place.file.function_of(statement)) if name.id in held]
-    is_passed_on = any(isinstance(place.file.parent(name), ast.Tuple) for name in uses)
-    return is_passed_on or any(map(place.file.conditions_of, [statement, *uses]))
-
-
-class _Placeholders:
-    """Names the operands whose own code cannot be used."""
-
-    def __init__(self) -> None:
-        self.operands: dict[str, list[Operand]] = {}  # by name
-
-    def name_of(self, operand: Operand) -> str:
-        """Returns a name that says which operand of which line is meant, or the number if the user's code spells it.
-
-        A number from a variable gets a name too, since another layer may have another.
-        """
-        if type(operand.value) in (int, float) and is_literal(operand.code):
-            return repr(operand.value) if math.isfinite(operand.value) else f"float('{operand.value}')"
-        name = f"{operand.role} at line {operand.place.line if operand.place else 0}".upper().replace(" ", "_")
-        namesakes = self.operands.setdefault(name, [])
-        if not any(other is operand for other in namesakes):
-            namesakes.append(operand)
-        number = next(at for at, other in enumerate(namesakes, 1) if other is operand)
-        return name if number == 1 else f"{name}_NUMBER_{number}"
 
 
 def _tidied(code: str, axes: int) -> str:
@@ -146,6 +92,19 @@ def _axes_of(attention: Attention) -> int:
     return int(attention.key.operands[0].value.dim())
 
 
+class _Decided(ast.NodeTransformer):
+    """Replaces each `a if test else b` by the side that it takes while these conditions hold."""
+
+    def __init__(self, conditions: list[str]) -> None:
+        self._conditions = conditions
+
+    def visit_IfExp(self, node: ast.IfExp) -> Any:
+        test = ast.unparse(node.test)
+        if test in self._conditions:
+            return self.visit(node.body)
+        return self.visit(node.orelse) if negated(test) in self._conditions else self.generic_visit(node)
+
+
 class _Writer:
     """Words an attention whose steps all lie in one function."""
 
@@ -167,8 +126,7 @@ class _Writer:
             if is_stand_in(held)
         }
         self._needing_scores: dict[ast.stmt, str] = {}  # statements in other branches, with their conditions
-        self._notes: list[str] = []
-        self._placeholders = _Placeholders()
+        self._swaps: list[Swap] = []
 
     def wording(self, may_be_causal: bool) -> Wording:
         pairs = zip(self._attention.steps, self._operations, strict=True)
@@ -178,7 +136,7 @@ class _Writer:
         if any(step.condition for step in (steps[0], *softmaxes)):
             raise CannotFuse("another branch makes the scores or the weights in another way")
         if len(set(map(self._contexts_of, self._operations))) > 1:
-            raise CannotFuse("some steps run in a context of their own, such as no_grad")
+            raise CannotFuse("some steps run in a context of their own, such as autocast")
         if self._may_rebind_an_operand():
             raise CannotFuse("another branch changes an operand after its step")
         steps = self._with_other_branches(steps)
@@ -189,23 +147,24 @@ class _Writer:
         namespace = "F" if self._last.variables.get("F") is torch.nn.functional else "torch.nn.functional"
         statement = self._final_statement().replace(_CALL, fused_result(attention, _CALL, self._spelled))
         code = _laid_out(statement, namespace, fused_arguments(attention, self._spelled), _axes_of(attention))
-        if self._reads_scores(code):
-            raise CannotFuse("the call would need the scores")
         lines = self._replaced_lines()
         if self._needing_scores:
             code, lines = self._beside_code_by_hand(code)
         if re.search(r"(?<![\w.])torch\.", code) and self._last.variables.get("torch") is not torch:
             code = f"import torch\n{code}"
-        notes = [f"It replaces {show_lines(lines)}.", *dict.fromkeys(self._notes)]
+        swaps = list(dict.fromkeys(self._swaps))
+        notes = [self._placing(lines), *(f"In line {at}, put `{new}` in place of `{old}`." for at, old, new in swaps)]
         if not is_causal and any(step.fill and step.fill.value != -math.inf for step in masks):
             notes.append("Only a query whose keys are all masked can differ.")
-        is_outline = bool(self._placeholders.operands)
-        if is_outline:
-            notes.append("A name in capitals stands for that operand as it was at that line.")
-        factors = [self._as_text(term) for term in (attention.query, attention.key, attention.value)]
-        work = [*factors, statement, *(self._step_as_text(step, operation) for step, operation in ran)]
-        optional_work = [self._step_as_text(step, operation) for step, operation in ran if step.condition]
-        return Wording(code, notes, lines, is_causal, is_outline, work, optional_work)
+        return Wording(code, notes, lines, is_causal, swaps)
+
+    def _placing(self, lines: list[int]) -> str:
+        """Returns where the code goes. That matters if other statements stay between the lines."""
+        starts = {node.lineno for node in ast.walk(self._function) if isinstance(node, ast.stmt)}
+        if starts.intersection(range(lines[0], lines[-1])) <= set(lines):
+            return f"It replaces {show_lines(lines)}."
+        final = list(lines_of(self._final))
+        return f"It replaces {show_lines(final)}. Delete {show_lines([at for at in lines if at not in final])}."
 
     def _contexts_of(self, node: ast.AST) -> tuple[ast.AST, ...]:
         """Returns the `with` blocks around a node."""
@@ -236,7 +195,7 @@ class _Writer:
         ]
         inner = (node for statement in by_hand for node in ast.walk(statement) if isinstance(node, ast.stmt))
         work = {statement for statement in inner if not isinstance(statement, ast.If)}
-        if self._notes or not self._statements <= work <= {*self._statements, *self._needing_scores}:
+        if self._swaps or not self._statements <= work <= {*self._statements, *self._needing_scores}:
             raise CannotFuse("other work lies between the steps")
         test = ast.unparse(ast.parse(" and ".join(f"({guard})" for guard in guards)))
         # As in `weights = scores if wanted else None`, a statement may run in the fused branch too.
@@ -245,7 +204,7 @@ class _Writer:
             if statement in work and self._condition_of(statement) != condition:
                 if self._condition_of(statement):
                     raise CannotFuse("a statement uses the scores in only some of the calls that run it")
-                in_both.append(statement)
+                in_both.append(_Decided(guards).visit(copy.deepcopy(statement)))
         fused = "\n".join([*map(ast.unparse, in_both), fused])
         branches = (textwrap.indent(code, "    ") for code in (fused, "\n".join(map(ast.unparse, by_hand))))
         code = f"if {test}:\n" + "\nelse:\n".join(branches)
@@ -260,25 +219,9 @@ class _Writer:
         attributes = {node.attr for node in ast.walk(self._function) if isinstance(node, ast.Attribute)}
         return may_widen and not attributes.isdisjoint(("float", "float32"))
 
-    def _reads_scores(self, code: str) -> bool:
-        """Returns whether code reads a variable that holds the scores, which are gone once it is pasted."""
-        names = (node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name))
-        return any(isinstance(name.ctx, ast.Load) and is_stand_in(self._last.value_of(name)) for name in names)
-
     def _as_text(self, term: Term) -> str:
         """Returns a term's code, less what only changes its layout in memory."""
         return _tidied(term.spelled(self._spelled), _axes_of(self._attention)).replace(".contiguous()", "")
-
-    def _step_as_text(self, step: Step, operation: ast.AST) -> str:
-        """Returns a text that is the same for two steps only if the same code does both."""
-        parts = [ast.dump(operation, include_attributes=True), step.does.name]
-        if step.does is not Does.NOTHING:
-            parts.append(self._as_text(step.term))
-        if step.fill:
-            parts.append(f"with infinity: {step.fill.value == -math.inf}")
-        if step.view:
-            parts.append(self._spelled(step.view))
-        return " ".join(parts)
 
     def _condition_of(self, node: ast.AST) -> str:
         """Returns what must hold for a node to run, beyond what holds for the last product."""
@@ -311,16 +254,16 @@ class _Writer:
                 ordered.append((statement.lineno, step._replace(condition=condition)))
                 self._statements.add(statement)
             elif not self._file.reads_elements(name):
-                self._notes.append(self._answer_to(name))
+                self._swaps.append(self._answer_to(name))
             elif condition and "training" not in condition and statement not in self._statements:
                 if self._needing_scores.setdefault(statement, condition) != condition:
                     raise CannotFuse("a statement uses the scores under several conditions")
             else:
-                raise CannotFuse("any call may use the scores")
+                raise CannotFuse("other code reads its scores or weights")
         return [step for _, step in sorted(ordered, key=lambda pair: pair[0])]
 
-    def _answer_to(self, name: ast.Name) -> str:
-        """Returns a note with the code that replaces a question about the scores. It raises unless that is certain."""
+    def _answer_to(self, name: ast.Name) -> Swap:
+        """Returns the code that replaces a question about the scores. It raises unless that is certain."""
         attention = self._attention
         if not self._first_line < name.lineno < self._final.lineno:
             raise CannotFuse("the queries and keys may be others where the scores are asked about")
@@ -342,8 +285,8 @@ class _Writer:
         around = [ast.unparse(outer) for outer in itertools.islice(self._file.around(name), 1, 3)]
         for question in reversed(around):
             answer = answers.get(question.removeprefix(f"{name.id}."))
-            if answer and not self._placeholders.operands:
-                return f"In line {name.lineno}, put `{_tidied(answer, queries.dim())}` in place of `{question}`."
+            if answer:
+                return Swap(name.lineno, question, _tidied(answer, queries.dim()))
         raise CannotFuse("nothing else is sure to answer a question about the scores")
 
     def _softmax_line(self) -> int:
@@ -442,7 +385,7 @@ class _Writer:
             then, now = operand.place.variables, self._last.variables
             if all(then.get(name) is now.get(name) and not is_stand_in(now.get(name)) for name in names):
                 return ast.unparse(code)
-        return self._placeholders.name_of(operand)
+        raise CannotFuse(f"its {operand.role} has no name that still holds at the last product")
 
     def _final_statement(self) -> str:
         """Returns the statement of the last product with a mark in its place, or the mark alone in a compound one."""
