@@ -39,6 +39,7 @@ class _Held(Record, frozen=True):
 
     storage: torch.UntypedStorage
     is_counted: bool  # as a parameter or a registered buffer
+    is_weight: bool
 
 
 class HeldTensors:
@@ -81,6 +82,21 @@ class HeldTensors:
 
     def _given_back(self, trace: Trace) -> Iterator[Allocation]:
         """Yields a negative allocation for each replaced tensor, so that its successor counts only by what it adds."""
+        for held, new, freed in self._replacements(trace):
+            if freed + 1 < len(trace.nodes):
+                yield Allocation(-min(held.storage.nbytes(), new.nbytes()), born=freed + 1)
+
+    def with_weights_replaced(self, step: Trace) -> Trace:
+        """Returns a step's trace, in which a tensor that becomes a weight counts only until the old weight is freed."""
+        allocations = list(step.allocations)
+        for held, new, freed in self._replacements(step):
+            made = self._allocation_of(new, step)
+            if held.is_weight and made is not None and new.nbytes() <= held.storage.nbytes():
+                allocations[made] = allocations[made]._replace(died=freed)
+        return step._replace(allocations=tuple(allocations))
+
+    def _replacements(self, trace: Trace) -> Iterator[tuple[_Held, torch.UntypedStorage, int]]:
+        """Yields each tensor that the pass replaced, its successor, and the node after which it is freed."""
         if not self._assigned_after and not _leaves_tensors_behind(trace):
             return  # as most passes do, which spares a second walk through the modules
         after = self._places()
@@ -95,14 +111,15 @@ class HeldTensors:
             assigned = self._assigned_after.get(place)
             if assigned is None:
                 assigned = self._made_at(new, trace)
-            freed = max(assigned, self._last_read(old, trace))
-            if freed + 1 < len(trace.nodes):
-                yield Allocation(-min(old.nbytes(), new.nbytes()), born=freed + 1)
+            yield held, new, max(assigned, self._last_read(old, trace))
+
+    def _allocation_of(self, storage: torch.UntypedStorage, trace: Trace) -> int | None:
+        value = self._recorder.value_in(storage)
+        return None if value is None else trace.values[value].allocation
 
     def _made_at(self, storage: torch.UntypedStorage, trace: Trace) -> int:
         """Returns the node that made a storage of this pass."""
-        value = self._recorder.value_in(storage)
-        allocation = None if value is None else trace.values[value].allocation
+        allocation = self._allocation_of(storage, trace)
         return len(trace.nodes) if allocation is None else trace.allocations[allocation].born
 
     def _last_read(self, storage: torch.UntypedStorage, trace: Trace) -> int:
@@ -125,7 +142,8 @@ class HeldTensors:
         for module in self._modules:
             for place, tensor, is_registered in _tensors_of(module):
                 if not nn.parameter.is_lazy(tensor) and (storage := torch_private.storage_of(tensor)) is not None:
-                    found[place] = _Held(storage, is_registered or isinstance(tensor, nn.Parameter))
+                    is_weight = isinstance(tensor, nn.Parameter)
+                    found[place] = _Held(storage, is_registered or is_weight, is_weight)
         return found
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dl_depth.engine.figures.experts import find_routing
+from dl_depth.engine.graph.shapes import Input
+from dl_depth.engine.loaders.guessing.request import GuessWanted
 from dl_depth.features.checkpoints.result import Checkpoint
 from dl_depth.features.mistakes.plain_rules import quick_suspicions
 from dl_depth.features.profile.plan import Plan
@@ -42,10 +44,30 @@ def examine(plan: Plan) -> Report:
         largest_fit = None
         if plan.symbol:
             model, largest_fit = _settle_symbol(model, plan)
-        report = with_passes(forward_report(model, plan), model, plan, plan.passes, largest_fit)
+        report = _full_report(model, plan, largest_fit)
         if report.mistakes is None and not report.mismatches:
             report = report._replace(suspected=_suspected_kinds(model, plan))
     return report._replace(checkpoint=checkpoint_of(plan))
+
+
+def _full_report(model: "OpenModel", plan: Plan, found: BatchFit | None) -> Report:
+    """Returns the report with all of the plan's passes. If our own input is too small to train on, it guesses two."""
+    from dl_depth.engine.capture.failures import TooFewSamples
+
+    try:
+        return with_passes(forward_report(model, plan), model, plan, plan.passes, found)
+    except TooFewSamples:
+        may_guess = isinstance(plan.inputs, GuessWanted) and not plan.inputs_from and not model.loaded.script_batch
+        if not may_guess or not plan.step:
+            raise
+    model.history.guessed_inputs = [_with_two_samples(item) for item in model.traces["forward"].input_specs]
+    model.forget_traces()
+    report = with_passes(forward_report(model, plan), model, plan, plan.passes, found)
+    return report._replace(notes=[*report.notes, "The batch is 2, since batch norm cannot train on one sample."])
+
+
+def _with_two_samples(item: Input) -> Input:
+    return item._replace(shape=(2, *item.shape[1:])) if item.shape[:1] == (1,) else item
 
 
 def _suspected_kinds(model: "OpenModel", plan: Plan) -> list[str]:

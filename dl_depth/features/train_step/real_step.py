@@ -58,14 +58,21 @@ def _peak_of_second_iteration(iteration: TrainingIteration, device: torch.device
         iteration.model.running_on(device),
         checkpointed(modules_matching(module, iteration.settings.checkpoint), set()),
     ):
-        step()
-        held = [*snapshots.tensors_of_model(module), *find_tensors([arguments, list(optimizer.state.values())])]
-        storages = {part.untyped_storage() for tensor in held for part in torch_private.stored_tensors(tensor)}
-        resident = sum(storage.nbytes() for storage in storages if storage.device == device)
         if device.type == "cpu":
+            torch_private.cpu_allocations(step)  # the profiler sees a release only if it saw the allocation
+            resident = _resident_bytes(module, [arguments, list(optimizer.state.values())], device)
             return resident + max(itertools.accumulate(torch_private.cpu_allocations(step), initial=0))
+        step()
+        resident = _resident_bytes(module, [arguments, list(optimizer.state.values())], device)
         # Other tensors on the GPU, such as the caller's own, are no part of the step.
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         step()
         return resident + torch.cuda.max_memory_allocated(device) - before
+
+
+def _resident_bytes(module: torch.nn.Module, others: Any, device: torch.device) -> int:
+    """Returns the memory of the module's tensors and those in `others`. It keeps none alive, as a step may free one."""
+    held = [*snapshots.tensors_of_model(module), *find_tensors(others)]
+    storages = {part.untyped_storage() for tensor in held for part in torch_private.stored_tensors(tensor)}
+    return sum(storage.nbytes() for storage in storages if storage.device == device)

@@ -12,7 +12,9 @@ from dl_depth.engine.capture.batches import batch_of
 from dl_depth.engine.capture.containers import Arguments, find_tensors
 from dl_depth.engine.capture.devices import CPU
 from dl_depth.engine.capture.failures import PassFailed
+from dl_depth.engine.capture.held_tensors import HeldTensors
 from dl_depth.engine.capture.interception import Interceptor
+from dl_depth.engine.capture.module_tree import ModuleTree
 from dl_depth.engine.capture.open_model import Build
 from dl_depth.engine.capture.patches import patched
 from dl_depth.engine.figures.memory import peak_bytes, weight_bytes
@@ -141,6 +143,7 @@ def _record_iteration(
     kernels = GpuKernels(interceptor, recorder, iteration.model.capability)
     _clear_gradients(module, arguments)
     noting = patched({"torch.autograd.function.BackwardCFunction.apply": recorder.noting_functions})
+    held = HeldTensors(ModuleTree(module), recorder)
     called: set[str] = set()
     recomputing = checkpointed(modules_matching(module, iteration.settings.checkpoint), called)
     try:
@@ -154,7 +157,7 @@ def _record_iteration(
     weights = [(torch_private.public_path(path), weight) for path, weight in module.named_parameters()]
     if iteration.settings.optimizer not in ("sgd", "plain-sgd"):
         _refuse_sparse_gradients(iteration.model.name, weights)
-    trace = recorder.finish_step(loss, weights)
+    trace = held.with_weights_replaced(recorder.finish_step(loss, weights))
     if not trace.gradients:
         raise no_gradient_error(iteration.model.name, module)
     _clear_gradients(module, arguments)

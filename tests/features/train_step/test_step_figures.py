@@ -295,3 +295,27 @@ def test_shards_against_a_real_run_of_two_processes(tmp_path):
 def test_the_peak_is_that_of_a_real_step_on_a_gpu(build, amp):
     step = step_of(build(), "256x1024x256", amp=amp, device="cuda")  # so that cuBLAS's 64 MiB are under 3%
     assert step.memory.peak_bytes == pytest.approx(step.measured.peak_bytes, rel=0.03)
+
+
+class Clamped(nn.Linear):
+    """It assigns to its weight's `.data`, before or after it has used the weight."""
+
+    def __init__(self, is_before):
+        super().__init__(256, 256, bias=False)
+        self.is_before = is_before
+
+    def forward(self, x):
+        early = None if self.is_before else super().forward(x)
+        self.weight.data = self.weight.data.clamp(-1, 1)
+        return super().forward(x) if self.is_before else early
+
+
+@pytest.mark.parametrize(("is_before", "copies"), [(True, 4), (False, 5)])
+def test_a_weight_that_is_assigned_counts_once_unless_the_old_one_is_saved(is_before, copies):
+    model = nn.Sequential(nn.Linear(256, 256, bias=False).requires_grad_(False), nn.Linear(256, 1), nn.Linear(1, 256))
+    model.append(Clamped(is_before))
+    step = step_of(model, "2x256", optimizer="sgd", device="cpu")
+    # The frozen weight; the clamped one with its momentum and its gradient; and the old one, if a view of it is saved.
+    expected = copies * 4 * 256 * 256
+    assert step.memory.peak_bytes == pytest.approx(expected, rel=0.03)
+    assert step.measured.peak_bytes == pytest.approx(expected, rel=0.03)

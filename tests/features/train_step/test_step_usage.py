@@ -87,6 +87,19 @@ def test_fit_stops_at_the_least_batch_that_batch_norm_takes():
     assert (step.largest_batch, step.fit.next_batch) == (0, 2)
 
 
+def test_without_an_input_batch_norm_gets_two_samples(cli):
+    found = cli("profile", "nets.py:normed", "--fit", "1MB", "--json").json
+    assert (found["guessed_inputs"], found["train_step"]["batch"]) == (["2x8"], 2)
+    assert found["train_step"]["macs"]["forward"] == 2 * 8 * 64
+
+
+def test_a_default_input_gets_two_samples_only_to_train_and_for_no_limit(cli, refused, write):
+    write("small.yaml", "input: 1x3x1x1\nstages: [{block: conv, channels: 4, kernel: 1}]\nhead: []\n")
+    assert cli("profile", "small.yaml", "--json").json["macs"]["total"] == 3 * 4
+    assert "on 2x3x1x1" in cli("profile", "small.yaml", "--train-step").text
+    assert "-i 2x3x1x1" in refused("profile", "small.yaml", "--fail-on", "train_memory:1GB")
+
+
 def test_a_detector_steps_with_its_targets_at_any_batch():
     step = dl_depth.profile("nets.py:Detector", inputs_from="nets.py:with_targets", fit="100kB").train_step
     assert (step.loss, step.batch, step.macs.total) == ("own", 1, 2 * 24 * 8 * 4)
