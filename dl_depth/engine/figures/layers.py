@@ -11,6 +11,7 @@ from dl_depth.engine.figures.depth.shortcuts import find_projections, trace_ance
 from dl_depth.engine.figures.depth.topology import Topology, layer_kind
 from dl_depth.engine.figures.memory import live_bytes
 from dl_depth.engine.figures.receptive_field.fields import ReceptiveField, ReceptiveFields
+from dl_depth.engine.figures.spelling import respelled
 from dl_depth.engine.figures.traits import NO_TRAITS, Output, TraitFinder, Traits
 from dl_depth.engine.graph.settings import Adaptive, Convolution, Product, Sliding
 from dl_depth.engine.graph.trace import REARRANGING, Kind, Node, Trace
@@ -48,6 +49,7 @@ class Layer(msgspec.Struct):
     source: str | None = None
     traits: Traits | None = None
     trainable_params: int | None = None  # None in a report that was stored without them
+    parts: list[str] = []  # its operators in their usual spellings, if it has several
 
     def _replace(self, **changes: Any) -> "Layer":
         return msgspec.structs.replace(self, **changes)
@@ -313,6 +315,8 @@ class LayerTable:
                 layer.output_bytes = 0 if allocation is None else trace.allocations[allocation].nbytes
         if self._wants_traits:
             layer.traits = self._trait_finder.of_row(row, nodes, frozen_tensors)
+            if len(nodes) > 1:
+                layer.parts = [respelled(trace, node).op for node in nodes if node.kind not in REARRANGING]
 
     @functools.cached_property
     def _parameter_use(self) -> _ParameterUse:

@@ -13,7 +13,7 @@ from dl_depth.features.comparing.sweeps import Sweep, expand_sweep
 from dl_depth.features.comparing.violations import migrate_base, violations
 from dl_depth.features.confirming.result import Confirmation
 from dl_depth.features.confirming.verdict import judge_change
-from dl_depth.features.diff.exports import align_with_export
+from dl_depth.features.diff.exports import export_changes
 from dl_depth.features.diff.result import Change
 from dl_depth.features.profile.limits import Limit, parse_limits, parse_metric_name
 from dl_depth.features.profile.metrics import METRICS, Architecture, Metric, architecture_of, totals_of
@@ -83,6 +83,7 @@ def compare_models(
         existing_weights=edits.existing_weights,
         keys=edits.keys,
         run=edits.run,
+        across_export=edits.across_export,
         is_reversed=is_diff and rows[0] is not kept[0],
     )
 
@@ -168,22 +169,31 @@ class _PairDifference(NamedTuple):
     existing_weights: str | None = None
     keys: Keys | None = None
     run: Confirmation | None = None
+    across_export: bool = False
 
 
 def _find_edits(first: Report, second: Report, plans: list[Plan]) -> _PairDifference:
     """Returns the difference between two reports. Their plans build the models again, unless they are saved ones."""
     before = architecture_of(first)
     after = architecture_of(second)
-    is_file_first, is_file_last = is_onnx(plans[0].model), is_onnx(plans[-1].model)
-    if is_file_last and not is_file_first:
-        before, after = align_with_export(before, after)
-    elif is_file_first and not is_file_last:
-        after, before = align_with_export(after, before)
+    if _are_spelled_apart(plans[0], plans[-1]):
+        changes = export_changes(before, after)
+        run = Confirmation("unconfirmed", "an ONNX file is compared by its graph alone")
+        return _PairDifference(migrate_base(after, before, changes), changes, run=run, across_export=True)
     verdict = judge_change(before, after, plans[-1], plans[0])
     before = migrate_base(after, before, verdict.changes)
     if any(is_onnx(plan.model) for plan in plans):  # it loads no checkpoint
         return _PairDifference(before, verdict.changes, run=verdict.run)
     return _PairDifference(before, verdict.changes, verdict.existing_weights, verdict.keys, verdict.run)
+
+
+def _are_spelled_apart(first: Plan, second: Plan) -> bool:
+    """Returns whether only one of two models is an ONNX file, or both are, from different exporters."""
+    if not (is_onnx(first.model) and is_onnx(second.model)):
+        return is_onnx(first.model) or is_onnx(second.model)
+    from dl_depth.engine.loaders.onnx.exporters import exporter_of
+
+    return exporter_of(first.model) != exporter_of(second.model)
 
 
 def _broken_limits(

@@ -62,6 +62,7 @@ class Comparison(Result, frozen=True, kw_only=True):
     existing_weights: str | None = None  # for a diff: same, changed or incompatible
     keys: Keys | None = None  # how the first model's weights differ from the second's
     run: Confirmation | None = None  # what running both models has shown
+    across_export: bool = False  # an exporter lies between the two, so only what survives any export was compared
 
     view = "dl_depth.features.comparing.view"
 

@@ -44,7 +44,7 @@ def document_of(comparison: Comparison, _: Detail) -> Document:
     if comparison.is_diff and not comparison.columns:  # chosen columns make a table to be pasted, without the edits
         blocks += weights_blocks(comparison.existing_weights, comparison.keys, comparison.run, comparison.changes)
         blocks.append(_wide_table(comparison) if comparison.sort else _before_and_after_table(*models))
-        blocks += change_blocks(comparison.changes)
+        blocks += _export_blocks(comparison) if comparison.across_export else change_blocks(comparison.changes)
     elif models:
         blocks.append(_wide_table(comparison))
     blocks += _notes(comparison)
@@ -306,6 +306,13 @@ def _fits_cells(models: list[Report]) -> list[Cell]:
     if len(estimates) != len(models) or len(kinds) != 1:
         return []
     return ["yes" if roofline.fits else "no" for _, roofline in estimates]
+
+
+def _export_blocks(comparison: Comparison) -> list[Block]:
+    """Returns the changes across an export, and how far the two were compared."""
+    rest = "Exporters spell the rest their own way: it was compared only where no spelling explains a difference."
+    blocks = change_blocks(comparison.changes) if comparison.changes else [Text("No weight layer or output differs.")]
+    return [*blocks, Text(f"{rest} Neither model was run.", "faint")]
 
 
 def _notes(comparison: Comparison) -> list[Block]:

@@ -1,88 +1,211 @@
-"""Prepares a PyTorch model and an ONNX file for a diff: leaves out what only one can hold, and aligns spellings."""
+"""Compares a model with its export, or two exporters' files, by what survives any export.
 
-from typing import NamedTuple
+Exporters spell operators in parts, fold norms and pads away, and lay tensors out anew. So each model is cut down to its
+weight layers, and `stretches.py` judges what lies between them.
+"""
 
-from dl_depth.engine.figures.layers import Layer
-from dl_depth.engine.figures.spelling import show_option
-from dl_depth.engine.graph.constants import are_equal
-from dl_depth.features.diff.details import GRADIENT_CUTS
+from collections import Counter
+from collections.abc import Iterator
+
+from dl_depth.engine.figures.layers import WEIGHT_KINDS, Layer, layers_behind
+from dl_depth.engine.graph.shapes import show_shape
+from dl_depth.features.diff.edits import Edits
+from dl_depth.features.diff.equivalence import comparable
+from dl_depth.features.diff.result import Change
+from dl_depth.features.diff.stretches import Stretch, stretch_differences, with_plain_numbers
+from dl_depth.features.diff.wording import describe_edit
 from dl_depth.features.profile.metrics import Architecture
+from dl_depth.support.errors import listed
+from dl_depth.support.records import grouped
 
-# These matter only in training, or say how torch lays a sequence out. A file's layers have torch's defaults for them.
-_NOT_EXPORTED = ("momentum", "dropout", "padding_idx", "scale_grad_by_freq", "sparse", "batch_first", *GRADIENT_CUTS)
-_PRODUCTS = ("matmul", "mm", "addmm")
-
-
-class _Spelling(NamedTuple):
-    """An operator with a plain number among its options."""
-
-    op: str
-    option: str
-    number: str
+_FOLDED_INTO = ("bias", "padding")  # a layer takes them over from a norm or a pad beside it
+_Place = tuple[int, str]  # how many weight layers lead up to one, and its sizes; twins on parallel branches share it
 
 
-def align_with_export(source: Architecture, export: Architecture) -> tuple[Architecture, Architecture]:
-    """Returns a model and a file in a form in which a diff shows nothing that exporting alone brings about."""
-    source, export = _without_unexported(source), _without_unexported(export)
-    in_file = set()
-    for layer in export.layers:
-        if layer.traits:
-            op = layer.traits.same_as or layer.op
-            in_file |= {_Spelling(op, name, text) for name, text in layer.traits.options.items()}
-    layers = [_with_plain_number(layer, source, in_file) for layer in source.layers]
-    return source._replace(layers=layers), export
+def export_changes(old: Architecture, new: Architecture) -> list[Change]:
+    """Returns the differences that exporting alone cannot bring about."""
+    old, new = with_plain_numbers(old, new), with_plain_numbers(new, old)
+    before, after = (_Outline(model) for model in comparable(old, new))
+    respelled = _respelled(before, after), _respelled(after, before)
+    before.leave_out(respelled[0])
+    after.leave_out(respelled[1])
+
+    if before.sizes() != after.sizes() or (before.wiring() != after.wiring() and not any(respelled)):
+        changes = _weight_layer_changes(before, after, is_wiring_known=not any(respelled))
+    else:
+        changes = list(_stretch_changes(before, after))
+        if not any(respelled) and before.other_macs != after.other_macs:
+            macs = after.other_macs - before.other_macs
+            changes.append(Change("changed", "", "other products without weights, as of attention", macs=macs))
+    changes = changes or _output_changes(old, new)
+    return [change._replace(nominal_depth=None, effective_depth=None) for change in changes]
 
 
-def _without_unexported(model: Architecture) -> Architecture:
-    """Returns the model without its settings of training, and without the size of its buffers.
+class _Outline:
+    """The layers that lead from a model's inputs to its outputs. An exporter may drop or fold any other."""
 
-    A file's buffers are its shapes and indices. A constant that a layer reads is still compared at that layer.
-    """
-    layers = [_as_linear(_without_unexported_settings(layer)) for layer in model.layers]
-    return model._replace(layers=layers, buffer_bytes=0)
+    def __init__(self, model: Architecture) -> None:
+        self.model = model
+        needed = layers_behind(model.layers, model.outputs)
+        on_paths = [layer for layer in model.layers if layer.name in needed and layer.inputs]
+        self.layers = on_paths or model.layers  # without weight layers there are no paths
+        self.weight_layers = {layer.name: layer for layer in self.layers if layer.kind in WEIGHT_KINDS}
+
+    @property
+    def other_macs(self) -> int:
+        return sum(layer.macs for layer in self.layers if layer.name not in self.weight_layers)
+
+    def leave_out(self, names: set[str]) -> None:
+        """Stops taking these for weight layers."""
+        self.weight_layers = {name: layer for name, layer in self.weight_layers.items() if name not in names}
+
+    def sizes(self) -> Counter[str]:
+        return Counter(map(_sizes, self.weight_layers.values()))
+
+    def beyond(self, other: "_Outline") -> list[Layer]:
+        """Returns the weight layers of which it has more than the other model."""
+        spare = self.sizes() - other.sizes()
+        return [layer for layer in self.weight_layers.values() if _sizes(layer) in spare]
+
+    def skeleton(self) -> Architecture:
+        """Returns the model with only its weight layers, each reading the nearest ones behind it."""
+        behind: dict[str, list[str]] = {}
+
+        def nearest(names: list[str]) -> list[str]:
+            return sorted({found for name in names for found in behind.get(name, [name])})
+
+        layers = []
+        for layer in self.model.layers:
+            if layer.name in self.weight_layers:
+                layers.append(layer._replace(inputs=nearest(layer.inputs)))
+            else:
+                behind[layer.name] = nearest(layer.inputs)
+        age = self.model.age._replace(has_traits=False)  # so the order of operands does not count
+        return self.model._replace(layers=layers, outputs=nearest(self.model.outputs), age=age)
+
+    def wiring(self) -> Counter[tuple[str, ...]]:
+        """Returns which sizes of layer read which, whatever their names and the order in which they run."""
+        skeleton = self.skeleton()
+        sizes = {layer.name: _sizes(layer) for layer in skeleton.layers}
+        readers = [(sizes[layer.name], layer.inputs) for layer in skeleton.layers] + [("", skeleton.outputs)]
+        return Counter((reader, *sorted(sizes.get(name, "") for name in inputs)) for reader, inputs in readers)
+
+    def stretches(self) -> dict[_Place, Stretch]:
+        """Returns the other layers, each under the deepest weight layer behind it."""
+        start = 0, ""
+        places: dict[str, _Place] = {}
+        found = {start: Stretch("", [], [])}
+        for layer in self.layers:
+            place = max((places.get(name, start) for name in layer.inputs), default=start)
+            if layer.name in self.weight_layers:
+                found[place].readers.append(layer)
+                place = place[0] + 1, _sizes(layer)
+                found.setdefault(place, Stretch(layer.label, [], []))
+            found[place].layers.append(layer)
+            places[layer.name] = place
+        # What follows a layer that was left out lies elsewhere in the other model: behind its twin, if it has one.
+        left_out = [
+            layer for layer in self.layers if layer.kind in WEIGHT_KINDS and layer.name not in self.weight_layers
+        ]
+        unsure = {places[layer.name] for layer in left_out}
+        twins = set(map(_sizes, left_out))
+        return {place: stretch for place, stretch in found.items() if place not in unsure and place[1] not in twins}
 
 
-def _without_unexported_settings(layer: Layer) -> Layer:
-    if layer.traits is None:
-        return layer
-    options = {name: value for name, value in layer.traits.options.items() if name not in _NOT_EXPORTED}
-    return layer._replace(traits=layer.traits._replace(options=options, dropouts=[]))
+def _kept_settings(layer: Layer) -> dict[str, object]:
+    return {name: value for name, value in layer.settings.items() if name not in _FOLDED_INTO}
 
 
-def _as_linear(layer: Layer) -> Layer:
-    """Returns a product with a weight as `linear`, since a file spells `x @ weight` as it does a linear layer."""
-    if layer.kind != "linear" or layer.op not in _PRODUCTS:
-        return layer
-    traits = layer.traits._replace(same_as="") if layer.traits else None
-    return layer._replace(op="linear", traits=traits)
+def _sizes(layer: Layer) -> str:
+    """Returns a key for what any export keeps of a weight layer."""
+    if layer.kind == "lookup":
+        return repr((layer.kind, layer.params))
+    cell = layer.op if layer.kind == "recurrent" else ""
+    return repr((layer.kind, cell, layer.macs, sorted(_kept_settings(layer).items())))
 
 
-def _with_plain_number(layer: Layer, model: Architecture, in_file: set[_Spelling]) -> Layer:
-    """Returns the layer with the single number that it reads from a buffer as an option, which is how a file has it.
-
-    A layer does not say on which side of a difference or a quotient its buffer stands, so the file's spelling decides.
-    """
-    number = _buffered_number(layer, model)
-    if number is None or layer.traits is None:
-        return layer
-    spellings = [_Spelling(layer.op, "exponent" if layer.op == "pow" else "other", show_option(number))]
-    if layer.op == "sub":
-        spellings = [_Spelling("add", "other", show_option(-number)), _Spelling("rsub", "other", show_option(number))]
-    elif layer.op == "div" and number:
-        spellings = [_Spelling("mul", "other", show_option(1 / number))]
-    for spelling in spellings:
-        if spelling in in_file or layer.op in ("add", "mul"):
-            options = {spelling.option: spelling.number} | layer.traits.options
-            traits = layer.traits._replace(options=options, constants=[], by_value=None)
-            return layer._replace(op=spelling.op, traits=traits)
-    return layer
+def _respelled(own: _Outline, other: _Outline) -> set[str]:
+    """Returns the weight layers that the other model may hold in another form, so that their absence proves nothing."""
+    spare, others = own.beyond(other), other.beyond(own)
+    if other.model.totals.uncounted:  # an unknown operator may hold any
+        return {layer.name for layer in spare}
+    found = _repeated_calls(spare) | _in_steps(spare, others)
+    # Products are merged or split, as those of queries, keys and values are.
+    products, other_products = ([layer for layer in side if layer.kind == "linear"] for side in (spare, others))
+    if len(products) != len(other_products) and _spare_macs(own, other) == _spare_macs(other, own):
+        found |= {layer.name for layer in products}
+    # A file does not tell a fixed filter, matrix or table from a learned one, and may index where torch looks up.
+    fixed = {layer.macs for layer in other.layers if layer.macs and layer.name not in other.weight_layers}
+    fixed -= {layer.macs for layer in own.layers if layer.name not in own.weight_layers}
+    found |= {layer.name for layer in spare if layer.macs in fixed}
+    indexes, other_indexes = (sum(layer.kind == "gather" for layer in side.layers) for side in (own, other))
+    lookups = (layer for layer in spare if layer.kind == "lookup")
+    return found | {layer.name for layer in lookups if other_indexes > indexes or not layer.params}
 
 
-def _buffered_number(layer: Layer, model: Architecture) -> float | None:
-    """Returns the value of the one constant that a layer reads, if the model holds that as a tensor without axes."""
-    if layer.traits is None or len(layer.traits.constants) != 1 or model.behaviour is None:
-        return None
-    for held in (model.behaviour.constants or {}).values():
-        if not held.shape and held.values and are_equal(held.sketch, layer.traits.constants[0]):
-            return held.values[0]
-    return None
+def _spare_macs(own: _Outline, other: _Outline) -> int:
+    """Returns the MACs of the linear layers that the other model lacks."""
+    macs = {_sizes(layer): layer.macs for layer in own.weight_layers.values() if layer.kind == "linear"}
+    return sum(macs.get(sizes, 0) * count for sizes, count in (own.sizes() - other.sizes()).items())
+
+
+def _repeated_calls(spare: list[Layer]) -> set[str]:
+    """Returns the later calls of a layer on the same operands, which an exporter computes once."""
+    calls = grouped(spare, lambda layer: (layer.module, _sizes(layer), *layer.inputs))
+    return {layer.name for alike in calls.values() for layer in alike[1:] if not layer.params}
+
+
+def _in_steps(spare: list[Layer], others: list[Layer]) -> set[str]:
+    """Returns the layers that the other model spells as products, and the products that spell its own."""
+    pairs = ((layer, other) for layer in spare for other in others)
+    return {layer.name for layer, other in pairs if _is_step_of(layer, other) or _is_step_of(other, layer)}
+
+
+def _is_step_of(product: Layer, whole: Layer) -> bool:
+    """Whether a linear layer may be part of a bilinear one, or compute a recurrent one's gates, in either direction."""
+    width = product.settings.get("out_features")
+    if product.kind != "linear" or not width:
+        return False
+    if whole.kind != "recurrent" or not whole.output_shape:
+        return whole.op == "bilinear"
+    gates = {"lstm": 4, "gru": 3}.get(whole.op.partition("_")[0], 1)
+    return gates * whole.output_shape[-1] in (width, 2 * width)
+
+
+def _weight_layer_changes(before: _Outline, after: _Outline, *, is_wiring_known: bool) -> list[Change]:
+    """Returns the edits between the two skeletons."""
+    shared = before.sizes() & after.sizes()
+    usual = {_sizes(layer): layer for layer in reversed(before.weight_layers.values())}
+
+    def plain(layer: Layer) -> Layer:
+        like = usual[_sizes(layer)] if _sizes(layer) in shared else layer
+        op = "linear" if layer.kind == "linear" else like.op
+        return layer._replace(op=op, params=like.params, output_shape=like.output_shape, settings=_kept_settings(like))
+
+    skeletons = before.skeleton(), after.skeleton()
+    edits = Edits(*(model._replace(layers=list(map(plain, model.layers))) for model in skeletons))
+    changes = [describe_edit(edits, group) for group in edits.groups]
+    return [change for change in changes if is_wiring_known or change.kind != "rewired"]
+
+
+def _stretch_changes(before: _Outline, after: _Outline) -> Iterator[Change]:
+    """Yields what differs between the weight layers of two models that have the same ones."""
+    new_stretches = after.stretches()
+    for place, old in before.stretches().items():
+        if new := new_stretches.get(place):
+            for layer, detail in stretch_differences(old, new):
+                yield Change("changed", layer.module, detail, source=layer.source)
+
+
+def _output_changes(old: Architecture, new: Architecture) -> list[Change]:
+    """Returns a change if the outputs have other shapes. A file keeps neither their keys nor their nesting."""
+    if old.returned is None or new.returned is None:
+        return []
+    was, now = (sorted(show_shape(output.shape) for output in side) for side in (old.returned, new.returned))
+    if set(was) == set(now):
+        return []
+    return [
+        Change(
+            "changed", "", f"returns {listed(now, most=4) or 'no tensor'}; it returned {listed(was, most=4) or 'none'}"
+        )
+    ]

@@ -20,6 +20,7 @@ from dl_depth.engine.graph.trace import Mask
 
 Origin = tuple[int, int]  # an input, and one of its axes
 Move = Callable[[Window], Window]  # what an operator does to the window along one dimension
+Step = Callable[[int, int], Fraction]  # how much further apart positions lie, from their numbers before and after
 _Rest = ParamSpec("_Rest")
 
 BORDER = 0.25  # a smaller share of a map is a border, which decides no window
@@ -392,7 +393,7 @@ def restored(field: Field, dim: int, size: int) -> Field:
 
 
 @_input_by_input
-def mixed(field: Field, dim: int, before: int, after: int) -> Field:
+def mixed(field: Field, dim: int, before: int, after: int, step: Step = Fraction) -> Field:
     """Returns the field after an operator by which any position along `dim` may read any other.
 
     That widens a window only within patches. An axis whose coarsest digit lies in `dim` counts as mixed.
@@ -419,7 +420,7 @@ def mixed(field: Field, dim: int, before: int, after: int) -> Field:
         window = owner.window
         if not owner.is_spatial and window.size == 1:
             window = window._replace(spans=())
-        window = windows.restrided(window, Fraction(before, after))
+        window = windows.restrided(window, step(before, after))
         return _with_axis(field, InputAxis(owner.origin, (Digit(dim, 1, after),), window, owner.is_spatial))
     return without(_set_aside(field, dim, before), {dim})
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 from dl_depth.engine.figures.receptive_field import axes, windows
@@ -92,8 +93,19 @@ def _after_unknown(reached: Sequence[tuple[Field, Shape]], result: Shape) -> Fie
 
     We assume only that the dimensions stay in their order, if they stay as many.
     """
-    fields = (_mixed_along(field, shape, result, range(len(shape))) for field, shape in reached)
+    fields = (_mixed_along(field, shape, result, range(len(shape)), _likely_step) for field, shape in reached)
     return axes.merged([*fields, Field(is_global=True)])
+
+
+def _likely_step(before: int, after: int) -> Fraction:
+    """Returns how far an unknown operator spreads positions. Near a whole factor, the rest is a crop or a pad.
+
+    >>> [str(_likely_step(32, after)) for after in (30, 15, 65, 48)]
+    ['1', '2', '1/2', '2/3']
+    """
+    step = Fraction(before, after)
+    whole = Fraction(round(step)) if step >= 1 else Fraction(1, round(1 / step))
+    return whole if abs(step / whole - 1) < axes.BORDER else step
 
 
 def _after_attention(kind: Kind, operands: Sequence[OperandField], result: Shape, mask: Mask | None) -> Field:
@@ -114,6 +126,8 @@ def _after_attention(kind: Kind, operands: Sequence[OperandField], result: Shape
             field = axes.renumbered(field, [*range(tokens), channels, tokens])  # keys come transposed
             field = axes.without(field, {channels})
             shape = (*shape[:-2], shape[-1], shape[-2])
+        elif not along_rows and _has_keys_in_rows(field, shape):
+            field = axes.renumbered(field, [*range(tokens), channels, tokens])
         if mask and mask.size == shape[tokens] == result[-2]:
             field = axes.under_mask(field, tokens, mask)
         else:
@@ -122,6 +136,16 @@ def _after_attention(kind: Kind, operands: Sequence[OperandField], result: Shape
     keys = attended[0]
     windowed = axes.origins(axis for axis in keys.axes if axis.is_spatial or axis.origin not in keys.mixed)
     return axes.merged([queries, *attended, Field(is_global=windowed.isdisjoint(axes.origins(queries.axes)))])
+
+
+def _has_keys_in_rows(field: Field, shape: Shape) -> bool:
+    """Returns whether a second factor is the scores of `values @ (keys.T @ queries)`, whose columns are the queries.
+
+    They were followed along their rows, since a first factor is taken for the queries. Both are the same positions.
+    """
+    in_rows = axes.origins(axis for axis in field.axes if axis.is_spatial and axis.lies_in({len(shape) - 2}))
+    has_free_columns = not any(axis.lies_in({len(shape) - 1}) for axis in field.axes)
+    return shape[-2] == shape[-1] and has_free_columns and bool(in_rows) and in_rows <= field.mixed
 
 
 def summed_dim(position: int, shape: Shape) -> int:
@@ -233,7 +257,7 @@ def _after_reduction(field: Field, shape: Shape, result: Shape, dims: Sequence[i
     return axes.renumbered(field, _dims_except(shape, set(dims)))
 
 
-def _mixed_along(field: Field, shape: Shape, result: Shape, dims: Sequence[int]) -> Field:
+def _mixed_along(field: Field, shape: Shape, result: Shape, dims: Sequence[int], step: axes.Step = Fraction) -> Field:
     """Returns the field after mixing along `dims`, and along any other dimension that changes its size."""
     field = axes.settled(field)
     is_new_batch = shape[:1] != result[:1] and shape[1:] != result[1:]  # as when regions are cut out of a map
@@ -241,7 +265,7 @@ def _mixed_along(field: Field, shape: Shape, result: Shape, dims: Sequence[int])
         return axes.lost(field)
     for dim, (before, after) in enumerate(zip(shape, result, strict=True)):
         if dim in dims or before != after:
-            field = axes.mixed(field, dim, before, after)
+            field = axes.mixed(field, dim, before, after, step)
     return field
 
 

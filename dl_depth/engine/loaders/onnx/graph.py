@@ -64,6 +64,7 @@ class OnnxFile:
     graph: Graph
     stored: dict[str, StoredTensor]
     declared: dict[str, Declared]
+    learned_numbers: set[str] = field(default_factory=set)  # a tensor of one element is learned if it is here
 
     def __deepcopy__(self, _: Any) -> "OnnxFile":
         return self

@@ -165,9 +165,10 @@ class RoleFinder:
             return tensor.is_initializer or not self._has_initializers or not _is_made_by_formula(tensor)
         if self._has_initializers and not tensor.is_initializer:
             return False
-        if tensor.elements == 1:
-            return bool(tensor.shape) and any(map(self._is_single_bias, uses))
         is_data = any(use.operand not in _settings_of(use.step) for use in uses)
+        if tensor.elements == 1:
+            is_bias = bool(tensor.shape) and any(map(self._is_single_bias, uses))
+            return is_bias or (is_data and name in self._file.learned_numbers)
         return is_data and not _is_made_by_formula(tensor)
 
     def _is_quantized(self, name: str, tensor: StoredTensor, uses: list[_Use]) -> bool:

@@ -87,7 +87,7 @@ def test_a_convolutional_export_has_its_sources_figures_names_and_blocks(dynamo)
 
     comparison = dl_depth.compare([model, path], [image])
     assert comparison.existing_weights is None
-    assert {change.module.split(".")[-1] for change in comparison.changes} == {"norm", "conv1"}
+    assert comparison.changes == []  # folding the norms is no change
 
 
 @pytest.mark.parametrize("dynamo", [False, True])

@@ -173,10 +173,9 @@ def test_a_failed_gate_names_the_layer(cli):
     assert "has changed in tanh," in " ".join(cli("check").text.split())
 
 
-def test_regrouped_factors_are_not_said_to_be_other_elements():
+def test_regrouped_factors_are_no_change_between_exporters():
     model, image = nn.Sequential(nn.Conv2d(3, 4, 1), nn.GELU()).eval(), torch.randn(2, 3, 8, 8)
     pytest.importorskip("onnxscript")
     for path, dynamo in ("old.onnx", False), ("new.onnx", True):
         torch.onnx.export(model, (image,), path, dynamo=dynamo, opset_version=18, input_names=["x"])
-    (change,) = dl_depth.compare(["old.onnx", "new.onnx"]).changes
-    assert "grouping" in change.detail  # (x * e) * 0.5 against x * (0.5 * e)
+    assert dl_depth.compare(["old.onnx", "new.onnx"]).changes == []  # (x * e) * 0.5 against x * (0.5 * e)

@@ -1,0 +1,147 @@
+"""A faithful export has no changes, however it is spelled, and an unfaithful one has."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from onnx_files import graph, node, save, weights
+from test_onnx_exports import export
+from test_onnx_spellings import count
+from torch import nn
+
+import dl_depth
+
+
+class Net(nn.Module):
+    """Some modules or parameters, and a function that wires them."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def recurrent(layer):
+    return Net(lambda net, x: net.head(net.layer(x)[0]), layer=layer, head=nn.Linear(16, 4))
+
+
+def convolutions(*between, width=8, kernel=3, **settings):
+    first = nn.Conv1d(5, width, kernel, padding=kernel // 2, **settings)
+    return nn.Sequential(first, *between, nn.Conv1d(width, 4, 1))
+
+
+def shortcut(*, is_kept):
+    def forward(net, x):
+        x = net.first(x)
+        return net.last(net.inner(x).relu() + x if is_kept else net.inner(x).relu())
+
+    return Net(forward, first=nn.Linear(8, 6), inner=nn.Linear(6, 6), last=nn.Linear(6, 2))
+
+
+STEPS = torch.randn(2, 5, 8)
+FAITHFUL = {
+    "two-layer GRU": lambda: recurrent(nn.GRU(8, 16, 2, batch_first=True)),
+    "unrolled RNN": lambda: recurrent(nn.RNN(8, 16, nonlinearity="relu")),
+    "attention": lambda: nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, activation="gelu")),
+    "in parts": lambda: convolutions(nn.BatchNorm1d(8), nn.SiLU(), nn.GroupNorm(2, 8), nn.Mish(), nn.LogSigmoid()),
+    "same call twice": lambda: Net(lambda net, x: net.fc(x).relu() + net.fc(x).tanh(), fc=nn.Linear(8, 4)),
+}
+
+
+@pytest.mark.parametrize("name", FAITHFUL)
+def test_a_faithful_export_differs_neither_from_its_source_nor_from_the_other_exporters(name):
+    model = FAITHFUL[name]()
+    files = [export(model, STEPS, f"{dynamo}.onnx", dynamo) for dynamo in (False, True)]
+    for pair in [model, files[0]], [files[1], model], files:
+        comparison = dl_depth.compare(pair, [STEPS])
+        assert comparison.changes == []
+        text = " ".join(str(comparison).split())
+        assert "Neither model was run" in text and "unchanged" not in text
+
+
+def test_a_bilinear_layer_in_parts_is_no_change():
+    model = Net(lambda net, x: net.layer(x, x.relu()), layer=nn.Bilinear(8, 8, 3))
+    assert dl_depth.compare([model, export(model, STEPS[0], dynamo=True)], [STEPS[0]]).changes == []
+
+
+UNFAITHFUL = [
+    (convolutions(nn.ReLU()), convolutions(nn.ReLU(), width=6), "out_channels 8 to 6"),
+    (convolutions(), convolutions(kernel=5), "kernel_size 3 to 5"),
+    (convolutions(), convolutions(stride=2), "stride 1 to 2"),
+    (convolutions(width=10), convolutions(width=10, groups=5), "groups 1 to 5"),
+    (convolutions(nn.ReLU(), nn.Conv1d(8, 8, 3, padding=1)), convolutions(nn.ReLU()), "removed"),
+    (convolutions(nn.BatchNorm1d(8), nn.ReLU()), convolutions(nn.BatchNorm1d(8), nn.Tanh()), "relu to tanh"),
+    (convolutions(nn.ReLU()), convolutions(), "removed relu"),
+    (convolutions(nn.ReLU()), convolutions(nn.ReLU6()), "relu to relu6"),
+    (convolutions(nn.GELU()), convolutions(nn.SiLU()), "gelu to sigmoid"),
+    (convolutions(nn.Tanh()), convolutions(nn.GELU()), "added gelu"),
+    (convolutions(nn.SiLU()), convolutions(nn.Sigmoid()), "removed silu"),
+    (convolutions(nn.Sigmoid()), convolutions(nn.SiLU()), "sigmoid times a value"),
+    (convolutions(nn.LeakyReLU()), convolutions(nn.LeakyReLU(0.2)), "negative_slope"),
+    (convolutions(nn.LayerNorm(8)), convolutions(), "removed layer_norm"),
+    (convolutions(nn.MaxPool1d(2)), convolutions(nn.AvgPool1d(2)), "removed max_pool"),
+    (recurrent(nn.GRU(8, 16, 2)), recurrent(nn.GRU(8, 16)), "removed"),
+    (recurrent(nn.GRU(8, 16)), recurrent(nn.LSTM(8, 16)), "GRU to LSTM"),
+    (shortcut(is_kept=True), shortcut(is_kept=False), "last reads inner; it read first and inner"),
+    (convolutions(), Net(lambda net, x: net.body(x)[:, :2], body=convolutions()), "returns 2x2x8"),
+]
+
+
+@pytest.mark.parametrize(("source", "exported", "words"), UNFAITHFUL, ids=[case[-1] for case in UNFAITHFUL])
+def test_an_unfaithful_export_shows(source, exported, words):
+    (change,) = dl_depth.compare([source.eval(), export(exported, STEPS)], [STEPS]).changes
+    assert words in f"{change.kind} {change.detail}"
+
+
+def test_a_quantizers_range_is_no_added_relu():
+    quantization = pytest.importorskip("onnxruntime.quantization")
+    model = convolutions(nn.Softmax(1))
+    path = export(model, STEPS)
+
+    class Samples(quantization.CalibrationDataReader):
+        left = iter([{"x": STEPS.numpy()}])
+
+        def get_next(self):
+            return next(self.left, None)
+
+    quantization.quantize_static(path, "small.onnx", Samples())
+    assert dl_depth.compare([model, "small.onnx"], [STEPS]).changes == []
+
+
+@pytest.mark.parametrize(("shape", "dynamo"), [((1,), False), ((1,), True), ((), True)])
+def test_a_learned_number_is_a_parameter_so_retraining_passes_the_gate(cli, shape, dynamo):
+    def forward(net, x):
+        return net.fc(x) * net.scale.exp() * 0.3 + net.shift
+
+    numbers = {name: nn.Parameter(torch.zeros(shape)) for name in ("scale", "shift")}
+    model = Net(forward, fc=nn.Linear(8, 4), **numbers)
+    path = export(model, STEPS, dynamo=dynamo)
+    assert dl_depth.profile(path).params.total == count(model) == 8 * 4 + 4 + 2
+    assert cli("check", "--init", path).code == 0
+    export(model, STEPS, dynamo=dynamo)  # which draws other weights
+    assert cli("check").code == 0
+
+
+@pytest.mark.parametrize(("side", "stride"), [(30, 1), (34, 1), (15, 2), (65, 0.5), (48, 0.6667)])
+def test_an_unknown_operator_that_crops_or_pads_leaves_a_whole_stride(side, stride):
+    nodes = [node("Conv", "x k", "a", pads=[1, 1]), node("acme.Mix", "a", "b"), node("Conv", "b k", "y")]
+    stored = {"k": weights(2, 2, 3)}
+    path = save(graph(nodes, {"x": [1, 2, 32]}, {"y": None}, stored, {"b": [1, 2, side]}))
+    field = dl_depth.profile(path).receptive_field
+    assert (field.stride, field.global_context) == ([stride], True)
+
+
+def test_a_window_is_followed_through_attention_with_the_keys_first():
+    def forward(net, x):
+        x = net.first(x)
+        return net.last(x @ F.softmax(x.transpose(1, 2) @ x, 1))
+
+    model = Net(forward, first=nn.Conv1d(5, 4, 3, padding=1), last=nn.Conv1d(4, 4, 5))
+    for field in (
+        dl_depth.profile(model, [STEPS]).receptive_field,
+        dl_depth.profile(export(model, STEPS)).receptive_field,
+    ):
+        assert (field.size, field.global_context) == ([3 + 4], True)
