@@ -103,6 +103,8 @@ PATCHES = {
     "torch.autograd.function.BackwardCFunction.apply": "A `backward` that only hands its gradient on runs no operator.",
     "torch.nn.attention.flex_attention._validate_device": "It refuses gradients on a CPU.",
     "torch.nn.attention.flex_attention.flex_attention_hop": "Compiled for a GPU, it is one fused kernel.",
+    "random._inst._randbelow": "A drawn number of layers is pinned. Pinned bits alone would be rejected as too large.",
+    "numpy.random.randint": "The same.",
     "torch.backends.mkldnn.enabled": "oneDNN would hide an LSTM's products and what it saves.",
     "AutogradCPU": "Dropout, attention and RMS norm save what they do on a GPU, and `einsum` is priced whole.",
     "AutocastCPU": "CUDA's autocast casts other operators than the CPU's, and some in other ways.",

@@ -11,6 +11,7 @@ from torch import nn
 
 from dl_depth.engine.capture import containers, isolation, snapshots
 from dl_depth.engine.capture.devices import CPU
+from dl_depth.engine.capture.failures import PassFailed
 from dl_depth.engine.capture.forward import forward_trace
 from dl_depth.engine.capture.open_model import Arguments, OpenModel, bytes_to_run, set_mode
 from dl_depth.engine.figures.depth.bitsets import members
@@ -31,6 +32,7 @@ from dl_depth.support.progress import Progress, silent
 
 # Given the shapes of a model's inputs, a number of samples and a seed, gives images and their labels.
 Sampler = Callable[[Sequence[Input], int, int], tuple[torch.Tensor, torch.Tensor]]
+_ADVICE_ON_TARGETS = "If it needs targets in training mode, use `dldepth gradients --eval`."
 
 
 class Batch(NamedTuple):
@@ -94,7 +96,12 @@ def probe(model: OpenModel, module: nn.Module, batch: Batch, setup: Setup, progr
         for dtype in dtypes:
             _prepare_for_gradients(module, dtype, training=setup.mode == "training")
             isolation.seed_everything(setup.seed, device)
-            detached_pass = DetachedPass(model, module, containers.cast_floats(batch.arguments, dtype), device)
+            try:
+                detached_pass = DetachedPass(model, module, containers.cast_floats(batch.arguments, dtype), device)
+            except PassFailed as failure:
+                if setup.mode != "training":
+                    raise
+                raise PassFailed(f"{failure}\n{_ADVICE_ON_TARGETS}") from failure
             if dtype is torch.float32 and not detached_pass.is_in_range:
                 continue
             failing = f"The backward pass of {model.name}"

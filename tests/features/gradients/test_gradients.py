@@ -227,6 +227,13 @@ def test_a_layer_that_cannot_be_split_is_refused():
         dl_depth.gradients(model, ["1x4"])
 
 
+def test_a_model_that_needs_targets_is_told_of_eval():
+    model = Net(lambda m, x: m.a(x) + (None if m.training else 0), **linears("a"))
+    with pytest.raises(dl_depth.DlDepthError, match="gradients --eval"):
+        dl_depth.gradients(model, ["1x4"])
+    assert dl_depth.gradients(model, ["1x4"], training=False).gradient_depth.value == 1
+
+
 def test_blocks_that_are_all_alike():
     shares = dl_depth.gradients(scaled_residuals(itertools.repeat(1, 3)), ["1x4"]).gradient_depth.histogram
     assert shares == pytest.approx({"0": 1 / 8, "1": 3 / 8, "2": 3 / 8, "3": 1 / 8})

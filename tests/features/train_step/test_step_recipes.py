@@ -249,3 +249,34 @@ def test_flash_attention_needs_no_package(write):
     write("base/config.json", json.dumps(LLAMA))
     flash = step_of("hf:base", "1x32", args={"attn_implementation": "flash_attention_2"})
     assert flash == step_of("hf:base", "1x32")
+
+
+class Recycled(nn.Linear):
+    """In training, it runs as many times as `turns` draws."""
+
+    def __init__(self, turns):
+        super().__init__(8, 8)
+        self.turns = turns
+
+    def forward(self, x):
+        for _ in range(self.turns() if self.training else 1):
+            x = super().forward(x)
+        return x
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        lambda: random.randint(1, 19),
+        lambda: 19 - random.randrange(18),
+        lambda: random.choice([1, 2, 3, 19]),
+        lambda: np.random.randint(1, 20),
+        lambda: 19 - np.random.randint(18),
+        lambda: torch.randint(1, 20, ()).item(),
+        lambda: 19 - int(torch.randint(18, (1,))),
+        lambda: 17 + len(random.sample(range(1000), 2)),  # which draws until the two differ
+    ],
+)
+def test_a_drawn_number_of_layers_gets_its_most(turns):
+    step = dl_depth.profile(Recycled(turns), ["2x8"], train_step=True).train_step
+    assert step.macs.forward == 19 * 2 * 8 * 8
