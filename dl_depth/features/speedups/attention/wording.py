@@ -136,7 +136,7 @@ class _Writer:
         if any(step.condition for step in (steps[0], *softmaxes)):
             raise CannotFuse("another branch makes the scores or the weights in another way")
         if len(set(map(self._contexts_of, self._operations))) > 1:
-            raise CannotFuse("some steps run in a context of their own, such as autocast")
+            raise CannotFuse("some steps run in a context of their own, such as no_grad or autocast")
         if self._may_rebind_an_operand():
             raise CannotFuse("another branch changes an operand after its step")
         steps = self._with_other_branches(steps)

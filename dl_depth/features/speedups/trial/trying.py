@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from dl_depth.engine.capture import devices
+from dl_depth.engine.capture import devices, snapshots
 from dl_depth.engine.capture.devices import CPU
 from dl_depth.engine.graph.trace import Trace
 from dl_depth.features.speedups.change import Apply, NoCode
@@ -55,7 +55,9 @@ def tried(edit: Edit, recordings: Recordings) -> Tried:
         recordings.trace()
     if not notes.calls:
         raise NoCode("its function cannot be edited in memory")
-    with warnings.catch_warnings(), recordings.model.running_on(CPU), recordings.model.loaded.guard():
+    model = recordings.model
+    restored = snapshots.module_restored(recordings.module)  # a function may reach it other than by its arguments
+    with warnings.catch_warnings(), model.running_on(CPU), model.loaded.guard(), restored:
         warnings.simplefilter("ignore")
         were_run = [_Trial(edit, call, recordings).run() for call in notes.calls.values()]
 
