@@ -132,6 +132,8 @@ def _refuse_other_file(reference: str, context: LoaderContext) -> Loaded:
         hint = " An input after @ is a whole shape, as in @1x3x416x416."
     elif "/" in reference and not Path(reference).is_file():
         hint = f" For a Hugging Face model, pass hf:{reference}."
+    elif Path(reference).is_file():
+        hint = " If it is a checkpoint, give it a name that ends in .pt."
     raise DlDepthError(f"{reference} is not a MODEL. That is one of {model_forms()}, or a saved report (.json).{hint}")
 
 

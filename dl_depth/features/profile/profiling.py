@@ -16,7 +16,7 @@ from dl_depth.features.mistakes.plain_rules import quick_suspicions
 from dl_depth.features.profile.plan import Plan
 from dl_depth.features.profile.report import Report
 from dl_depth.features.profile.reporting import build_report, with_estimates
-from dl_depth.features.profile.script_recipe import describe_carried_state, describe_unseen_work
+from dl_depth.features.profile.script_recipe import describe_carried_state, describe_outside_loss, describe_unseen_work
 from dl_depth.features.profile.training_results import TrainingResults
 from dl_depth.features.shapes.allowing import is_allowed
 from dl_depth.features.train_step.result import BatchFit, StepSettings
@@ -268,7 +268,8 @@ def with_passes(
         if plan.length and not plan.generates:
             masked_macs = report.macs.total - (report.macs.unmasked or report.macs.total)
             step = step._replace(run=whole_run(step, plan.length, masked_macs))
-        report = report._replace(train_step=step)
+        notes = describe_outside_loss(model.loaded.recipe, step.without_gradient)
+        report = report._replace(train_step=step, notes=[*notes, *report.notes])
         if report.forecast and step.forecast and step.forecast.samples_per_second:  # the step has found the batch
             report = report._replace(forecast=report.forecast.of_samples(step.batch))
         if step.fit:

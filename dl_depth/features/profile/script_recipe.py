@@ -54,6 +54,16 @@ def describe_unseen_work(recipe: ScriptRecipe | None, unused: Sequence[str]) -> 
     ]
 
 
+def describe_outside_loss(recipe: ScriptRecipe | None, without_gradient: Sequence[str]) -> list[str]:
+    """Returns a note if a script has weights that the step does not train, and that its own loss may use."""
+    if not recipe or not without_gradient:
+        return []
+    return [
+        "The script's own loss was not run. If it uses the weights that get no gradient here, as an output layer, a "
+        "real step takes more MACs and memory than shown, and a smaller batch fits."
+    ]
+
+
 def describe_carried_state(recipe: ScriptRecipe | None, trace: Trace) -> list[str]:
     """Returns a note if a script's model gives back something like a later input, as a recurrent state is."""
     states = {spec.shape for spec in trace.input_specs[1:] if len(spec.shape) > 1 and "float" in str(spec.dtype)}

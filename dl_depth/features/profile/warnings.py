@@ -95,7 +95,7 @@ def step_warnings(step: TrainStep) -> list[str]:
     if step.without_gradient:
         owners = dict.fromkeys(name.removesuffix(".weight").removesuffix(".bias") for name in step.without_gradient)
         count = counted(len(step.without_gradient), "trainable tensor")
-        warnings.append(f"No gradient reaches {count}, in {listed(owners, most=3)}.")
+        warnings.append(f"No gradient reaches {count} in this step, in {listed(owners, most=3)}.")
     if step.weight_dtype == step.settings.amp == "float16":
         warnings.append("A GradScaler refuses float16 gradients. To train with one, add --dtype float32.")
     if step.trains_quantized:

@@ -334,3 +334,18 @@ class Net(nn.Embedding):
 """
     write("late.py", source)
     assert "--arg config.vocab_size=VALUE" in refused("profile", "late.py:Net")
+
+
+def test_the_advice_names_what_a_method_reads_that_is_passed_to_apply(write):
+    source = """
+        from torch import nn
+        class Net(nn.Linear):
+            def __init__(self, args):
+                super().__init__(args.width, 2)
+                self.args = args
+                self.apply(self.draw)
+            def draw(self, layer): layer.weight.data.normal_(std=self.args.spread)
+    """
+    write("drawn.py", source)
+    with pytest.raises(dl_depth.DlDepthError, match="--arg args.width=VALUE --arg args.spread=VALUE"):
+        dl_depth.profile("drawn.py:Net", "1x4")

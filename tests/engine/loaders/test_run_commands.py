@@ -713,3 +713,24 @@ def test_a_method_that_the_call_has_run_is_no_further_work(script):
     """)
     (note,) = [note for note in dl_depth.profile("run:train.py").notes if "part of the work" in note]
     assert "goes on to scores," in note
+
+
+def test_weights_that_only_the_scripts_loss_uses_are_said_to_be_left_out(script):
+    script("""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body, self.decoder = mlp(), nn.Linear(3, 1000)
+            def forward(self, x): return self.body(x)
+        model = Net()
+        F.linear(model(torch.randn(4, 6)), model.decoder.weight).sum().backward()
+    """)
+    assert "The script's own loss was not run." in dl_depth.profile("run:train.py", train_step=True).notes[0]
+    script(TRAINING)
+    assert "own loss" not in " ".join(dl_depth.profile("run:train.py", train_step=True).notes)
+
+
+def test_a_progress_bar_is_ended_before_anything_else_is_printed(script, capsys):
+    script("print('0%', end='')" + TRAINING)
+    figures()
+    assert capsys.readouterr().err == "0%\n"

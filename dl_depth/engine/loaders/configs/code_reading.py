@@ -130,6 +130,9 @@ class _CodeReader:
         for argument in (*call.args, *call.keywords):
             self._visit(argument, scope)
         self._follow_call(call, scope)
+        for argument in call.args:
+            if _own_method(argument, scope):  # as in `self.apply(self.init_weights)`
+                self._follow_call(ast.Call(argument, [], []), scope)
 
     def _note_optional(self, config: ast.expr, key: ast.expr, scope: _Function) -> None:
         if (name := _config_name(config, scope)) and isinstance(key, ast.Constant):

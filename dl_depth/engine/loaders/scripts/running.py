@@ -96,6 +96,7 @@ def run_to_first_call(command: Command, wanted: str | None, card: Hardware | Non
             stack.enter_context(context)
         with mode.applied(), mode.counting_weights(), _stopping_before_training(brake, calls, wanted):
             _wait_for(threading.Thread(target=run_script, name=SCRIPT_THREAD, daemon=True), brake, transcript)
+        transcript.end_line()
         choice = brake.outcome
         world_size = 0
         if has_group() and not had_group:

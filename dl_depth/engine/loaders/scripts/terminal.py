@@ -28,6 +28,11 @@ class Transcript:
     def close(self) -> None:
         """Does nothing, since the stream is not the script's."""
 
+    def end_line(self) -> None:
+        """Ends the line that the script was stopped in, such as a progress bar's."""
+        if self._end and not self._end.endswith("\n"):
+            self._stream.write("\n")
+
     def last_lines(self) -> list[str]:
         """Returns the last lines, each as a terminal would have left it."""
         lines = [line.rstrip().rpartition("\r")[2] for line in _ESCAPES.sub("", self._end).split("\n")]
