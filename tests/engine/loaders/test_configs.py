@@ -347,5 +347,5 @@ def test_the_advice_names_what_a_method_reads_that_is_passed_to_apply(write):
             def draw(self, layer): layer.weight.data.normal_(std=self.args.spread)
     """
     write("drawn.py", source)
-    with pytest.raises(dl_depth.DlDepthError, match="--arg args.width=VALUE --arg args.spread=VALUE"):
+    with pytest.raises(dl_depth.DlDepthError, match=r"--arg args\.width=VALUE --arg args\.spread=VALUE"):
         dl_depth.profile("drawn.py:Net", "1x4")
