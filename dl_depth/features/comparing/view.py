@@ -311,7 +311,8 @@ def _fits_cells(models: list[Report]) -> list[Cell]:
 def _export_blocks(comparison: Comparison) -> list[Block]:
     """Returns the changes across an export, and how far the two were compared."""
     rest = "Exporters spell the rest their own way: it was compared only where no spelling explains a difference."
-    blocks = change_blocks(comparison.changes) if comparison.changes else [Text("No weight layer or output differs.")]
+    none = Text("No difference was found in the weight layers or in the shapes of the outputs.")
+    blocks = change_blocks(comparison.changes) if comparison.changes else [none]
     return [*blocks, Text(f"{rest} Neither model was run.", "faint")]
 
 
