@@ -67,6 +67,7 @@ class Fix(NamedTuple):
     edits: tuple[Edit, ...] = ()
     batches: tuple[int, ...] = ()  # the batch sizes at which it ran
     changes_result: bool = False  # it crops, pads or resizes a map
+    moves_axes: bool = False  # it permutes or transposes a tensor
     undoes_rounding: bool = False  # it is needed only because a stride does not divide the input's size
     assumes: str | None = None  # what must hold if a layer is to be fitted to its operand; it follows "It assumes that"
     suspects_axes: bool = False  # runs have shown that a layer gets a length, or a swapped axis, for its width
@@ -80,6 +81,7 @@ class Fix(NamedTuple):
             advice=advice,
             edits=edits,
             changes_result=self.changes_result or later.changes_result,
+            moves_axes=self.moves_axes or later.moves_axes,
             undoes_rounding=self.undoes_rounding,
             assumes=self.assumes or later.assumes,
         )

@@ -24,7 +24,13 @@ from dl_depth.features.mistakes.discarding import find_discarded
 from dl_depth.features.mistakes.eval_pass import EvalPass, record_eval
 from dl_depth.features.mistakes.experiments import Experiments
 from dl_depth.features.mistakes.flow import AxisFlow
-from dl_depth.features.mistakes.mixing import note_time_first, suspect_future, suspect_mixed_samples
+from dl_depth.features.mistakes.mixing import (
+    find_one_sample_taken,
+    note_time_first,
+    suspect_future,
+    suspect_mixed_samples,
+    suspect_unseen_mixing,
+)
 from dl_depth.features.mistakes.result import Mistake
 from dl_depth.features.mistakes.scrambling import find_scrambling
 from dl_depth.features.mistakes.training_pass import TrainingPass, record_training
@@ -184,8 +190,10 @@ class _Search:
         flow = AxisFlow(self.eval.trace, self.eval.weak_masks)
         if scrambled := list(find_scrambling(flow, live)):
             return scrambled
+        if taken := find_one_sample_taken(flow):
+            return [taken]
         mixing = suspect_mixed_samples(flow, has_one_sample=self._batch is not None)
-        for dependence in (mixing, *suspect_future(flow)):
+        for dependence in (mixing or suspect_unseen_mixing(flow), *suspect_future(flow)):
             if dependence and (mistake := experiments.decide(dependence)):
                 return [mistake]
         if not mixing and (note := note_time_first(flow)):

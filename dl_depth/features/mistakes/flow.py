@@ -4,6 +4,7 @@ Where an operator's rule is unknown, its result's axes are unlabelled, so nothin
 """
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -83,6 +84,18 @@ class AxisFlow:
                 self._follow(node)
             elif node.op in _DRAWS or not self._noise.isdisjoint(node.operands):
                 self._noise.update(node.outputs)
+
+    def is_torchs_attention(self, node: Node) -> bool:
+        """Whether the node belongs to torch's own attention layer, and not to another class of that name."""
+        return (node.call, node.source) in self._attention_lines
+
+    @cached_property
+    def _attention_lines(self) -> set[tuple[int, str | None]]:
+        """The calls of torch's attention layer, with their lines. All of its work is put down to the caller's line."""
+        trace = self.trace
+        inside = [node for node in trace.nodes if trace.module_types.get(trace.module_of(node)) == "MultiheadAttention"]
+        weighing = {(node.call, node.source) for node in inside if node.kind is Kind.ATTENTION or node.op == "softmax"}
+        return weighing & {(node.call, node.source) for node in inside if isinstance(node.settings, Permute)}
 
     def _label_inputs(self) -> None:
         shapes = [self.trace.values[value].shape for value in self.trace.inputs]
@@ -232,9 +245,11 @@ class AxisFlow:
         if not all(_broadcasts(operand, shape) for operand in shapes):
             return None
         axes = broadcast(operands, shape)
+        # A causal mask marks no position if there is a sequence for each position of another axis, which may be time.
+        is_mask = self._index in self.trace.masks and labels_of(*axes[:-2]) > FEATURES
         for value, operand in zip(node.operands, shapes, strict=True):
             is_constant = not self.trace.values[value].varies and value not in self._noise
-            if node.kind in (Kind.SUM, Kind.MULTIPLY) and is_constant:
+            if node.kind in (Kind.SUM, Kind.MULTIPLY) and is_constant and not is_mask:
                 sizes = zip(reversed(axes), reversed(operand), strict=False)
                 self.told_apart |= labels_of(*(axis for axis, size in sizes if size > 1))
         if node.kind is Kind.SUM and _adds_features_to_positions(operands):

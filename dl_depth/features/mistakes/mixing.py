@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
-from dl_depth.engine.graph.trace import Kind, Node
+from dl_depth.engine.graph.settings import Mix, Reduce, Select
+from dl_depth.engine.graph.shapes import show_shape
+from dl_depth.engine.graph.trace import REARRANGING, Kind, Node
 from dl_depth.features.mistakes.flow import AxisFlow
-from dl_depth.features.mistakes.labels import BATCH, Axis, labels_of, size_of
+from dl_depth.features.mistakes.labels import BATCH, FEATURES, Axis, labels_of, size_of
 from dl_depth.features.mistakes.result import Mistake, mistake_at
 from dl_depth.features.mistakes.triangles import is_weak_fill, shows_the_future
 
@@ -59,13 +61,102 @@ def suspect_mixed_samples(flow: AxisFlow, *, has_one_sample: bool) -> Dependence
         return None
     trace = flow.trace
     shape = trace.input_specs[0].shape
-    attends_to_one_position = has_one_sample and shape[1] > 1 and len(trace.inputs) == 1 and _is_attention(flow, node)
+    is_lone_sequence = has_one_sample and shape[1] > 1 and len(trace.inputs) == 1
+    attends_to_one_position = is_lone_sequence and flow.is_torchs_attention(node)
     if _is_time_first(flow) and not attends_to_one_position:
         return None
     evidence = f"{node.called or node.op} works across the batch, so each sample's output depends on the others."
     mistake = mistake_at(trace, node, "samples_mix", evidence, _fix_for_samples(flow, node))
     middle = (shape[0] - 1) // 2  # which a recurrence over the batch passes on, whichever way it goes
     return Dependence(mistake, 0, 0, middle, _outputs_along(flow, BATCH, shape[0]))
+
+
+def suspect_unseen_mixing(flow: AxisFlow) -> Dependence | None:
+    """Returns a dependence for a real run to decide, if the trace loses sight of the batch where samples could mix.
+
+    A graph's nodes and the tokens that experts take are picked by computed indices, and are meant to meet.
+    """
+    trace = flow.trace
+    shape = trace.input_specs[0].shape if trace.input_specs else ()
+    if len(shape) < 2 or shape[0] < 2 or (flow.weighted | flow.told_apart | flow.of_graph) & BATCH:
+        return None
+    if any(_picks_by_computed_indices(flow, node) for node in trace.nodes):
+        return None
+    outputs = _outputs_along(flow, BATCH, shape[0])
+    for position, value in enumerate(trace.outputs):
+        sizes = trace.values[value].shape
+        may_be_time_first = len(sizes) > 2 and sizes[1] == shape[1] and not labels_of(flow.states[value].axes[1])
+        if may_be_time_first:
+            return None
+        if sizes[:1] == shape[:1] and shape[0] not in sizes[1:]:
+            outputs.setdefault(position, OutputAxis(0, shape[0]))
+    live = trace.reaching()
+    nodes = [node for node in trace.nodes if node.inputs and not live.isdisjoint(node.outputs)]
+    causes = [node for node in nodes if _may_mix_samples(flow, node, shape[0])]
+    only_reshapes = all(cause.kind in REARRANGING for cause in causes)  # which are not how steps are meant to meet
+    if not causes or not outputs or (_is_time_first(flow) and not only_reshapes):
+        return None
+    node = causes[0]
+    evidence = f"Each sample's output depends on the others. The likeliest cause is this {node.called or node.op}."
+    fix = _fix_for_samples(flow, node)
+    if node.kind in REARRANGING:
+        fix = "Move the batch to its new place with permute or transpose first. A reshape keeps the order of axes."
+    mistake = mistake_at(trace, node, "samples_mix", evidence, fix)
+    return Dependence(mistake, 0, 0, (shape[0] - 1) // 2, outputs, is_suspected=False)
+
+
+def _picks_by_computed_indices(flow: AxisFlow, node: Node) -> bool:
+    """Whether indices that follow from an input pick among values that do so too, and not from a stored table."""
+    values = flow.trace.values
+    return any(values[value].varies for value in node.selectors) and any(values[value].varies for value in node.inputs)
+
+
+def _may_mix_samples(flow: AxisFlow, node: Node, batch: int) -> bool:
+    """Whether a node works along an unknown axis as long as the batch, or is a reshape that blends the batch away."""
+    if not flow.trace.values[node.inputs[0]].varies:
+        return False
+    before = flow.states[node.inputs[0]].axes
+    if isinstance(node.settings, Mix | Reduce):
+        along = [before[place] for place in node.settings.axes if place < len(before)]
+        return any(size_of(axis) == batch and labels_of(axis) in (0, BATCH) for axis in along)
+    after = flow.states[node.outputs[0]].axes
+    if node.kind not in REARRANGING or node.settings or not labels_of(*before) & BATCH:
+        return False
+    is_displaced = bool(after) and size_of(after[0]) == batch and labels_of(after[0]) != BATCH
+    return is_displaced or not labels_of(*after) & BATCH
+
+
+def find_one_sample_taken(flow: AxisFlow) -> Mistake | None:
+    """Returns where a step of a sequence was meant and one sample is taken, as by `x[:, -1]` on time-first data."""
+    trace = flow.trace
+    if any(labels_of(*flow.states[value].axes) & BATCH for value in trace.outputs):
+        return None
+    picks = [
+        node
+        for node in trace.nodes
+        if isinstance(node.settings, Select)
+        and node.inputs
+        and labels_of(flow.states[node.inputs[0]].axes[node.settings.axis]) == BATCH
+    ]
+    if len(picks) != 1 or len(picks[0].outputs) != 1:  # a loop takes each in turn
+        return None
+    node = picks[0]
+    state = flow.states[node.inputs[0]]
+    steps = labels_of(state.axes[0])
+    is_kept = any(labels_of(*flow.states[value].axes) & steps for value in trace.outputs)
+    if steps <= FEATURES | BATCH or steps not in state.mixed or BATCH in state.mixed or not is_kept:
+        return None
+    shape = show_shape(trace.values[node.inputs[0]].shape)
+    evidence = f"{shape} has its steps on axis 0 and the batch after them, so this index keeps just one sample."
+    return mistake_at(trace, node, "samples_mix", evidence, "Index axis 0 to take a step of each sample.")
+
+
+def takes_time_first(flow: AxisFlow) -> bool:
+    """Whether a recurrent or attention layer reads the first input's axis 0 as time, and its axis 1 as the batch."""
+    first = min((state.mixed[BATCH] for state in flow.states if BATCH in state.mixed), default=None)
+    if first is None or len(flow.trace.input_specs[0].shape) < 2:
+        return False
+    return _has_batch_first_option(flow, flow.trace.nodes[first]) and _is_time_first(flow)
 
 
 def note_time_first(flow: AxisFlow) -> str | None:
@@ -93,13 +184,8 @@ def _first_to_mix_samples(flow: AxisFlow) -> Node | None:
     return None if first is None else trace.nodes[first]
 
 
-def _is_attention(flow: AxisFlow, node: Node) -> bool:
-    """Whether the node belongs to torch's own attention layer."""
-    return flow.trace.module_types.get(flow.trace.module_of(node)) == "MultiheadAttention"
-
-
 def _has_batch_first_option(flow: AxisFlow, node: Node) -> bool:
-    return node.kind is Kind.RECURRENT or _is_attention(flow, node)
+    return node.kind is Kind.RECURRENT or flow.is_torchs_attention(node)
 
 
 def _is_time_first(flow: AxisFlow) -> bool:
@@ -116,22 +202,29 @@ def _is_time_first(flow: AxisFlow) -> bool:
     return any(label not in flow.states[trace.outputs[position]].mixed for position in outputs)
 
 
-def _gets_batch_second(flow: AxisFlow, node: Node) -> bool:
-    """Whether the layer that ran this node was given the batch on axis 1 of a sequence."""
+def _fix_for_sequence_layer(flow: AxisFlow, node: Node) -> str:
+    """Returns the advice for a recurrent or attention layer. `batch_first` is named only where it would help."""
     first = node
     if node.kind is not Kind.RECURRENT:
         first = next(earlier for earlier in flow.trace.nodes if earlier.call == node.call)
     axes = flow.states[first.inputs[0]].axes if first.inputs else ()
-    return len(axes) == 3 and labels_of(axes[1]) == BATCH
+    if len(axes) == 2:
+        return "This layer takes a matrix for one sequence. Give it three axes: the batch, the steps and the features."
+    if len(axes) == 3 and labels_of(axes[1]) == BATCH:
+        return "This layer gets the batch on axis 1, so build it with batch_first=False, or move the batch to axis 0."
+    if len(axes) == 3 and labels_of(axes[1]) & BATCH:
+        return "This layer gets the batch among its steps. Keep the batch on an axis of its own."
+    return "If your inputs have the batch first, build this layer with batch_first=True."
 
 
 def _fix_for_samples(flow: AxisFlow, node: Node) -> str:
-    if _has_batch_first_option(flow, node) and _gets_batch_second(flow, node):
-        return "This layer gets the batch on axis 1, so build it with batch_first=False, or move the batch to axis 0."
     if _has_batch_first_option(flow, node):
-        return "If your inputs have the batch first, build this layer with batch_first=True."
+        return _fix_for_sequence_layer(flow, node)
     if dict(node.options).get("training"):
         return "Keep running statistics, and pass training=self.training; or use a norm that works on one sample."
+    state = flow.states[node.outputs[0]]
+    if node.op == "softmax" and state.is_masked and labels_of(*state.axes[-1:]) == BATCH:
+        return "Its causal mask lies along the batch, so this attention takes time first. Move the batch to axis 1."
     if node.kind in (Kind.ATTENTION, Kind.PRODUCT):
         return "Put the batch before the last two axes of the operands."
     return "Give it the axes of features or positions, and leave out that of the batch."

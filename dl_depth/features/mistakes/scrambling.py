@@ -23,7 +23,7 @@ def find_scrambling(flow: AxisFlow, live: set[int]) -> Iterator[Mistake]:
     for index, node in enumerate(trace.nodes):
         if node.kind not in REARRANGING or node.op not in _RESHAPES or live.isdisjoint(node.outputs):
             continue
-        if trace.module_types.get(trace.module_of(node)) == "MultiheadAttention":  # torch's own reshapes are right
+        if flow.is_torchs_attention(node):  # its reshapes are right
             continue
         factors = [factor for axis in flow.states[node.inputs[0]].axes for factor in axis]
         before, after = trace.values[node.inputs[0]].shape, trace.values[node.outputs[0]].shape

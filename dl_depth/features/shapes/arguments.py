@@ -3,7 +3,6 @@
 A person would sooner change one of those than each layer that was built from it. Each guess is built and run.
 """
 
-import itertools
 import re
 import shlex
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,7 @@ from dl_depth.engine.capture.request import ModelRequest
 from dl_depth.engine.capture.skipping.runners import NeedsRealRun
 from dl_depth.engine.figures.counts import Counts
 from dl_depth.engine.graph.faults import Fix
-from dl_depth.engine.graph.shapes import Input, show_shape
+from dl_depth.engine.graph.shapes import Input
 from dl_depth.engine.loaders.loading import open_model
 from dl_depth.features.checkpoints.arguments import find_settings
 from dl_depth.features.shapes.argument_guesses import guess_arguments
@@ -33,10 +32,7 @@ _NUMBER_OF_POSITIONS = re.compile(
 
 
 def with_argument_fix(request: ModelRequest, inputs: Sequence[Input], shapes: Shapes) -> Shapes:
-    """Returns the shapes with all mismatches as one problem if other arguments cure them, and else as they are.
-
-    A swap of two axes of the input comes before any argument.
-    """
+    """Returns the shapes with all mismatches as one problem if other arguments cure them, and else as they are."""
     mismatches = [problem for problem in shapes.problems if problem.kind == "mismatch"]
     if not mismatches or not all(map(_may_be_a_stale_size, mismatches)):
         return shapes
@@ -46,9 +42,6 @@ def with_argument_fix(request: ModelRequest, inputs: Sequence[Input], shapes: Sh
         return shapes
     input_sizes = {size for spec in inputs for size in spec.shape[1:]}
     suspects_axes = any(problem.fix.get("suspects_axes") for problem in mismatches)
-    if not suspects_axes and (advice := _swap_that_cures(request, inputs, others)):
-        problem = as_one(mismatches, Fix(advice, suspects_axes=True).to_dict())._replace(depends_on_size=False)
-        return shapes._replace(problems=[problem, *others], stopped=None)
     guesses = _distinct(guess_arguments(settings, inputs, mismatches))
     if suspects_axes:
         guesses = [args for args in guesses if all(map(_NUMBER_OF_POSITIONS.search, args))]
@@ -64,25 +57,6 @@ def with_argument_fix(request: ModelRequest, inputs: Sequence[Input], shapes: Sh
 def _may_be_a_stale_size(problem: Problem) -> bool:
     """Whether a problem may come from a wrong number. One that moving axes or a cast mends does not."""
     return all(map(only_changes_a_size, problem.fix["edits"]))
-
-
-def _swap_that_cures(request: ModelRequest, inputs: Sequence[Input], others: Sequence[Problem]) -> str | None:
-    """Returns advice if the model runs with two axes of its input swapped. A new size would only hide that."""
-    if not inputs or request.inputs_from:
-        return None
-    shape = inputs[0].shape
-    for first, second in itertools.combinations(range(1, len(shape)), 2):
-        if shape[first] == shape[second]:
-            continue
-        sizes = list(shape)
-        sizes[first], sizes[second] = shape[second], shape[first]
-        swapped = [spec._replace(shape=tuple(sizes)) if spec.shape == shape else spec for spec in inputs]
-        if _is_cured(replace(request, inputs=swapped), {}, others, set()):
-            return (
-                f"The model runs as it is on {show_shape(sizes)}, so axes {first} and {second} of the input are "
-                "probably swapped."
-            )
-    return None
 
 
 def _settings_of(request: ModelRequest) -> dict[str, Any] | None:

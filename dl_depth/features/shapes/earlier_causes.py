@@ -3,13 +3,14 @@
 Such a fix runs, and leaves the real mistake in place.
 """
 
-from dl_depth.engine.graph.faults import Failure, Fault, Fix
+import itertools
+import operator
+
+from dl_depth.engine.graph.faults import Failure, Fix
 from dl_depth.engine.graph.settings import Mix, Reduce
+from dl_depth.engine.graph.shapes import show_shape
 from dl_depth.engine.graph.trace import MULTIPLYING, Kind, Node
 from dl_depth.features.shapes.explaining.site import Site
-from dl_depth.features.shapes.explaining.size_edits import only_changes_sizes
-
-_MOVES = (".T", ".mT", ".permute(", ".transpose(")
 
 
 def with_earlier_cause(site: Site, failure: Failure) -> Failure:
@@ -18,30 +19,25 @@ def with_earlier_cause(site: Site, failure: Failure) -> Failure:
         return failure
     faults = []
     for fault in failure.explanations:
-        if not _moves_axes(fault):
+        if not fault.fix.moves_axes or not fault.operands:
             faults.append(fault)
             continue
         operand = fault.operands[0]
         step = _step_along_an_axis(site, operand)
-        advice = _advice_on_final_states(site, operand)
+        advice = _advice_on_final_states(site, operand) or _advice_on_blending(site, operand)
         if step and not advice:
             advice = _advice_on_idle_softmax(site, step)
         if advice:
             return failure._replace(explanations=(fault._replace(fix=Fix(advice), is_guess=True),))
         if step and not fault.fix.assumes:
-            assumption = f"{_name(step)} works along the right axis. If not, move the axes before it"
+            assumption = f"{name_of(step)} works along the right axis. If not, move the axes before it"
             fault = fault._replace(fix=fault.fix._replace(assumes=assumption))
         faults.append(fault)
     return failure._replace(explanations=tuple(faults))
 
 
-def _moves_axes(fault: Fault) -> bool:
-    if not fault.operands or only_changes_sizes(fault.fix):
-        return False
-    return any(move in edit.code for edit in fault.fix.edits for move in _MOVES)
-
-
-def _name(node: Node) -> str:
+def name_of(node: Node) -> str:
+    """Returns what a sentence calls an operator, as in "the softmax at net.py:7"."""
     name = f"the {(node.called or node.op).strip('_')}"
     return f"{name} at {node.source}" if node.source else name
 
@@ -62,7 +58,26 @@ def _advice_on_idle_softmax(site: Site, node: Node) -> str | None:
         return None
     if any(site.result_shape(node)[axis] > 1 for axis in node.settings.axes):
         return None
-    return f"Before this, {_name(node)} is over one element, so it always gives the same. Move the axes before it."
+    return f"Before this, {name_of(node)} is over one element, so it always gives the same. Move the axes before it."
+
+
+def _advice_on_blending(site: Site, value: int) -> str | None:
+    """Returns advice if a value has its shape from a reshape that neither splits nor merges its axes in order.
+
+    Other sizes in that reshape would cure the failure too, with another result.
+    """
+    shaper = site.shaper(value)
+    if shaper is None or not site.is_reshape(shaper[1]):
+        return None
+    _, node, operand = shaper
+    before, after = site.shape(operand), site.result_shape(node)
+    ends = [itertools.accumulate(shape, operator.mul) for shape in (before, after)]
+    if 0 in after or not any(old % new and new % old for old, new in itertools.product(*ends)):
+        return None
+    return (
+        f"Before this, {name_of(node)} reads {show_shape(before)} as {show_shape(after)}, which blends its axes. "
+        "Its sizes are probably in the wrong order, or it stands for a permute."
+    )
 
 
 def _advice_on_final_states(site: Site, value: int) -> str | None:

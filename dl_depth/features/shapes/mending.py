@@ -4,7 +4,7 @@ A failure has several possible explanations, each with its edits. The model is r
 the explanation that leaves the least wrong is kept. Its edits stay in place while the next failure is mended.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, cast
@@ -24,10 +24,12 @@ from dl_depth.engine.figures.depth.topology import Topology
 from dl_depth.engine.figures.layers import LayerTable
 from dl_depth.engine.graph.faults import Edit, Failure, Fault, Fix, Place
 from dl_depth.engine.graph.trace import Kind, Trace
+from dl_depth.features.shapes import doubts
 from dl_depth.features.shapes.earlier_causes import with_earlier_cause
 from dl_depth.features.shapes.explaining.regrouping import packs_samples
+from dl_depth.features.shapes.explaining.size_edits import only_changes_sizes
 from dl_depth.features.shapes.merges import MergeFinder, Problem, as_one
-from dl_depth.features.shapes.origins import with_origin
+from dl_depth.features.shapes.origins import advice_on_swapped_input, with_origin
 from dl_depth.features.shapes.repair import divisors
 from dl_depth.features.shapes.repair.diagnosis import Diagnoser
 from dl_depth.features.shapes.repair.editing import EditFails
@@ -90,6 +92,15 @@ class _Attempt(NamedTuple):
     fix: Fix
     mended: list[Failure]
     run: TrialRun  # with the fix
+
+
+class _Step(NamedTuple):
+    """A fix that was chosen, and what stood before it, in case the next failure speaks against it."""
+
+    run: TrialRun
+    attempt: _Attempt
+    edits: Edits
+    problems: tuple[Problem, ...]
 
 
 def add_fixes(model: OpenModel, known: Findings | None, *, training: bool = False) -> Findings:
@@ -164,7 +175,7 @@ class _Mender:
         problems, last = self._mend_all(first)
         if first.trace.failures and all(problem.kind != "mismatch" for problem in problems):
             problems[0] = problems[0]._replace(kind="mismatch")  # it runs itself, but a later operator fails by it
-        if problems and problems[-1].fix["known"] and last.is_clean and (warning := last.warn_of_mistake()):
+        if problems and problems[-1].fix["known"] and last.is_clean and (warning := doubts.warn_of_mistake(last)):
             problems[-1] = problems[-1]._replace(fix=problems[-1].fix | {"warning": warning})
 
         findings = known
@@ -228,16 +239,26 @@ class _Mender:
         problems: list[Problem] = []
         rounding: Fix | None = None  # the fix of the last problem, if an odd size of input caused that
         last_fix: Fix | None = None  # of the last problem, if it has one
+        step: _Step | None = None
         while run.failures:
             failures = first_mistake(run.trace, run.failures)
             if self._run_count < _MOST_RUNS:
                 failures[0] = with_origin(run, failures[0], partial(self._run, ()))
             failures[0] = with_earlier_cause(run.finder.site, failures[0])
             best = self._best_attempt(run, failures)
+            doubt = self._doubt(run, failures, best)
+            if step and _has_only_moved_the_failure(step.attempt, failures[0], None if doubt else best):
+                self._edits = step.edits
+                advice = doubts.advice_on_a_moved_failure(step.run.finder.site, step.attempt.mended[0], failures[0])
+                return _withheld(step.problems, step.run, step.attempt.mended, advice)
+            if doubt:
+                return _withheld(problems, run, best.mended if best else failures, doubt)
+            step = None
             previous_fix, last_fix = last_fix, None
             if failures[0].may_be_meant:
                 problem, run = self._leave_alone(run, failures, best)
             elif best:
+                step = _Step(run, best, self._edits, tuple(problems))
                 self._edits += best.fix.edits
                 problem = _problem(run, best.mended, best.fault, best.fix)
                 run = best.run
@@ -259,6 +280,34 @@ class _Mender:
                 problem = as_one([problems.pop(), problem], rounding.to_dict())
             problems.append(problem)
         return problems, run
+
+    def _doubt(self, run: TrialRun, failures: list[Failure], best: _Attempt | None) -> Fix | None:
+        """Returns advice in place of the best fix, if something else is as likely to be the cause."""
+        failure = failures[0]
+        if failure.kind != "mismatch" or self._run_count >= _MOST_RUNS:
+            return None
+        is_first = not self._edits and not self._given_up and not self._training
+        is_explained = any(fault.fix.suspects_axes for fault in failure.explanations)
+        may_hide_a_swap = is_first and not is_explained and (best is None or only_changes_sizes(best.fix))
+        if may_hide_a_swap and (advice := advice_on_swapped_input(run, partial(self._run, ()))):
+            return Fix(advice, suspects_axes=True)
+        if best is None:
+            return None
+        doubt = doubts.doubt_of(run, failure, best.fix, best.run, self._build.module)
+        return doubt or self._rivalry(run, failures, best)
+
+    def _rivalry(self, run: TrialRun, failures: list[Failure], best: _Attempt) -> Fix | None:
+        """Returns advice if the best fix moves one operand's axes, and moving another's does as well."""
+        site = run.finder.site
+        for fault in doubts.rivals_of(site, failures[0], best.fault):
+            with suppress(EditFails):
+                rival = self._attempt(run, fault, failures)
+                if rival is None or rival.trouble > best.trouble:
+                    continue
+                # A rule names both operands, so only the outputs show that the rival is another edit.
+                if best.fault.is_guess or _sample_shapes(rival.run.trace) != _sample_shapes(best.run.trace):
+                    return doubts.advice_on_rivals(site, best.fault, fault)
+        return None
 
     def _leave_alone(self, run: TrialRun, failures: list[Failure], best: _Attempt | None) -> tuple[Problem, TrialRun]:
         """Returns a problem without a fix for code that may be meant, and the run without its failures.
@@ -331,7 +380,8 @@ class _Mender:
             return None
         if mended[0].kind == "batch" and _changes_samples_out(before, after):
             return None
-        other_batch, new_places = self._try_other_batch(completed)
+        axis = after.batch_axis
+        other_batch, new_places = self._try_other_batch(completed, axis)
         if new_places & completed.places:
             return None
 
@@ -344,8 +394,8 @@ class _Mender:
             changes_result=completed.fix.changes_result and mended[0].kind == "mismatch",
             patches=len(edited_roles) - 1 + completed.further_patches,
         )
-        batches = [after.batch]
-        if not new_places and other_batch != after.batch:
+        batches = [after.batch_along(axis)]
+        if not new_places and other_batch != batches[0]:
             batches.append(other_batch)
         return _Attempt(trouble, fault, completed.fix._replace(batches=tuple(batches)), mended, after)
 
@@ -366,27 +416,29 @@ class _Mender:
             if not fault.completes:
                 if fault.fix.layer and not fix.layer and not fix.changes_result:
                     return None  # the later layers were not built for what this edit gives them
+                if fault.is_guess and only_changes_sizes(fault.fix):
+                    return None  # it would cut away what the first edit has broken
                 further_patches += 1
             further_fix, _ = fix_for_all(fault, failures)
             fix = fix.then(further_fix)
             places.update(failure.place for failure in failures)
         return None
 
-    def _try_other_batch(self, completed: _CompletedFix) -> tuple[int, set[Place]]:
+    def _try_other_batch(self, completed: _CompletedFix, axis: int) -> tuple[int, set[Place]]:
         """Runs a fix at another batch size. Returns that size, and the places that fail only there.
 
         If there are two ways to make that batch and both fail, the first one counts.
         """
         outcomes = []
-        for batching in _other_batches(completed.run):
+        for batching in _other_batches(completed.run, axis):
             run = self._run(completed.fix.edits, batching)
             new_places = run.failing_places - completed.run.failing_places
             if not new_places:
-                return run.batch, new_places
-            outcomes.append((run.batch, new_places))
+                return run.batch_along(axis), new_places
+            outcomes.append((run.batch_along(axis), new_places))
         if outcomes:
             return outcomes[0]
-        return completed.run.batch, set()
+        return completed.run.batch_along(axis), set()
 
     def _run(self, edits: Edits, batching: Batching | None = None, *, repairs: bool = True) -> TrialRun:
         """Runs the model once, with these edits after those that are already chosen."""
@@ -428,6 +480,32 @@ def _problem(run: TrialRun, failures: list[Failure], fault: Fault, fix: Fix) -> 
     return problem._replace(repeats=[module for module in modules if module != fault.module])
 
 
+def _withheld(
+    earlier: Sequence[Problem], run: TrialRun, failures: list[Failure], advice: Fix
+) -> tuple[list[Problem], TrialRun]:
+    """Returns the problems up to a failure that gets only advice, and the run as one that stopped there.
+
+    Whatever followed would rest on the edit that is withheld.
+    """
+    failure = failures[0]
+    here = (fault for fault in failure.explanations if (fault.module, fault.source) == failure.place[:2])
+    fault = next(here, failure.explanations[0])
+    stopped = run._replace(trace=run.trace._replace(failure=fault.message), failures=[])
+    return [*earlier, _problem(run, failures, fault, advice)], stopped
+
+
+def _has_only_moved_the_failure(attempt: _Attempt, failure: Failure, best: _Attempt | None) -> bool:
+    """Whether an attempt's result goes straight into the next failure, and rules do not explain both of them."""
+    if failure.kind != "mismatch" or attempt.mended[0].kind != "mismatch" or attempt.fix.undoes_rounding:
+        return False
+    if best and not attempt.fault.is_guess:
+        values = attempt.run.trace.values
+        turns_a_weight = best.fix.moves_axes and all(values[operand].is_weight for operand in best.fault.operands)
+        if not best.fault.is_guess or turns_a_weight:  # which no earlier edit can have made wrong
+            return False
+    return doubts.reaches(attempt.run, attempt.fix, failure)
+
+
 def _is_repeat(earlier: Problem, earlier_fix: Fix, problem: Problem, fix: Fix) -> bool:
     """Whether a problem is the earlier one again, on the same line of another block of the same class."""
     if (earlier.kind, earlier.source, earlier.module_type) != (problem.kind, problem.source, problem.module_type):
@@ -458,14 +536,14 @@ def _was_meant_before(failure: Failure, before: TrialRun, after: TrialRun, mende
     return old.is_reshape(old_node) and old.result_shape(old_node) == new.result_shape(new_node)
 
 
+def _sample_shapes(trace: Trace) -> list[tuple[int, ...]]:
+    return [trace.values[value].shape[1:] for value in trace.outputs]
+
+
 def _changes_samples_out(before: TrialRun, after: TrialRun) -> bool:
     """Whether a model that ran to its end now gives another shape for each sample, such as more classes."""
-
-    def sample_shapes(trace: Trace) -> list[tuple[int, ...]]:
-        return [trace.values[value].shape[1:] for value in trace.outputs]
-
-    keeps_ranks = list(map(len, sample_shapes(before.trace))) == list(map(len, sample_shapes(after.trace)))
-    return keeps_ranks and sample_shapes(before.trace) != sample_shapes(after.trace)
+    old, new = _sample_shapes(before.trace), _sample_shapes(after.trace)
+    return list(map(len, old)) == list(map(len, new)) and old != new
 
 
 def _next_step(failure: Failure) -> Fault | None:
@@ -487,8 +565,8 @@ def _symptom(failure: Failure) -> tuple[Place, str]:
     return failure.place, failure.explanations[0].message
 
 
-def _other_batches(run: TrialRun) -> Iterator[Batching]:
-    """Yields the ways to make a larger batch than the run's.
+def _other_batches(run: TrialRun, axis: int) -> Iterator[Batching]:
+    """Yields the ways to make a larger batch than the run's, which is on this axis of the inputs.
 
     The first is one more sample. An input with one or three axes may instead have no axis for the batch, and a
     model that packs several samples into one may need twice the batch.
@@ -496,7 +574,7 @@ def _other_batches(run: TrialRun) -> Iterator[Batching]:
     inputs = run.trace.input_specs
     rank = len(inputs[0].shape) if inputs else 0
     if rank:
-        yield lambda arguments: with_batch(arguments, run.batch + 1)
+        yield lambda arguments: with_batch(arguments, run.batch_along(axis) + 1, axis)
     if rank and packs_samples(run.finder.site, run.batch):
         yield lambda arguments: with_batch(arguments, 2 * run.batch)
     if rank in (1, 3):

@@ -15,7 +15,7 @@ from dl_depth.engine.capture import containers
 from dl_depth.engine.graph.faults import Edit, Failure, Fault, Fix, Width
 from dl_depth.engine.graph.settings import Join, Permute
 from dl_depth.engine.graph.shapes import Shape, show_shape
-from dl_depth.engine.graph.trace import MULTIPLYING, Node
+from dl_depth.engine.graph.trace import Node
 from dl_depth.features.shapes.explaining.channels import find_channels
 from dl_depth.features.shapes.explaining.refits import with_size
 from dl_depth.features.shapes.explaining.site import Site
@@ -124,12 +124,7 @@ def _responses(run: TrialRun, failure: Failure, rerun: Callable[[Batching], Tria
 def _layer_results(run: TrialRun, failure: Failure) -> list[Shape]:
     """Returns the shape that each weight layer gave before a failure."""
     site = run.finder.site
-    return [site.result_shape(node) for node in site.nodes[: failure.node] if _is_weight_layer(site, node)]
-
-
-def _is_weight_layer(site: Site, node: Node) -> bool:
-    is_layer = node.kind in MULTIPLYING or node.op == "embedding"
-    return is_layer and any(site.values[value].is_weight for value in node.operands)
+    return [site.result_shape(node) for node in site.nodes[: failure.node] if site.is_weight_layer(node)]
 
 
 def _resizing(changed: _InputAxis, size: int) -> Batching:
@@ -145,15 +140,30 @@ def _resizing(changed: _InputAxis, size: int) -> Batching:
     return lambda arguments: containers.with_tensors(arguments, resize)
 
 
-def _swapping(changed: _InputAxis, other_axis: int) -> Batching:
-    """Returns the change that swaps two axes in each input of this shape."""
+def advice_on_swapped_input(run: TrialRun, rerun: Callable[[Batching], TrialRun]) -> str | None:
+    """Returns advice if the model runs with two axes of an input swapped. A new size would only hide that."""
+    for first, second in itertools.combinations(itertools.islice(_input_axes(run), _MOST_AXES), 2):
+        if first.position == second.position and (advice := _try_swap(first, second.axis, rerun)):
+            return advice
+    return None
+
+
+def _try_swap(source: _InputAxis, axis: int, rerun: Callable[[Batching], TrialRun]) -> str | None:
+    """Returns advice if the model runs with these two axes swapped in each input of this shape."""
 
     def swap(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.layout is not torch.strided or tensor.is_nested or tensor.shape != changed.shape:
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.shape != source.shape:
             return tensor
-        return tensor.detach().transpose(changed.axis, other_axis).contiguous()
+        return tensor.detach().transpose(source.axis, axis).contiguous()
 
-    return lambda arguments: containers.with_tensors(arguments, swap)
+    shape = source.shape
+    if shape[axis] == shape[source.axis]:
+        return None
+    trace = rerun(lambda arguments: containers.with_tensors(arguments, swap)).trace
+    if trace.failure or trace.failures:
+        return None
+    swapped = show_shape(with_size(with_size(shape, axis, shape[source.axis]), source.axis, shape[axis]))
+    return f"The model runs as it is on {swapped}, so {source.name} is probably swapped with axis {axis}."
 
 
 # A size that comes straight from an input
@@ -173,13 +183,9 @@ def _at_first_layer(
         return _assuming(failure, assumption)
 
     for axis in range(1, len(source.shape)):
-        if source.shape[axis] == fitting and rerun(_swapping(source, axis)).is_clean:
-            swapped = with_size(with_size(source.shape, axis, size), source.axis, fitting)
-            advice = (
-                f"The model runs as it is on {show_shape(swapped)}, so {source.name} is probably swapped with "
-                f"axis {axis}. If it is not, make the layer take {got}."
-            )
-            return _with_only(failure, [fault for fault in failure.explanations if _moves_axes(fault)], advice)
+        if source.shape[axis] == fitting and (advice := _try_swap(source, axis, rerun)):
+            faults = list(filter(_does_more_than_resize, failure.explanations))
+            return _with_only(failure, faults, f"{advice} If it is not, make the layer take {got}.")
     if rerun(_resizing(source, fitting)).is_clean:
         resized = with_size(source.shape, source.axis, fitting)
         assumption += f". If not, the model runs as it is on {show_shape(resized)}"
@@ -208,7 +214,7 @@ def _nodes_since_layers(site: Site, value: int) -> Iterator[Node]:
     pending, seen = [value], set()
     while pending:
         index = site.values[pending.pop()].producer
-        if index is None or index in seen or _is_weight_layer(site, site.nodes[index]):
+        if index is None or index in seen or site.is_weight_layer(site.nodes[index]):
             continue
         seen.add(index)
         yield site.nodes[index]
@@ -227,14 +233,15 @@ def _for_a_length(
     shape = site.shape(width.operand)
     fitting_axes = [axis for axis in range(1, len(shape)) if shape[axis] == width.expected]
     fixed_axes = [axis for axis in fitting_axes if all(found.shape[axis] == shape[axis] for found in responses)]
-    faults = [fault for fault in failure.explanations if _moves_axes(fault)]
+    faults = [fault for fault in failure.explanations if _does_more_than_resize(fault)]
     if fitting_axes and not fixed_axes:  # another length has the expected size by chance, so no permute helps
         faults = [fault for fault in faults if not any("permute" in edit.code for edit in fault.fix.edits)]
     symptom = next(fault for fault in failure.explanations if fault.width)
     if site.is_layer(failure.module) and symptom.module == failure.module:
         for axis in fixed_axes:
             edit = Edit("before", failure.module, "x.transpose({}, {})".format(*sorted((axis, width.axis))))
-            fix = Fix(f"It reads axis {width.axis}, but its {width.expected} are on axis {axis}.", edits=(edit,))
+            advice = f"It reads axis {width.axis}, but its {width.expected} are on axis {axis}."
+            fix = Fix(advice, edits=(edit,), moves_axes=True)
             faults.append(symptom._replace(fix=fix, is_guess=True))
     advice = (
         f"The {shape[width.axis]} follows {source.name}, which earlier layers take at any size. "
@@ -243,7 +250,7 @@ def _for_a_length(
     return _with_only(failure, faults, advice)
 
 
-def _moves_axes(fault: Fault) -> bool:
+def _does_more_than_resize(fault: Fault) -> bool:
     """Whether an explanation has edits, and they do more than change a size."""
     return bool(fault.fix.edits) and not only_changes_sizes(fault.fix)
 

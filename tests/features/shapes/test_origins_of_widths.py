@@ -103,14 +103,15 @@ def test_a_mended_view_runs_at_another_length():
 
 
 @pytest.mark.parametrize("is_time_first", [True, False])
-def test_a_fix_after_which_samples_mix_says_so(is_time_first):
+def test_a_fix_after_which_samples_mix_is_withheld(is_time_first):
     def forward(m, x):
         steps = m.rnn(m.a(x).permute((2, 0, 1) if is_time_first else (0, 2, 1)))[0]
         return steps.view(-1, 6).view(steps.shape)
 
     model = Net(forward, a=nn.Conv1d(4, 8, 1), rnn=nn.GRU(8, 6, batch_first=True))
     fix = only_fix(model, "3x4x7")
-    assert ("batch_first=False" in fix.get("warning", "")) == is_time_first
+    assert ("batch_first=False" in fix["advice"]) == is_time_first
+    assert fix["known"] != is_time_first
 
 
 @pytest.mark.parametrize("gate", [lambda y: nn.functional.glu(y, 1), lambda y: torch.mul(*y.chunk(2, 1))])
@@ -152,9 +153,10 @@ def test_no_transpose_is_offered_behind_a_softmax_over_one_element():
     assert not fix["known"] and "over one element" in fix["advice"]
 
 
-def test_a_transpose_says_that_it_trusts_the_softmax_before_it():
-    fix = only_fix(Net(lambda m, x: torch.mm(m.a(x).softmax(1), x), a=nn.Linear(4, 2)), "9x4")
-    assert "softmax" in fix["assumes"]
+@pytest.mark.parametrize(("axis", "is_known"), [(0, True), (1, False)])
+def test_weights_are_transposed_only_if_their_softmax_is_then_along_the_sum(axis, is_known):
+    fix = only_fix(Net(lambda m, x: torch.mm(m.a(x).softmax(axis), x), a=nn.Linear(4, 2)), "9x4")
+    assert fix["known"] == is_known and "softmax" in fix["assumes" if is_known else "advice"]
 
 
 def test_the_operand_with_the_batch_first_is_not_transposed():

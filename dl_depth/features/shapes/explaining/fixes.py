@@ -73,7 +73,7 @@ def fit_shortcut(shortcut: Shape, branch: Shape, *, channels_last: bool, is_stri
         order = channel_permutation(len(branch), to_last=to_last)
         if permuted_shape(branch, order) == shortcut:
             advice = "The same sizes stand in another order. Move the branch's channels back."
-            return Fix(advice, code=f"branch.permute{order}")
+            return Fix(advice, code=f"branch.permute{order}", moves_axes=True)
     return _resize(shortcut, branch, channel_axis)
 
 

@@ -98,7 +98,7 @@ def pooled_channels(site: Site, mismatch: WidthMismatch) -> list[Fault]:
             edit = Edit("before", pool.module, f"x.permute{channel_permutation(len(before), to_last=False)}")
             advice = f"{pool.name} pools over the channels, since they are on the last axis. Move them to axis 1."
             wanted = with_size(shape, mismatch.axis, mismatch.expected)
-            return [mismatch.fault(site, wanted, Fix(advice, edits=(edit,)))]
+            return [mismatch.fault(site, wanted, Fix(advice, edits=(edit,), moves_axes=True))]
     return []
 
 
@@ -117,22 +117,25 @@ def missing_permute(site: Site, mismatch: WidthMismatch) -> list[Fault]:
     wanted = permuted_shape(shape, order)
     before = Edit("before", site.module, f"x.permute{order}")
     after = Edit("after", site.module, f"x.permute{inverse}")
+
+    def explain(advice: str, *edits: Edit, completes: bool = False) -> Fault:
+        return mismatch.fault(site, wanted, Fix(advice, edits=edits, moves_axes=True), completes=completes)
+
     applied = [edit.code for edit in site.edits]
     if applied.count(after.code) > applied.count(before.code):  # an earlier edit moved the channels away
-        back = Fix(f"Move them back before {site.name}.", edits=(before,))
-        return [mismatch.fault(site, wanted, back, completes=True)]
+        return [explain(f"Move them back before {site.name}.", before, completes=True)]
 
     where = "the last axis" if wants_last else "axis 1"
     advice = f"It reads its {mismatch.unit} from {where}. Move them there first"
-    one_way = mismatch.fault(site, wanted, Fix(f"{advice}.", edits=(before,)))
-    both_ways = mismatch.fault(site, wanted, Fix(f"{advice}, and back after it.", edits=(before, after)))
+    one_way = explain(f"{advice}.", before)
+    both_ways = explain(f"{advice}, and back after it.", before, after)
     # A block's shortcut and later layers need the same layout as its first layer.
     whole_blocks = []
     for block in _blocks_entered(site, mismatch.operand):
         edits = before._replace(module=block), after._replace(module=block)
         whole_blocks += [
-            mismatch.fault(site, wanted, Fix(f"{advice}, for all of {block}.", edits=edits[:1])),
-            mismatch.fault(site, wanted, Fix(f"{advice}, for all of {block}, and back after it.", edits=edits)),
+            explain(f"{advice}, for all of {block}.", edits[0]),
+            explain(f"{advice}, for all of {block}, and back after it.", *edits),
         ]
     # A convolution or norm that follows a permute is more often the victim of that permute than in need of two.
     if mismatch.keeps_shape and not site.is_input(mismatch.operand) and not _follows_permute(site, mismatch.operand):

@@ -230,7 +230,7 @@ def _permute_after_producer(site: Site, value: int, other: Shape) -> list[Fix]:
     if not site.is_layer(cause.module) or not broadcast(fixes.permuted_shape(shape, order), other):
         return []
     edit = Edit("after", cause.module, f"x.permute{order}")
-    return [Fix(f"Move the channels of what {cause.name} gives.", edits=(edit,))]
+    return [Fix(f"Move the channels of what {cause.name} gives.", edits=(edit,), moves_axes=True)]
 
 
 def _applied_to(site: Site, value: int, fix: Fix) -> Fix:

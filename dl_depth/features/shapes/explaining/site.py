@@ -70,6 +70,10 @@ class Site(Record, frozen=True):
     def is_reshape(self, node: Node) -> bool:
         return node.kind in REARRANGING and node.op.endswith(("view", "reshape")) and not node.settings
 
+    def is_weight_layer(self, node: Node) -> bool:
+        is_layer = node.kind in MULTIPLYING or node.op == "embedding"
+        return is_layer and any(self.values[value].is_weight for value in node.operands)
+
     # Following a value back towards the input
 
     def behind(self, value: int) -> Iterator[PathStep]:
@@ -132,6 +136,9 @@ class Site(Record, frozen=True):
         inputs = [value, *(operand for _, _, operand in self.behind(value))]
         shape = self.shape(inputs[-1])
         return shape[0] if len(shape) > 1 else None
+
+    def has_batch_first(self, value: int) -> bool:
+        return self.shape(value)[:1] == (self.batch_behind(value),)
 
     def is_map(self, value: int) -> bool:
         """Whether the value is a batch of images or signals, with its channels on axis 1."""

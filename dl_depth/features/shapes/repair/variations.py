@@ -34,6 +34,7 @@ class _Variation(NamedTuple):
     changes_result: bool = False
     completes: bool = False  # it is the rest of an edit that was just made
     only_changes_a_size: bool = False
+    moves_axes: bool = False
 
 
 class _Plainness(IntEnum):
@@ -48,6 +49,9 @@ class _Plainness(IntEnum):
     MERGE_BATCH = auto()
     REPEAT = auto()
     RESIZE = auto()
+
+
+_MOVES = (_Plainness.TRANSPOSE, _Plainness.MOVE_CHANNELS, _Plainness.SWAP_BATCH)
 
 
 def explain_by_trial(
@@ -83,6 +87,7 @@ def explain_by_trial(
         shape = site.shape(values[first])
         described = f"the {names[first] or 'operand'} of {call.name.strip('_')} ({show_shape(shape)})"
         fix = Fix(variation.advice.format(described), edits=tuple(edits), changes_result=variation.changes_result)
+        fix = fix._replace(moves_axes=variation.moves_axes)
         if variation.changes_result:  # with both maps, the search can go back to the layer that made them differ
             maps = [values[first], values[call.largest_other_than(first)]]
             return site.fault(maps, [*map(site.shape, maps)], sentence(error), fix, is_guess=True, depends_on_size=True)
@@ -229,14 +234,11 @@ def _rearrangements(site: Site, call: PendingCall, values: list[int]) -> list[_V
             if len(editable) > 1 or plainness in (_Plainness.TIDY, _Plainness.ADD_AXES):
                 is_cut = plainness is _Plainness.CUT_OR_FLATTEN
                 variation = _Variation([position], code, advice, changes_result=resizes, only_changes_a_size=is_cut)
-                buries_batch = code == "x.T" and _has_batch_first(site, values[position])
+                variation = variation._replace(moves_axes=plainness in _MOVES)
+                buries_batch = code == "x.T" and site.has_batch_first(values[position])
                 ranked.append(((plainness, buries_batch, value.products_before, -position), variation))
     ranked.sort(key=lambda entry: entry[0])
     return [*_repeated_heads(site, values), *(variation for _, variation in ranked)]
-
-
-def _has_batch_first(site: Site, value: int) -> bool:
-    return site.shape(value)[:1] == (site.batch_behind(value),)
 
 
 def _is_same_image_at_another_scale(site: Site, value: int, other: int) -> bool:
