@@ -670,3 +670,15 @@ def test_channels_that_a_flow_mixes_in_groups_are_no_spatial_axis():
     model = Net(forward, mix=nn.Conv2d(4, 4, 1), first=nn.Conv1d(12, 12, 5), second=nn.Conv1d(12, 12, 5))
     field = dl_depth.profile(model, ["1x12x30"]).receptive_field
     assert (field.size, field.global_context) == ([5 + 4], False)
+
+
+def test_channels_that_another_branch_only_passes_along_are_no_spatial_axis():
+    class Conditioning(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.context, self.smooth = nn.Conv1d(8, 6, 5), nn.Conv2d(1, 1, (1, 3))
+
+        def forward(self, frames):
+            return self.smooth(frames.unsqueeze(1)).squeeze(1), self.context(frames)
+
+    assert dl_depth.profile(Conditioning(), "2x8x9").receptive_field.size == [5]

@@ -59,7 +59,10 @@ class ReceptiveFields:
         # any other axis, such as the channels, gives no global context.
         self._positional: set[Origin] = set()
         self._channels: set[Origin] = set()  # axes that a 1x1 window slid along, before they proved to be channels
+        self._read_as_channels: set[Origin] = set()  # by some convolution, while another branch may slide along them
+        self._under_kernels: set[Origin] = set()  # axes that a window of more than one position slides along
         self._propagate()
+        self._channels |= self._read_as_channels - self._under_kernels
 
     def of(self, value: int) -> ReceptiveField:
         """Returns the receptive field of the value with this index."""
@@ -272,14 +275,17 @@ class ReceptiveFields:
                 dims = rules.slid_dims(node.settings, shape)
                 for dim in dims:
                     under_window = axes.origins(axis for axis in field.axes if axis.lies_in({dim}))
+                    if not rules.is_pointwise(node.settings, dim - dims.start):
+                        self._under_kernels |= under_window
                     if under_window:
                         self._positional |= under_window
                     elif shape[dim] != 1:  # it slides along one of the axes that were lost in mixing
                         self._positional |= field.mixed
                 channels = dims.start - 1
                 if node.kind is Kind.CONVOLUTION:
-                    spatial = (axis for axis in field.axes if axis.is_spatial)
-                    self._channels |= axes.origins(axis for axis in spatial if rules.are_input_channels(axis, channels))
+                    read = [axis for axis in field.axes if rules.are_input_channels(axis, channels)]
+                    self._channels |= axes.origins(axis for axis in read if axis.is_spatial)
+                    self._read_as_channels |= axes.origins(axis for axis in read if axis.window.size == 1)
             else:
                 channels = rules.summed_dim(position, shape)
             is_queries = node.kind is Kind.ATTENTION and position == 0

@@ -280,6 +280,11 @@ def slid_dims(settings: Slider, shape: Shape) -> range:
     return range(len(shape) - count, len(shape))
 
 
+def is_pointwise(settings: Slider, index: int) -> bool:
+    """Returns whether a convolution's window holds one position, along the one of its dimensions with this index."""
+    return isinstance(settings, ops.Convolution) and settings.kernel_size[index] == 1
+
+
 def _after_sliding(
     field: Field, shape: Shape, result: Shape, settings: Slider, kind: Kind, is_transposed: bool
 ) -> Field:
