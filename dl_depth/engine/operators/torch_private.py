@@ -277,7 +277,7 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
 
 
-def holder_of(tensor: torch.Tensor) -> object:
+def holder_of(tensor: Any) -> object:
     """Returns what stands for this tensor's memory: its storage, or else the tensor itself."""
     if type(tensor) in ORDINARY_TYPES and has_storage(tensor):
         return tensor.untyped_storage()  # the usual case, without one more call
