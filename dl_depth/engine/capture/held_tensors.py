@@ -39,7 +39,6 @@ class _Held(Record, frozen=True):
 
     storage: torch.UntypedStorage
     is_counted: bool  # as a parameter or a registered buffer
-    is_weight: bool
 
 
 class HeldTensors:
@@ -48,7 +47,9 @@ class HeldTensors:
     Make one before a recorded pass, run the pass in `noting_assignments`, and give its trace to `added_to`.
     """
 
-    def __init__(self, tree: ModuleTree, recorder: Recorder) -> None:
+    def __init__(self, tree: ModuleTree, recorder: Recorder, *, only_weights: bool = False) -> None:
+        """It keeps what it watches alive. A step must see other tensors freed, and so watches `only_weights`."""
+        self._watched = nn.Parameter if only_weights else torch.Tensor
         self._modules = tree.modules
         self._recorder = recorder
         self._before = self._places()
@@ -91,7 +92,7 @@ class HeldTensors:
         allocations = list(step.allocations)
         for held, new, freed in self._replacements(step):
             made = self._allocation_of(new, step)
-            if held.is_weight and made is not None and new.nbytes() <= held.storage.nbytes():
+            if made is not None and new.nbytes() <= held.storage.nbytes():
                 allocations[made] = allocations[made]._replace(died=freed)
         return step._replace(allocations=tuple(allocations))
 
@@ -141,9 +142,10 @@ class HeldTensors:
         found = {}
         for module in self._modules:
             for place, tensor, is_registered in _tensors_of(module):
-                if not nn.parameter.is_lazy(tensor) and (storage := torch_private.storage_of(tensor)) is not None:
-                    is_weight = isinstance(tensor, nn.Parameter)
-                    found[place] = _Held(storage, is_registered or is_weight, is_weight)
+                if not isinstance(tensor, self._watched) or nn.parameter.is_lazy(tensor):
+                    continue
+                if (storage := torch_private.storage_of(tensor)) is not None:
+                    found[place] = _Held(storage, is_registered or isinstance(tensor, nn.Parameter))
         return found
 
 

@@ -143,7 +143,7 @@ def _record_iteration(
     kernels = GpuKernels(interceptor, recorder, iteration.model.capability)
     _clear_gradients(module, arguments)
     noting = patched({"torch.autograd.function.BackwardCFunction.apply": recorder.noting_functions})
-    held = HeldTensors(ModuleTree(module), recorder)
+    held = HeldTensors(ModuleTree(module), recorder, only_weights=True)
     called: set[str] = set()
     recomputing = checkpointed(modules_matching(module, iteration.settings.checkpoint), called)
     try:
