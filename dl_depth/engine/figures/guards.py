@@ -95,7 +95,7 @@ def _guards_in(trace: Trace, node: Node) -> Iterator[tuple[str, object]]:
     if node.op in _FILLING:
         yield from (("stand-in for infinity", number) for number in _numbers_in(trace, node) if number >= _HUGE)
     options = dict(node.options)
-    if epsilon := options.get("eps", _DEFAULT_EPSILONS.get(node.op)):
+    if epsilon := options.get("eps", _default_epsilon(node, operands[0].dtype)):
         yield EPSILON, epsilon
     elif node.op in _BUILT_IN_BOUNDS:
         yield "bound", _BUILT_IN_BOUNDS[node.op]
@@ -117,6 +117,13 @@ def _guards_in(trace: Trace, node: Node) -> Iterator[tuple[str, object]]:
         if scaling.op == "mul":
             caps = (1 / abs(number) for number in _numbers_in(trace, scaling))
             yield from (("soft cap", cap) for cap in caps if cap > _WEAKEST_VISIBLE_CAP)
+
+
+def _default_epsilon(node: Node, dtype: str) -> float | None:
+    """Returns the epsilon that the node's operator takes where none is given, if it has one."""
+    if node.op == "rms_norm":  # that of the dtype in which it computes
+        return 2**-52 if dtype == "float64" else 2**-23
+    return _DEFAULT_EPSILONS.get(node.op)
 
 
 def _treatment_of_negatives(node: Node) -> str | None:

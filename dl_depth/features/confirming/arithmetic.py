@@ -34,6 +34,7 @@ class RepeatableArithmetic(torch_private.OperatorMode):
         self._dtype = dtype
         self._draws: Counter[int] = Counter()  # by their size
         self._most_repeats = _MOST_REPEATS
+        self.keeps_casts = False  # the result of a cast to 16 bits stays narrow, until an operator reads it
         self.latest_uniform: torch.Tensor | None = None
         self.operator_sum: int | None = None  # once it is set, a checksum of each call is added
 
@@ -64,7 +65,7 @@ class RepeatableArithmetic(torch_private.OperatorMode):
                 return self._wide(result)
             wanted = asked.kwargs.get("dtype")
             if call.name == "_to_copy" and wanted and wanted.is_floating_point and wanted.itemsize < 4:
-                return result.to(wanted).to(result.dtype)
+                return result.to(wanted) if self.keeps_casts else result.to(wanted).to(result.dtype)
             return result
 
     def _wide_dtype(self, dtype: torch.dtype) -> torch.dtype:

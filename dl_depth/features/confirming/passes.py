@@ -30,6 +30,7 @@ from dl_depth.features.confirming.weights import make_up_weights, tied_keys
 from dl_depth.features.diff.weights import KeyMatch
 from dl_depth.features.profile.behaviour import Behaviour
 from dl_depth.features.profile.fingerprint import Recipe, Sketch
+from dl_depth.support.interpreter import replaced
 
 PassSketches = dict[str, dict[str, Sketch]]  # by subject, such as "outputs"
 _STEP = 0.875  # by which a weight is multiplied; it is exact in any dtype
@@ -53,7 +54,8 @@ class Specimen:
         self._reads_values = behaviour.reads_values
         self._arithmetic = RepeatableArithmetic(getattr(torch, recipe.dtype), draws_low=recipe.draws_low)
         # Tables that a constructor works out would otherwise carry float32's rounding, which differs between machines.
-        with nullcontext() if model.loaded.borrowed else self._arithmetic.applied():
+        building = nullcontext() if model.loaded.borrowed else self._arithmetic.applied()
+        with building, replaced(self._arithmetic, "keeps_casts", recipe.keeps_casts):
             self._module, _ = model.ready_to_run(CPU, model.name)
         with model.wrap_user_errors("Setting its weights"):
             self._weights = make_up_weights(self._module, recipe, match, jitters=jitters)
@@ -220,6 +222,8 @@ class Specimen:
         """Returns a sketch of each module's buffers that the pass has changed."""
         updates = Sketcher()
         for key, buffer in self._saved_buffers().items():
+            if self._recipe.skips_counters and key.endswith("num_batches_tracked"):
+                continue
             if key in before and not _are_equal(buffer, before[key]):
                 is_running_statistic = key.endswith(RUNNING_STATISTICS) and bool(owner(key))
                 updates.add(owner(key) if is_running_statistic else key, buffer, key)

@@ -84,8 +84,11 @@ def _require_room(trace: Trace, recipe: Recipe) -> None:
 
 def _choose_recipe(model: OpenModel, behaviour: Behaviour) -> Recipe:
     """Returns the most searching inputs that the model takes, with weights that neither vanish nor blow up."""
+    recipes = list(_candidate_inputs(model, behaviour))
+    if any(value.dtype in ("float16", "bfloat16") for value in model.traces["forward"].values):
+        recipes += [recipe._replace(keeps_casts=True) for recipe in recipes]
     failure = None
-    for recipe in _candidate_inputs(model, behaviour):
+    for recipe in recipes:
         _require_room(model.traces["forward"], recipe)
         try:
             return _with_gain(model, behaviour, recipe)
@@ -117,6 +120,7 @@ def _candidate_inputs(model: OpenModel, behaviour: Behaviour) -> Iterator[Recipe
             integers=integers,
             draws_low=True,
             steps_weights=True,
+            skips_counters=True,
             least_padding=PADDING_TOKENS,
             trained_buffers=behaviour.trained_buffers,
             label_kind=behaviour.label_kind,

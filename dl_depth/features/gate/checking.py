@@ -55,6 +55,9 @@ def check(
                 if update and entry.baseline:
                     model = with_fingerprint(architecture_of(report.unbroken()), plan)
                     baselines[path.parent / entry.baseline] = baseline_text(model)
+                    if isinstance(model.run, str):
+                        note = f"Its baseline holds no run, since {model.run}. So the graphs alone will decide."
+                        report = report._replace(notes=[*report.notes, note])
             outcomes.append(judge.verdict(report, plan, past))
         except DlDepthError as error:
             outcomes.append(judge.failure(error))

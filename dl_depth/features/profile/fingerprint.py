@@ -24,6 +24,8 @@ class Recipe(Record, frozen=True):
     draws_low: bool = False  # the second number of each uniform draw is near 0, so that a rare choice is taken
     steps_weights: bool = False  # trained weights move before the last pass, so that a stale cache shows
     label_kind: str | None = None  # of the labels that it is given in training
+    keeps_casts: bool = False  # what the constructor casts to 16 bits keeps that dtype, since the code checks it
+    skips_counters: bool = False  # a norm's count of batches is not compared; what it changes shows in the statistics
 
 
 class Fingerprint(Record, frozen=True):

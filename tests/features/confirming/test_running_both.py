@@ -709,3 +709,41 @@ def test_a_weight_that_only_training_uses_is_not_cut_off(gate):
 def test_a_number_that_no_input_reaches_is_compared_in_a_tensor_too(old, new, verdict):
     source = stack(f"y = self.b(self.a(x))\n        return {old}")
     assert edited(old, new, source, ["2x8"]).existing_weights == verdict
+
+
+def test_the_default_epsilon_of_rms_norm_is_that_of_its_dtype():
+    source = SOURCE.replace(RMS_NORM, "F.rms_norm(x, [8], self.gain)")
+    by_hand = RMS_NORM.replace("1e-12", "torch.finfo(x.dtype).eps")
+    assert edited("F.rms_norm(x, [8], self.gain)", by_hand, source).changes == []
+    assert "epsilon 1.1921e-07 to 1e-12" in words(edited("F.rms_norm(x, [8], self.gain)", RMS_NORM, source))
+
+
+def test_a_model_that_checks_the_dtype_of_its_table_is_run():
+    source = SOURCE.replace("        self.noise =", "        self.rates = self.rates.bfloat16()\n        self.noise =")
+    source = source.replace(
+        "        x = self.stem(", "        assert self.rates.dtype == torch.bfloat16\n        x = self.stem("
+    )
+    assert edited(*SAME["fused attention"], source).run.outcome == "same"
+    assert edited(*DIFFERENT["a mask that is ignored"], source).run.outcome == "differs"
+
+
+@pytest.mark.parametrize(("momentum", "outcome"), [(0.1, "same"), (None, "differs")])
+def test_a_count_of_batches_matters_only_through_the_statistics(momentum, outcome):
+    source = f"""
+import torch.nn.functional as F
+from torch import nn
+class Net(nn.BatchNorm1d):
+    def __init__(self): super().__init__(4, momentum={momentum})
+    def forward(self, x): return super().forward(x)
+"""
+    by_hand = "F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, self.training, 0.1)"
+    assert edited("super().forward(x)", by_hand, source, ["3x4"]).run.outcome == outcome
+
+
+def test_a_baseline_without_a_run_says_so_when_it_is_written(cli, monkeypatch):
+    monkeypatch.setattr(trial, "_MOST_PARAMS", 10)
+    Path("net.py").write_text(SOURCE)
+    assert (
+        "Its baseline holds no run, since it has over"
+        in cli("check", "--init", "net.py:Net", "-i", INPUTS[0], "-i", INPUTS[1]).text
+    )
