@@ -88,6 +88,8 @@ PATCHES = {
     "torch.nn.Module.__setattr__": "Assigning a tensor frees the old one, which a snapshot of ours may keep alive.",
     "torch.no_grad.__enter__": "The pass has no gradients, so torch's switch cannot show the model's own blocks.",
     "torch.no_grad.__exit__": "The end of such a block.",
+    # The search for mistakes
+    "torch.nn.Module.train": "The line at which a pass leaves eval mode is the cause of its dropouts.",
     # A pass with a speedup
     "torch.nn.MultiheadAttention.forward": "It is given `need_weights=False`, as the advised edit would give it.",
     "torch.nn.functional.multi_head_attention_forward": "The same.",

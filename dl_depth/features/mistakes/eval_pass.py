@@ -17,6 +17,7 @@ from dl_depth.engine.capture.forward import record_call
 from dl_depth.engine.capture.interception import DROPOUTS, Interceptor
 from dl_depth.engine.capture.observers import Observer
 from dl_depth.engine.capture.open_model import Build, OpenModel
+from dl_depth.engine.capture.patches import patched
 from dl_depth.engine.capture.recorder import Recorder
 from dl_depth.engine.graph.trace import Trace
 from dl_depth.engine.operators import torch_private
@@ -29,6 +30,14 @@ from dl_depth.features.mistakes.weak_masks import WeakMaskWatch
 from dl_depth.support.ownership import OUR_FOLDER, TORCH_FOLDER
 
 
+class ModeSwitch(NamedTuple):
+    """A call of `train()` within a pass."""
+
+    module: str
+    source: str | None
+    nodes_before: int
+
+
 class EvalPass(NamedTuple):
     """A pass in eval mode, and what was seen while it ran."""
 
@@ -38,6 +47,7 @@ class EvalPass(NamedTuple):
     left_on_cpu: tuple[Suspect, ...] = ()  # not yet confirmed
     weak_masks: frozenset[int] = frozenset()  # the nodes whose masks rule nothing out
     takes_arrays: bool = False  # some input is a NumPy array, which the trace takes for a constant
+    back_to_training: ModeSwitch | None = None
 
 
 def record_eval(
@@ -47,6 +57,7 @@ def record_eval(
     module = build.module
     fates = Fates(parts=set(), stored=set(), dropped=set())
     made: list[tuple[nn.Parameter, str, str | None]] = []  # in the pass, each with its module and line
+    switches: list[ModeSwitch] = []
     known = set(map(id, module.parameters()))
     with model.prepared(build, lambda: make_inputs(module), again=True) as arguments:
         recorder = Recorder(module, model.sources)
@@ -60,6 +71,14 @@ def record_eval(
             if weight is not None and not model.sources.is_importing():
                 made.append((weight, recorder.modules.running, model.sources.current()))
 
+        def noting_mode(train: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
+            def note_and_set(part: nn.Module, mode: bool = True) -> nn.Module:
+                if mode:
+                    switches.append(ModeSwitch(recorder.modules.running, model.sources.current(), len(recorder.nodes)))
+                return train(part, mode)
+
+            return note_and_set
+
         watch = DeviceWatch(module, model.sources, placements)
         fate_watch = _FateWatch(fates)
         weak_masks = WeakMaskWatch(build.runner, recorder)
@@ -68,6 +87,7 @@ def record_eval(
             register_module_forward_hook(note_parts),
             register_module_parameter_registration_hook(note_weight),
             watch.watching(),
+            patched({"torch.nn.Module.train": noting_mode}),
         ):
             trace, _ = record_call(model, module, arguments, interceptor, recorder)
     new = [(path, line) for weight, path, line in made if weight.requires_grad and id(weight) not in known]
@@ -80,6 +100,7 @@ def record_eval(
         left_on_cpu=tuple(watch.suspects.values()),
         weak_masks=frozenset(weak),
         takes_arrays=_holds_array(arguments),
+        back_to_training=next(iter(switches), None),
     )
 
 

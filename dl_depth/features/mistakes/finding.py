@@ -203,6 +203,10 @@ class _Search:
     def _plain_mistakes(self, experiments: Experiments, live: set[int]) -> list[Mistake]:
         trace = self.eval.trace
         found = list(plain_rules.find_dropout(trace, live))
+        if switch := self.eval.back_to_training:
+            earlier = list(plain_rules.find_dropout(trace._replace(nodes=trace.nodes[: switch.nodes_before]), live))
+            if len(found) > len(earlier):
+                found = [*earlier, plain_rules.left_eval_mode(switch.module, switch.source)]
         if found:
             found[0] = experiments.with_two_seeds(found[0])
         found += find_discarded(trace, live, self.eval.fates, self.training.trace)

@@ -375,6 +375,8 @@ class AxisFlow:
         producer = self.trace.values[node.inputs[0]].producer
         if producer is not None and isinstance(pad := self.trace.nodes[producer].settings, Pad) and pad.before:
             padding += pad.before[-1]
+        elif (settings.kernel_size[0], settings.dilation[0], padding) == (2, 1, 1):
+            return  # a kernel of 2 gets this padding in any model, since none would centre it
         is_padded = padding >= (settings.kernel_size[0] - 1) * settings.dilation[0]
         for label in each_label(labels & ~FEATURES):
             if not is_padded and self._state.ahead[label][0] > 0:

@@ -56,6 +56,12 @@ def made_in_forward(module: str, source: str | None) -> Mistake:
     return Mistake("unregistered", module, source, evidence, "Make them once, in __init__.", confirmed=True)
 
 
+def left_eval_mode(module: str, source: str | None) -> Mistake:
+    """Returns the mistake of calling `train()` at this line of the forward pass, behind which dropout runs."""
+    evidence = "This line turns training mode back on, so the model drops at random after model.eval()."
+    return Mistake("random_in_eval", module, source, evidence, "Call train() in the training loop, and not here.")
+
+
 def find_dropout(trace: Trace, live: set[int]) -> Iterator[Mistake]:
     """Yields each dropout among the `live` values of an eval pass. A draw whose chance is computed is sampling."""
     drawing = [node for node in trace.nodes if node.op in _DRAWS or (node.kind is Kind.ATTENTION and node.options)]

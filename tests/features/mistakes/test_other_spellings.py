@@ -145,3 +145,22 @@ def test_a_kernel_may_be_built_on_the_cpu_and_then_moved():
         return m.rnn(x)[0] * kernel.to(x)  # a recurrent layer rules out a pass on fake tensors
 
     assert kinds(Net(forward, rnn=nn.LSTM(4, 5, batch_first=True)), "3x7x4") == []
+
+
+def test_a_forward_pass_that_calls_train_is_the_cause_of_its_dropouts():
+    def forward(m, x):
+        m.train()
+        x = F.dropout(m.a(x), training=m.training)
+        return F.dropout(x, training=m.training)
+
+    (mistake,) = dl_depth.shapecheck(Net(forward, a=nn.Linear(4, 6)), ["3x4"]).mistakes
+    assert (mistake.kind, mistake.confirmed) == ("random_in_eval", True)
+    assert mistake.source.endswith(f":{forward.__code__.co_firstlineno + 1}")
+
+
+def test_a_bank_of_centred_kernels_is_not_causal_for_its_kernel_of_two():
+    def forward(m, x):
+        return torch.cat([conv(x)[..., :9] for conv in m.bank], 1)
+
+    bank = nn.ModuleList(nn.Conv1d(4, 4, size, padding=size // 2) for size in range(1, 5))
+    assert kinds(Net(forward, bank=bank), "3x4x9") == []
