@@ -32,6 +32,7 @@ class _Room(NamedTuple):
     rows: int  # of each ranking
     rewrites: int
     has_stages: bool = False
+    hides_long_code: bool = False
 
 
 def brief_blocks(found: Bottlenecks, title: str, width: int) -> list[Block]:
@@ -57,14 +58,15 @@ def _rooms(speedups: int, top: int) -> Iterator[_Room]:
     yield _Room(speedups, min(top, 3), 3, has_stages=True)
     yield _Room(speedups, top, 3)
     yield _Room(speedups, min(top, 3), 2)
+    yield _Room(speedups, min(top, 2), 1)
     for fewer in range(speedups, min(speedups, 1) - 1, -1):
-        yield _Room(fewer, min(top, 2), 1)
-    yield _Room(min(speedups, 1), 1, 0)
+        yield _Room(fewer, min(top, 2), 1, hides_long_code=True)
+    yield _Room(min(speedups, 1), 1, 0, hides_long_code=True)
     yield _Room(0, 1, 0)
 
 
 def _blocks(found: Bottlenecks, speedups: list[Speedup], room: _Room) -> list[Block]:
-    blocks = speedup_section(found, speedups[: room.speedups], is_brief=True)
+    blocks = speedup_section(found, speedups[: room.speedups], is_brief=True, hides_long_code=room.hides_long_code)
     if found.forecast and not blocks:  # the heading of the speedups names the device otherwise
         blocks.append(Text(f"Forecast on {found.forecast.conditions}: {show_forecast(found.forecast)}"))
     blocks.append(Text(opening_sentence(found), "heading"))

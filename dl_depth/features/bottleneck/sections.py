@@ -23,7 +23,9 @@ REWRITE_NAMES = {
 }
 
 
-def speedup_section(found: Bottlenecks, shown: list[Speedup], *, is_brief: bool = False) -> list[Block]:
+def speedup_section(
+    found: Bottlenecks, shown: list[Speedup], *, is_brief: bool = False, hides_long_code: bool = False
+) -> list[Block]:
     """Returns these speedups under a heading that says what they were priced on, and names any others."""
     if found.speedups_baseline_ms is None:
         return []
@@ -34,7 +36,7 @@ def speedup_section(found: Bottlenecks, shown: list[Speedup], *, is_brief: bool 
         heading = f"Speedups for {priced}"
     blocks: list[Block] = [Text(heading, "heading")]
     for speedup in shown:
-        blocks += speedup_blocks(speedup, pass_ms, is_brief=is_brief)
+        blocks += speedup_blocks(speedup, pass_ms, hides_long_code=hides_long_code)
     if left_out := [speedup for speedup in found.speedups if speedup not in shown]:
         titles = "; ".join(dict.fromkeys(each.title[0].lower() + each.title[1:] for each in left_out))
         blocks.append(Text(f"{len(left_out)} more with --all: {titles}.", "faint"))

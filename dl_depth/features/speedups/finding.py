@@ -46,12 +46,12 @@ def find_speedups(model: OpenModel, trace: Trace, *, compiled: bool = False, tim
     card = model.card or parse_hardware(USUAL_CARD)
     trace = settled_trace(model, trace)
     edits = list(_edits(model, trace))
-    changes = [edit for edit in edits if isinstance(edit, Change)]
     if model.card or timed:
-        changes += whole_model.channels_last_changes(model, trace)
-        changes += whole_model.autocast_changes(model, trace, card)
+        edits += whole_model.channels_last_changes(model, trace)
+        edits += whole_model.autocast_changes(model, trace, card)
         if not compiled and trace.macs:
-            changes.append(whole_model.compiling(trace))
+            edits.append(whole_model.compiling(trace))
+    changes = [edit for edit in edits if isinstance(edit, Change)]
 
     before = _price(trace, card, compiled=compiled)
     speedups: list[Speedup] = []

@@ -9,10 +9,10 @@ from dl_depth.support.units import show_bytes, show_figure, show_share
 _MOST_LINES = 8  # of code, where there is little room
 
 
-def speedup_blocks(speedup: Speedup, pass_ms: float, *, is_brief: bool = False) -> list[Block]:
-    """Returns one speedup. If it `is_brief`, long code is left to the full output, and never cut."""
+def speedup_blocks(speedup: Speedup, pass_ms: float, *, hides_long_code: bool = False) -> list[Block]:
+    """Returns one speedup. If it `hides_long_code`, that is left to the full output, and never cut."""
     lines = speedup.change.splitlines()
-    if is_brief and len(lines) > _MOST_LINES:
+    if hides_long_code and len(lines) > _MOST_LINES:
         lines = [f"# {len(lines)} lines of code, which --all shows"]
     blocks: list[Block] = [Text(f"{speedup.title}{_place(speedup)}: {_savings(speedup, pass_ms)}", "good")]
     blocks += map(Code, lines)
@@ -26,6 +26,8 @@ def rejection_blocks(rejected: Sequence[Speedup], *, is_brief: bool) -> list[Blo
     blocks: list[Block] = []
     for speedup in rejected:
         name = f'"{speedup.title}"{_place(speedup)}'
+        if speedup.source and speedup.module:  # another module's call of that line may be advised
+            name += f", for {speedup.module},"
         if speedup.run:
             blocks.append(Text(f"{name} is left out: a run with it failed, or gave other outputs.", "warning"))
         elif not is_brief:

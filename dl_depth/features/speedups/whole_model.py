@@ -15,9 +15,10 @@ from dl_depth.engine.capture.forward import autocast_trace, forward_trace
 from dl_depth.engine.capture.open_model import OpenModel
 from dl_depth.engine.graph.card import RECENT, Hardware
 from dl_depth.engine.graph.settings import Convolution
-from dl_depth.engine.graph.trace import Trace
+from dl_depth.engine.graph.trace import Kind, Node, Trace
 from dl_depth.features.speedups.change import Change, by_running
 from dl_depth.features.speedups.other_calls import is_up_to_caller
+from dl_depth.features.speedups.result import Withheld
 from dl_depth.features.speedups.statements import statement_at
 from dl_depth.support.errors import DlDepthError
 
@@ -67,7 +68,7 @@ def _in_layout(rank: int, module: nn.Module) -> Iterator[None]:
         yield
 
 
-def autocast_changes(model: OpenModel, trace: Trace, card: Hardware) -> Iterator[Change]:
+def autocast_changes(model: OpenModel, trace: Trace, card: Hardware) -> Iterator[Change | Withheld]:
     """Yields autocast, if most products are in float32 and the card is faster in 16 bits."""
     dtype = "bfloat16" if (card.capability or RECENT) >= _BFLOAT16_FROM else "float16"
     products = [node for node in trace.nodes if node.macs]
@@ -76,8 +77,12 @@ def autocast_changes(model: OpenModel, trace: Trace, card: Hardware) -> Iterator
         return
     with suppress(DlDepthError):  # it calls something that autocast refuses
         changed = autocast_trace(model, dtype)
+        if table := _product_with_a_table(changed, dtype):
+            reason = "it would round fixed numbers, such as coordinates, that this line multiplies"
+            yield Withheld("autocast", "Autocast", table.source or "a product", reason)
+            return
         code = f'with torch.autocast("cuda", torch.{dtype}): y = model(x)'
-        note = f"It rounds to {dtype}, so the outputs agree only to 2 or 3 digits."
+        note = f"It rounds each product to {dtype}, so check your own metric with it."
         if dtype == "float16":
             note += " Training needs a GradScaler."
         on_gpu = model.device is not None and model.device.type == "cuda"
@@ -86,8 +91,21 @@ def autocast_changes(model: OpenModel, trace: Trace, card: Hardware) -> Iterator
         yield replace(change, apply=apply, not_run="it needs a GPU")
 
 
+def _product_with_a_table(trace: Trace, dtype: str) -> Node | None:
+    """Returns the first product in this dtype of which a factor is neither learned nor computed from an input.
+
+    Training makes weights tolerate rounding. Positions, frequencies and grids need their digits.
+    """
+    for node in trace.nodes:
+        if node.kind is Kind.PRODUCT and trace.values[node.outputs[0]].dtype == dtype:
+            factors = (trace.values[value] for value in node.inputs)
+            if any(not factor.varies and not factor.learned for factor in factors):
+                return node
+    return None
+
+
 def compiling(trace: Trace) -> Change:
     """Returns the change that compiles the model. Its trace is the same, and is priced as compiled."""
     notes = ["Its graph breaks at each wait for a value."] if trace.waits else []
-    code = "model = torch.compile(model)"
+    code = "compiled = torch.compile(model)  # call this one, and save model"
     return Change("compile", "Compile", [""], None, code, trace, notes, not_run="compiling takes minutes")

@@ -1,6 +1,7 @@
 """Each piece of advice is followed, and the changed model is compared with the first in real PyTorch."""
 
 import ast
+import contextlib
 import copy
 import math
 from collections import OrderedDict
@@ -474,3 +475,16 @@ def test_the_totals_by_type_add_up():
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_number_in_16_bits_stays_in_python(dtype):
     assert waiting("self.mean = x.mean().item()", dtype=dtype) == []
+
+
+@pytest.mark.parametrize("is_guarded", [False, True])
+def test_autocast_is_withheld_where_it_would_round_coordinates(is_guarded):
+    def forward(m, x):
+        weights = m.scores(x).softmax(-1)
+        with torch.autocast("cuda", enabled=False) if is_guarded else contextlib.nullcontext():
+            return weights.float() @ torch.arange(1024.0)[:, None]
+
+    assert torch.tensor(1001.0).bfloat16().item() != 1001
+    found = dl_depth.bottleneck(Net(forward, scores=nn.Linear(4096, 1024)), ["8192x4096"], hardware="a100")
+    assert ("autocast" in [speedup.kind for speedup in found.speedups]) == is_guarded
+    assert [withheld.kind for withheld in found.withheld_speedups] == ([] if is_guarded else ["autocast"])

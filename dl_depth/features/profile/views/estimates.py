@@ -152,12 +152,12 @@ def _roofline_facts(roofline: Roofline, step: TrainStep | None) -> Facts:
 
 
 def fits_rows(roofline: Roofline, step: TrainStep | None) -> list[_Fact]:
-    """Returns whether the pass fits on its card, and what it needs. Beside a `step`, another pass is named."""
+    """Returns whether the pass fits on its card, and what it needs. It is inference, unless it is the `step`."""
     needs = roofline.needs or Needs(roofline.hardware.memory_bytes, roofline.needed_bytes)
     if step and step.roofline is roofline:
         verdict = fit.step_verdict(needs, step, step.card_needs_with_masters)
     else:
-        verdict = verdicts.verdict(needs, of="inference" if step else "")
+        verdict = verdicts.verdict(needs, of="inference")
     rows: list[_Fact] = [("Fits", verdict)]
     if needs.context_bytes:
         rows.append(("Needs", verdicts.parts(needs)))

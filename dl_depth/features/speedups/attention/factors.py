@@ -64,7 +64,7 @@ def reordering(axes: str, wanted: str) -> str:
     ('{}.mT', '{}.permute(0, 2, 1, 3)', '{}')
     """
     if sorted(axes) != sorted(wanted) or len(set(axes)) != len(axes):
-        raise CannotFuse("a factor lacks an axis")
+        raise CannotFuse("the axes of its queries, keys and values could not be matched")
     if axes == wanted:
         return "{}"
     if axes[:-2] == wanted[:-2]:

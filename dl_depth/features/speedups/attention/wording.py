@@ -196,7 +196,7 @@ class _Writer:
         inner = (node for statement in by_hand for node in ast.walk(statement) if isinstance(node, ast.stmt))
         work = {statement for statement in inner if not isinstance(statement, ast.If)}
         if self._swaps or not self._statements <= work <= {*self._statements, *self._needing_scores}:
-            raise CannotFuse("other work lies between the steps")
+            raise CannotFuse("other statements lie between its two products")
         test = ast.unparse(ast.parse(" and ".join(f"({guard})" for guard in guards)))
         # As in `weights = scores if wanted else None`, a statement may run in the fused branch too.
         in_both = []
