@@ -71,12 +71,24 @@ def _what_differs(gap: Gap, before: Fingerprint, after: Fingerprint) -> str:
     if gap.subject == "layers":
         return f"the output of {name} differs by {size}"
     if gap.is_one_sided:
-        was, now = (listed((key or "one tensor" for key in run.sketches[gap.group]), most=4) for run in (before, after))
-        return f"it returns {now or 'nothing'} in place of {was or 'nothing'}"
+        return _other_outputs(list(before.sketches[gap.group]), list(after.sketches[gap.group]))
     output = f"output {gap.name}" if gap.name else "the output"
     if gap.subject == "magnitudes":
         return f"the smallest elements of {output} differ"
     return f"{output} differs by about {size}"
+
+
+def _other_outputs(before: list[str], after: list[str]) -> str:
+    """Returns which outputs have come and gone, by their keys.
+
+    >>> _other_outputs(["mean", "bound"], ["mean"]), _other_outputs([""], ["0", "1"])
+    ('it no longer returns bound', 'it returns 0 and 1 in place of one tensor')
+    """
+    gone = listed((key or "one tensor" for key in before if key not in after), most=4)
+    added = listed((key or "one tensor" for key in after if key not in before), most=4)
+    if gone and added:
+        return f"it returns {added} in place of {gone}"
+    return f"it no longer returns {gone}" if gone else f"it also returns {added}"
 
 
 def _show_share(share: float) -> str:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributions.utils import lazy_property
 
-from dl_depth.engine.capture.containers import keyed_tensors
+from dl_depth.engine.capture.containers import attributes_of, keyed_tensors
 from dl_depth.engine.operators import torch_private
 from dl_depth.features.confirming.noise import PERIOD, period_for
 from dl_depth.features.profile.fingerprint import Sketch
@@ -15,6 +16,18 @@ from dl_depth.features.profile.fingerprint import Sketch
 _DIRECTIONS = ("first", "second")
 _LARGEST = 1e30  # a mask's infinity counts as this
 _SMALLEST_SEEN = 1e-9  # of a tensor's typical element; well above float64's rounding
+# What a distribution or a transform keeps for its own use. The last may lead back to where it came from.
+_BOOKKEEPING = (
+    "_batch_shape",
+    "_event_shape",
+    "_validate_args",
+    "_param",
+    "_num_events",
+    "_is_scalar",
+    "_cache_size",
+    "_cached_x_y",
+    "_inv",
+)
 
 
 class Sketcher:
@@ -94,11 +107,23 @@ def keyed_outputs(result: Any, key: str = "") -> Iterator[tuple[str, torch.Tenso
     elif isinstance(result, torch.distributions.Distribution):
         stock = next(kind for kind in type(result).__mro__ if kind.__module__.startswith("torch."))
         for name, part in vars(result).items():
-            if not name.startswith("_"):
+            is_cached = isinstance(getattr(stock, name, None), lazy_property) and part is not vars(result).get("_param")
+            if name not in _BOOKKEEPING and not is_cached:
                 yield from keyed_outputs(part, _joined(key, f"{stock.__name__}.{name}"))
+    elif _stands_for_a_distribution(result):
+        yield from keyed_outputs(
+            {name: part for name, part in attributes_of(result).items() if name not in _BOOKKEEPING}, key
+        )
     else:
         for name, tensor in keyed_tensors(result):
             yield _joined(key, name), tensor
+
+
+def _stands_for_a_distribution(result: Any) -> bool:
+    """Whether this is a wrapper or a transform, whose plain numbers decide what is later drawn from it."""
+    if isinstance(result, torch.nn.Module):
+        return False
+    return any(hasattr(type(result), method) for method in ("sample", "log_prob", "log_abs_det_jacobian"))
 
 
 def _joined(key: str, name: object) -> str:

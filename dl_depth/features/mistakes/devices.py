@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import traceback
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -85,11 +86,11 @@ class Placements(TorchFunctionMode):
         target = kwargs.get("device")
         if name == "to" and len(args) > 1 and isinstance(args[1], str | int | torch.device):
             target = args[1]
-        if name == "cpu" or target == "cpu":
+        if name == "cpu" or _is_cpu_for_good(target):
             for tensor in tensors_in([result]):
                 self.on_gpu.pop(tensor, None)
             return result
-        is_sent = name == "cuda" or isinstance(target, int) or str(target).startswith("cuda")
+        is_sent = name == "cuda" or isinstance(target, int | str) or str(target).startswith("cuda")
         if is_sent or any(tensor in self.on_gpu for tensor in tensors_in([*args, *kwargs.values()])):
             for tensor in tensors_in([result]):
                 self.on_gpu[tensor] = True
@@ -212,7 +213,7 @@ class DeviceWatch(TorchFunctionMode):
 
     def _names_the_gpu(self, device: object) -> bool:
         """Returns whether a `device` argument would be the GPU. That of a tensor which stays on the CPU is not."""
-        return device not in (None, "cpu") and id(device) not in self._cpu_devices
+        return device is not None and not _is_cpu_for_good(device) and id(device) not in self._cpu_devices
 
     def _note(self, function: str, staying: list[torch.Tensor]) -> None:
         """Notes that these tensors on the CPU have met one on the GPU."""
@@ -227,10 +228,18 @@ class DeviceWatch(TorchFunctionMode):
             fix = "Make it with register_buffer, with persistent=False if checkpoints are to stay as they are."
         else:
             evidence = f"It is made without a device, so on a GPU {meeting} gets tensors of two devices."
-            fix = "Pass device=x.device, where x is an input or a weight."
+            fix = "Move it with .to(x.device), where x is an input or a weight."
         source = made_at or line
         mistake = Mistake("device", self._running[-1], source, evidence, fix)
         self.suspects.setdefault(attribute or source, Suspect(mistake, origin))
+
+
+def _is_cpu_for_good(device: object) -> bool:
+    """Whether this is "cpu", written out in the calling function. One that comes from a setting may name a GPU."""
+    if device != "cpu":
+        return False
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(("cpu" in code.co_consts for code in callers if is_users_file(code.co_filename)), True)
 
 
 def _memory_of(tensor: torch.Tensor) -> object:

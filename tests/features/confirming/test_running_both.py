@@ -747,3 +747,31 @@ def test_a_baseline_without_a_run_says_so_when_it_is_written(cli, monkeypatch):
         "Its baseline holds no run, since it has over"
         in cli("check", "--init", "net.py:Net", "-i", INPUTS[0], "-i", INPUTS[1]).text
     )
+
+
+DISTRIBUTIONS = """
+from torch import distributions as D, nn
+class Wrapper:
+    def __init__(self, inner, bound): self._inner, self.bound = inner, bound
+    def sample(self): return self._inner.sample().clamp(max=self.bound)
+class Net(nn.Linear):
+    def __init__(self): super().__init__(4, 3)
+    def forward(self, x):
+        y = super().forward(x)
+        squashed = D.TransformedDistribution(D.Normal(y, 1), [D.TanhTransform(), D.AffineTransform(0, 2)])
+        return D.OneHotCategorical(logits=y / 0.5), Wrapper(D.Independent(D.Normal(y, 1), 1), 3.0), squashed
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "outcome"),
+    [
+        ("y / 0.5", "y / 0.1", "differs"),
+        ("1), 1), 3.0", "1), 0), 3.0", "differs"),
+        ("3.0", "None", "differs"),
+        ("(0, 2)", "(0, 5)", "differs"),
+        ("y / 0.5)", "y + y, validate_args=False)", "same"),
+    ],
+)
+def test_a_distribution_is_compared_through_its_wrappers_and_private_parts(old, new, outcome):
+    assert edited(old, new, DISTRIBUTIONS, ["2x4"]).run.outcome == outcome
