@@ -12,8 +12,9 @@ from dl_depth.support.records import Record
 SCHEMA_VERSION = 1  # of the layout of stored files
 # Of the rules by which figures are worked out. 2 takes the receptive field of the widest output, and not of the last.
 # 3 adds communication and waits on the host to forecasts, and prices some kernels anew.
+# 4 keeps a squeezed axis in the receptive field and heads out of it, and finds sums in more spellings of a stack.
 # Whoever raises it says in `features.profile.age` what an older file can no longer be compared on.
-RULES_VERSION = 3
+RULES_VERSION = 4
 _Self = TypeVar("_Self", bound="Result")
 _NOT_ASCII = re.compile(r"[^\0-\x7f]+")
 

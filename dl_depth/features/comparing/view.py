@@ -313,6 +313,9 @@ def _export_blocks(comparison: Comparison) -> list[Block]:
     rest = "Exporters spell the rest their own way: it was compared only where no spelling explains a difference."
     none = Text("No difference was found in the weight layers or in the shapes of the outputs.")
     blocks = change_blocks(comparison.changes) if comparison.changes else [none]
+    totals = {(report.params.total, report.macs.total) for report in comparison.models}
+    if not comparison.changes and len(totals) > 1:
+        blocks.append(Text("Totals can differ, as exporters fold work on constants and drop or copy weights."))
     return [*blocks, Text(f"{rest} Neither model was run.", "faint")]
 
 

@@ -45,19 +45,46 @@ def outdated_figures(stored: Architecture, migrated: Architecture) -> list[str]:
 
 def recount_paths(stored: Architecture, current: Architecture) -> Architecture:
     """Returns the stored model with the edges, lengths and depths of today's rules, if the current model has those."""
+    if stored.age.has_first_stack_rule and not current.age.has_first_stack_rule:
+        stored = _with_projections_into_stacks(stored, current)
     if not stored.age.has_first_path_rules or current.age.has_first_path_rules:
         return stored
     graph = _StoredGraph(stored.layers, current.layers, has_traits=stored.age.has_traits)
     outputs = graph.with_paths(stored.outputs)
-    paths = PathCount(graph.layers, outputs)
-    totals = stored.totals._replace(nominal_depth=paths.nominal, effective_depth=paths.effective)
-    if totals.shortest_depth is not None:
-        totals = totals._replace(shortest_depth=paths.shortest)
     returned = stored.returned
     if returned is not None:
         returned = [_renumbered(output, stored.outputs, outputs) for output in returned]
     age = stored.age._replace(has_first_path_rules=False)
-    return stored._replace(layers=graph.layers, outputs=outputs, returned=returned, totals=totals, age=age)
+    return _with_depths(stored._replace(layers=graph.layers, outputs=outputs, returned=returned, age=age))
+
+
+def _with_depths(model: Architecture) -> Architecture:
+    """Returns the model with the depths that its layers give."""
+    paths = PathCount(model.layers, model.outputs)
+    totals = model.totals._replace(nominal_depth=paths.nominal, effective_depth=paths.effective)
+    if totals.shortest_depth is not None:
+        totals = totals._replace(shortest_depth=paths.shortest)
+    return model._replace(totals=totals)
+
+
+def _with_projections_into_stacks(stored: Architecture, current: Architecture) -> Architecture:
+    """Returns the stored model with length 0 for each layer that enters a summed stack, and has that length today."""
+    by_name = {layer.name: layer for layer in stored.layers}
+    summed = {name for layer in stored.layers if layer.op in ("sum", "mean") for name in layer.inputs}
+    pending = [layer for layer in stored.layers if layer.name in summed and layer.op in ("cat", "stack")]
+    terms = {}
+    while pending:
+        for name in pending.pop().inputs:
+            if name in by_name and name not in terms:
+                terms[name] = by_name[name]
+                if by_name[name].length is None:
+                    pending.append(by_name[name])
+    if not terms:
+        return stored
+    pairs = ((old, new) for old, new in align(stored.layers, current.layers) if old and new)
+    found = {old.name for old, new in pairs if old.name in terms and old.length and new.length == 0}
+    layers = [layer._replace(length=0) if layer.name in found else layer for layer in stored.layers]
+    return _with_depths(stored._replace(layers=layers)) if found else stored
 
 
 def _renumbered(output: Output, old_ends: list[str], new_ends: list[str]) -> Output:

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from dl_depth.engine.figures.layers import Layer
+from dl_depth.engine.figures.layers import WEIGHT_KINDS, Layer
 from dl_depth.engine.graph.module_paths import ancestors, common_module, is_within, outermost_outside
 from dl_depth.engine.graph.shapes import show_shape
 from dl_depth.features.diff.edits import Edits
@@ -14,6 +14,10 @@ from dl_depth.support.errors import listed
 from dl_depth.support.units import counted
 
 _NEARBY = 32  # positions on each side in which a source line is looked for
+
+
+def _is_plain_function(layer: Layer) -> bool:
+    return layer.is_function and layer.kind not in WEIGHT_KINDS
 
 
 def describe_edit(edits: Edits, group: list[int]) -> Change:
@@ -132,7 +136,9 @@ class _SortedEdit:
             old, new = _side(self.rewired, OLD)[0], _side(self.rewired, NEW)[0]
             reader = new.op if new.is_function else new.label
             was, now = self._list_inputs(old, OLD), self._list_inputs(new, NEW)
-            return f"{reader} reads {now}; it read {'another of those' if was == now else was}"
+            if was == now:
+                return f"{reader} still reads {now}, but from a different call"
+            return f"{reader} reads {now}; it read {was}"
         return None
 
     def _count_shortcuts(self, layers: list[Layer], side: int) -> int:
@@ -157,19 +163,23 @@ class _SortedEdit:
         return frozenset(found)
 
     def _list_inputs(self, reader: Layer, side: int) -> str:
-        """Returns what a layer reads, in the words of the code: a function is told by the module before it."""
+        """Returns what a layer reads, in the words of the code: a function is told by the module before it.
+
+        A function with weights goes by its name in the layer table, as a module does.
+        """
         modules, functions = [], []
         for name in reader.inputs:
             first = layer = self._edits.layer_named(name, side)
-            while layer and layer.is_function and layer.inputs:
+            while layer and _is_plain_function(layer) and layer.inputs:
                 layer = self._edits.layer_named(layer.inputs[0], side)
-            if not first or not first.is_function:
+            if not first or not _is_plain_function(first):
                 modules.append(name)
-            elif layer and not layer.is_function:
+            elif layer and not _is_plain_function(layer):
                 functions.append(f"the {first.op} after {layer.name}")
             else:
                 functions.append(f"a {first.op}")
-        return listed(modules + functions, most=3) or "nothing"
+        calls = [text if count == 1 else f"{text} ({count} calls)" for text, count in Counter(functions).items()]
+        return listed(modules + calls, most=3) or "nothing"
 
     def _describe_alterations(self, module: str) -> str:
         """Returns what became of the first two altered layers, and what was removed and added."""

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 from dl_depth.output.result import RULES_VERSION
 
 _UNVERSIONED = 1  # the `rules_version` of a file that states none
-_WIDEST_FIELD = 2  # the first in which the receptive field is that of the widest output
+# The first versions with today's rules for each of these.
+_FORECASTS = 3
+_RECEPTIVE_FIELD = 4
+_STACKS = 4
 
 
 class Age(NamedTuple):
@@ -22,6 +25,7 @@ class Age(NamedTuple):
     has_guessed_dropouts: bool = False  # some of its rates were guessed from the names of attributes
     # Zeros carried paths, and a 1x1 layer was a projection shortcut even behind an activation of its own.
     has_first_path_rules: bool = False
+    has_first_stack_rule: bool = False  # a stack was no sum if it was averaged, or spelled with `cat`
 
 
 def age_of(rules_version: int, totals: Any, *, returned: object, behaviour: object, run: object = None) -> Age:
@@ -35,6 +39,7 @@ def age_of(rules_version: int, totals: Any, *, returned: object, behaviour: obje
         has_run=run is not None,
         has_guessed_dropouts=holds_least_memory_only(totals),  # one release ended both
         has_first_path_rules=has_first_path_rules,
+        has_first_stack_rule=rules_version < _STACKS,
     )
 
 
@@ -47,9 +52,9 @@ def incomparable_metrics(stored: Age, current: Age) -> list[str]:
     """Returns the metrics that the two measured by different rules, and that cannot be worked out again from layers."""
     metrics = []
     older, newer = sorted((stored.rules_version, current.rules_version))
-    if older < _WIDEST_FIELD <= newer:
+    if older != newer and older < _RECEPTIVE_FIELD:
         metrics.append("receptive_field")
-    if older != newer:
+    if older != newer and older < _FORECASTS:
         metrics += ["forecast", "train_forecast", "decode_forecast"]
     if stored.has_first_path_rules != current.has_first_path_rules:
         metrics.append("gradient_depth")

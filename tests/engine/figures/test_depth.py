@@ -66,6 +66,21 @@ def with_positions():
 CASES = {
     "identity shortcut": (lambda: Net(lambda m, x: m.a(x).add_(x), a=pair()), MAP, [0, 2]),
     "projection shortcut": (lambda: Net(lambda m, x: m.a(x) + m.b(x), a=pair(8, 4), b=conv(8, 4, 1)), MAP, [0, 2]),
+    "a projection into a stack that is averaged": (
+        lambda: Net(lambda m, x: torch.stack([m.a(x), m.b(x)]).mean(0), a=pair(8, 4), b=conv(8, 4, 1)),
+        MAP,
+        [0, 2],
+    ),
+    "a projection into a stack spelled with cat": (
+        lambda: Net(lambda m, x: torch.cat([m.a(x)[None], m.b(x)[None]]).sum(0), a=pair(8, 4), b=conv(8, 4, 1)),
+        MAP,
+        [0, 2],
+    ),
+    "a stack's maximum is no sum": (
+        lambda: Net(lambda m, x: torch.cat([m.a(x)[None], m.b(x)[None]]).amax(0), a=pair(8, 4), b=conv(8, 4, 1)),
+        MAP,
+        [1, 2],
+    ),
     "a 3x3 is no projection": (lambda: Net(lambda m, x: m.a(x) + m.b(x), a=pair(), b=conv()), MAP, [1, 2]),
     "nor is an activated 1x1": (
         lambda: Net(lambda m, x: m.a(x) + m.b(x).relu(), a=pair(), b=conv(kernel=1)),

@@ -682,3 +682,32 @@ def test_channels_that_another_branch_only_passes_along_are_no_spatial_axis():
             return self.smooth(frames.unsqueeze(1)).squeeze(1), self.context(frames)
 
     assert dl_depth.profile(Conditioning(), "2x8x9").receptive_field.size == [5]
+
+
+SQUEEZES = [lambda x: x.squeeze(2), lambda x: x[:, :, 0], lambda x: x.mean(2), lambda x: x.flatten(1, 2)]
+
+
+@pytest.mark.parametrize("squeeze", SQUEEZES)
+def test_windows_still_count_once_another_axis_is_convolved_away(squeeze):
+    parts = {"first": nn.Conv2d(1, 4, (8, 3), (1, 2)), "second": nn.Conv1d(4, 4, 5, 2)}
+    model = Net(lambda m, x: m.second(squeeze(m.first(x))), **parts)
+    field = dl_depth.profile(model, ["1x1x8x99"]).receptive_field
+    assert (field.size, field.stride, field.global_context) == ([8, 3 + 4 * 2], [1, 4], False)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (0, 2, 1)])
+def test_a_flattened_map_ends_the_field_whichever_side_its_channels_are_on(order):
+    model = Net(lambda m, x: m.head(convolved(x, 3, 2).permute(order).flatten(1)), head=nn.Linear(20, 6))
+    field = dl_depth.profile(model, ["1x2x21"]).receptive_field
+    assert (field.size, field.stride, field.global_context) == ([3], [2], False)
+
+
+@pytest.mark.parametrize("projection", [nn.Linear(32, 32), nn.Identity()])
+def test_features_in_heads_are_no_spatial_axis(projection):
+    def forward(m, x):
+        x = x + m.in_heads(m.projection(x).unflatten(-1, (4, 8))).flatten(2)
+        return x + m.along_tokens(x.mT).mT
+
+    parts = {"in_heads": nn.Linear(8, 8), "along_tokens": nn.Conv1d(32, 32, 7, padding=3)}
+    field = dl_depth.profile(Net(forward, projection=projection, **parts), ["1x40x32"]).receptive_field
+    assert (field.size, field.stride, field.global_context) == ([7], [1], False)

@@ -337,3 +337,26 @@ def test_update_replaces_only_a_baseline(text, cli, project):
 def test_a_verdict_never_replaces_a_baseline(refused, project):
     before = project.read_text()
     assert "overwrite" in refused("check", "-o", project) and project.read_text() == before
+
+
+def test_a_projection_into_a_stack_that_older_rules_counted_is_no_change(cli, write):
+    source = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.skip, self.block = nn.Linear(4, 2), nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2))
+
+    def forward(self, x):
+        return torch.stack([self.skip(x), self.block(x)]).mean(0)
+"""
+    write("net.py", source)
+    assert cli("check", "--init", "net.py:Net", "-i", "1x4").code == 0
+    path = Path("baselines/net.json")
+    stored = json.loads(path.read_text().replace('"length": 0', '"length": 1').replace('"length":0', '"length":1'))
+    stored["totals"] |= {"effective_depth": (1 + 2) / 2, "shortest_depth": 1}
+    path.write_text(json.dumps(stored | {"rules_version": 3}))
+    checked = cli("check")
+    assert checked.code == 0 and "outdated: effective_depth" in " ".join(checked.out.split())

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from dl_depth.engine.figures.depth.bitsets import is_subset, union
 from dl_depth.engine.figures.depth.topology import Topology
 from dl_depth.engine.graph.settings import Convolution, Join, Reduce
-from dl_depth.engine.graph.trace import Kind, Node
+from dl_depth.engine.graph.trace import Kind, Node, Trace
 
 _NONLINEAR = (Kind.ACTIVATION, Kind.ATTENTION, Kind.RECURRENT)
 _PRODUCTS = (Kind.MULTIPLY, Kind.PRODUCT)
@@ -48,7 +48,7 @@ def trace_ancestry(topology: Topology) -> list[Ancestry]:
     for value in trace.inputs:
         ancestry[value] = Ancestry(topology.frontier[value])
     last_read = {value: index for index, node in enumerate(trace.nodes) for value in node.carriers + node.selectors}
-    last_read |= {value: _KEPT for node in trace.nodes if _may_add(node) for value in node.inputs}
+    last_read |= {value: _KEPT for node in trace.nodes if _may_add(trace, node) for value in node.inputs}
 
     for index, node in enumerate(trace.nodes):
         carriers = _carriers_without_statistics(topology, node)
@@ -80,9 +80,11 @@ def trace_ancestry(topology: Topology) -> list[Ancestry]:
     return ancestry
 
 
-def _may_add(node: Node) -> bool:
-    """Returns whether this is an addition, or a `stack` that may be summed later."""
-    return node.kind is _SUM or (type(node.settings) is Join and node.settings.is_new_axis)
+def _may_add(trace: Trace, node: Node) -> bool:
+    """Returns whether this is an addition, or a stack that may be summed later, even one spelled with `cat`."""
+    if type(node.settings) is not Join:
+        return node.kind is _SUM
+    return trace.values[node.outputs[0]].shape[node.settings.axis] == len(node.inputs) or node.settings.is_new_axis
 
 
 def _is_nonlinear(node: Node, carriers: Sequence[int]) -> bool:
@@ -151,7 +153,7 @@ class _Sums:
             distinct_carriers = carriers if len(carriers) == 1 else dict.fromkeys(carriers)
             for value in distinct_carriers:
                 readers[value].append(index)
-            if _may_add(node) and self._really_adds(node):
+            if _may_add(self._topology.trace, node) and self._really_adds(node):
                 following = readers[node.outputs[0]]
                 behind = [self._ancestry[value].past_block for value in carriers]
                 if len(following) == 1 and following[0] in self._past_block:
@@ -160,12 +162,12 @@ class _Sums:
                 self._past_block[index] = union(behind)
 
     def _really_adds(self, node: Node) -> bool:
-        """Returns whether this is an addition, or a `stack(terms)` that is only ever summed over its new axis."""
+        """Returns whether this is an addition, or a stack that is only ever summed or averaged over its terms."""
         if not isinstance(node.settings, Join):
             return True
-        summed = ("sum", Reduce((node.settings.axis,)))
+        summed = [(op, Reduce((node.settings.axis,))) for op in ("sum", "mean")]
         return all(
-            reader != _RETURNED and (self._nodes[reader].op, self._nodes[reader].settings) == summed
+            reader != _RETURNED and (self._nodes[reader].op, self._nodes[reader].settings) in summed
             for reader in self._readers[node.outputs[0]]
         )
 

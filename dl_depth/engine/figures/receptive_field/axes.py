@@ -71,6 +71,8 @@ class Field(NamedTuple):
     # Axes that left a dimension of `aside_size`, as in the hidden layer of a token mixer. They return with that size.
     aside: tuple[InputAxis, ...] = ()
     aside_size: int = 0
+    # Axes that windows narrowed to one position before their dimension went. Only their windows are left.
+    spent: tuple[InputAxis, ...] = ()
 
 
 def origins(axes: Iterable[InputAxis]) -> frozenset[Origin]:
@@ -98,6 +100,16 @@ def lost(field: Field) -> Field:
 def without(field: Field, dims: Collection[int]) -> Field:
     """Returns the field once positions along these dimensions can no longer be told apart."""
     return keeping(field, (_outside(axis, dims) for axis in field.axes))
+
+
+def _spend(field: Field, dims: Collection[int]) -> Field:
+    """Returns the field with the axes spent that lie in `dims`, and that windows have narrowed to one position."""
+    narrowed = (axis for axis in field.axes if axis.is_spatial and axis.extent == 1 and not axis.is_step)
+    gone = [axis for axis in narrowed if axis.lies_in(dims)]
+    if not gone:
+        return field
+    spent = (InputAxis(axis.origin, (), axis.window, is_spatial=True) for axis in gone)
+    return field._replace(axes=tuple(axis for axis in field.axes if axis not in gone), spent=(*field.spent, *spent))
 
 
 def settled(field: Field) -> Field:
@@ -205,6 +217,7 @@ def broadcast(field: Field, shape: Shape, result: Shape) -> Field:
 def reshaped(field: Field, shape: Shape, result: Shape) -> Field:
     """Returns the field after the same elements, in row-major order, are given another shape."""
     # An axis of one position has no place to follow, and nothing along it is mixed when it goes.
+    field = _spend(field, range(len(shape)))
     field = field._replace(axes=tuple(axis for axis in field.axes if axis.extent > 1))
     return keeping(field, (_reshaped_axis(axis, shape, result) for axis in field.axes))
 
@@ -371,6 +384,7 @@ def rolled(field: Field, dim: int, size: int, shift: int) -> Field:
 
 def selected(field: Field, dim: int, size: int, index: int) -> Field:
     """Returns the field of `x[index]`, before the dimension goes."""
+    field = _spend(field, {dim})
     if all(len(axis.digits) == 1 for axis in field.axes if axis.lies_in({dim})):
         return _set_aside(field, dim, size)
     return sliced(field, dim, size, 1, index)
@@ -416,7 +430,8 @@ def mixed(field: Field, dim: int, before: int, after: int, step: Step = Fraction
     if before == after:
         return field
     owner = _sole_axis(field, dim, before)
-    if owner and len(owner.digits) == 1 and after > 1:
+    is_flattened = owner and owner.is_spatial and owner not in field.axes  # channels lie between its positions
+    if owner and len(owner.digits) == 1 and after > 1 and not is_flattened:
         window = owner.window
         if not owner.is_spatial and window.size == 1:
             window = window._replace(spans=())
@@ -442,18 +457,23 @@ def under_mask(field: Field, dim: int, mask: Mask) -> Field:
 
 
 def patched(field: Field, dims: Collection[int]) -> Field:
-    """Returns the field with patches as windows, where `dims` hold their pixels and are about to be combined."""
+    """Returns the field with patches as windows, where `dims` hold their pixels and are about to be combined.
+
+    The pieces of an axis that was mixed before anything slid along it are heads or groups of features, and no patches.
+    """
     axes = []
     for axis in field.axes:
         coarse = _outside(axis, dims)
         if coarse and coarse != axis and all(digit.dim in dims for digit in axis.digits[len(coarse.digits) :]):
-            axis = _outside(_as_spatial(axis), dims) or axis
+            is_features = axis.origin in field.mixed and not axis.is_spatial
+            axis = coarse if is_features else _outside(_as_spatial(axis), dims) or axis
         axes.append(axis)
     return field._replace(axes=tuple(axes))
 
 
 def reduced(field: Field, dims: Collection[int]) -> Field:
     """Returns the field after a sum, a mean or the like over `dims`, before they go."""
+    field = _spend(field, dims)
     touched = origins(axis for axis in field.axes if axis.lies_in(dims) and axis.extent > 1)
     axes = tuple(axis for axis in patched(field, dims).axes if not axis.lies_in(dims))
     return field._replace(axes=axes, pooled=field.pooled | touched, is_inverse=field.is_inverse and not touched)
@@ -496,7 +516,15 @@ def merged(fields: Sequence[Field]) -> Field:
         is_inverse=bool(pooled) and all(field.is_inverse for field in fields if field.pooled),
         aside=holder.aside,
         aside_size=holder.aside_size,
+        spent=_widest_spent(fields, by_origin),
     )
+
+
+def _widest_spent(fields: Sequence[Field], followed: Collection[Origin]) -> tuple[InputAxis, ...]:
+    """Returns the widest of each spent axis of these fields, unless another of them still follows that axis."""
+    spent = [axis for field in fields for axis in field.spent if axis.origin not in followed]
+    spent.sort(key=lambda axis: (axis.origin, axis.window.size, axis.window.stride))
+    return tuple({axis.origin: axis for axis in spent}.values())
 
 
 def _axes_by_origin(fields: Sequence[Field]) -> dict[Origin, list[InputAxis]]:

@@ -61,8 +61,10 @@ class ReceptiveFields:
         self._channels: set[Origin] = set()  # axes that a 1x1 window slid along, before they proved to be channels
         self._read_as_channels: set[Origin] = set()  # by some convolution, while another branch may slide along them
         self._under_kernels: set[Origin] = set()  # axes that a window of more than one position slides along
+        self._beside_kernels: set[Origin] = set()  # cut into patches, then read as channels along another axis
         self._propagate()
-        self._channels |= self._read_as_channels - self._under_kernels
+        self._channels |= (self._read_as_channels | self._beside_kernels) - self._under_kernels
+        self._positional -= self._beside_kernels - self._under_kernels
 
     def of(self, value: int) -> ReceptiveField:
         """Returns the receptive field of the value with this index."""
@@ -118,6 +120,8 @@ class ReceptiveFields:
         spatial = [axis for axis in positional if axis.is_spatial or axis.window.size > 1]
         if spatial and not any(axis.is_spatial for axis in spatial):
             spatial = positional  # with shifts alone, an axis that has had none yet is as spatial as the others
+        with_maps = {axis.origin[0] for axis in spatial}  # an input whose axes are all spent has been flattened
+        spatial += [axis for axis in field.spent if axis.origin[0] in with_maps and axis.origin not in self._channels]
         spatial.sort(key=lambda axis: axis.origin)
         by_input = itertools.groupby(spatial, key=lambda axis: axis.origin[0])
         return max((list(of_input) for _, of_input in by_input), key=_by_extent, default=[])
@@ -286,6 +290,9 @@ class ReceptiveFields:
                     read = [axis for axis in field.axes if rules.are_input_channels(axis, channels)]
                     self._channels |= axes.origins(axis for axis in read if axis.is_spatial)
                     self._read_as_channels |= axes.origins(axis for axis in read if axis.window.size == 1)
+                    if any(axis.lies_in(dims) and axis.origin in self._under_kernels for axis in field.axes):
+                        whole = (axis for axis in field.axes if {digit.dim for digit in axis.digits} == {channels})
+                        self._beside_kernels |= axes.origins(axis for axis in whole if axis.is_spatial)
             else:
                 channels = rules.summed_dim(position, shape)
             is_queries = node.kind is Kind.ATTENTION and position == 0

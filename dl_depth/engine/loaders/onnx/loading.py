@@ -12,7 +12,7 @@ from dl_depth.engine.loaders.onnx.linear_layers import join_linear_layers
 from dl_depth.engine.loaders.onnx.modules import Blueprint, OnnxModel
 from dl_depth.engine.loaders.onnx.names import has_folded_norm
 from dl_depth.engine.loaders.onnx.reading import MOST_NESTED, Damaged, TooDeep, read_model
-from dl_depth.engine.loaders.onnx.recurrent_layers import mark_stacked_states
+from dl_depth.engine.loaders.onnx.recurrent_layers import count_padded_biases, mark_stacked_states
 from dl_depth.engine.loaders.onnx.tensors import TensorReader
 from dl_depth.support.errors import DlDepthError, listed
 from dl_depth.support.units import counted
@@ -54,6 +54,11 @@ def from_onnx(reference: str) -> Loaded:
         notes.append(
             f"Its parameters include {doubtful:,} ones and zeros. They are untrained weights, or constants that the "
             "exporter wrote, as for a norm that learns nothing; the file does not say which."
+        )
+    if padding := count_padded_biases(file, blueprint.parameters):
+        notes.append(
+            f"Its parameters include {padding:,} zeros in the second bias of recurrent layers. Exporters write those "
+            "for a layer that has only one bias, as Keras's LSTM does."
         )
     if copied := count_copied_elements(file.stored[name] for name in blueprint.parameters):
         notes.append(

@@ -75,6 +75,14 @@ def _is_packed(shape: tuple[int, ...], position: int, gates: int) -> bool:
     return position == 3 and len(shape) == 2 and shape[0] <= 2 and shape[1] % (2 * gates) == 0
 
 
+def count_padded_biases(file: OnnxFile, parameters: list[str]) -> int:
+    """Returns how many zeros fill the second of a recurrent layer's two biases, where the source may have had one."""
+    packed = (file.stored[name] for name in find_packed_weights(file, parameters))
+    biases = (tensor.to_torch() for tensor in packed if len(tensor.shape) == 2 and tensor.data is not None)
+    halves = (bias.chunk(2, dim=1)[1] for bias in biases)
+    return sum(half.numel() for half in halves if not half.any())
+
+
 def find_zero_states(file: OnnxFile) -> set[tuple[Step, int]]:
     """Returns each recurrent layer that starts from a state of zeros, with that state's position as an operand."""
     if not any(step.op in _RECURRENT for step in file.graph.all_steps()):

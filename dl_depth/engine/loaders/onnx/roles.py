@@ -20,11 +20,13 @@ _NEUTRAL_AFFINE = {"weight": 1, "bias": 0}  # what each of a norm's operands hol
 # The axis of a layer's weight that counts its outputs.
 _OUTPUT_AXES = {
     "Conv": 0, "ConvInteger": 0, "QLinearConv": 0, "ConvTranspose": 1, "MatMul": -1, "MatMulInteger": -1,
-    "QLinearMatMul": -1,
+    "QLinearMatMul": -1, "Gemm": -1,
 }  # fmt: skip
 _ADDING = ("Add", "com.microsoft.QLinearAdd")
 _QUANTIZING = ("Cast", "QuantizeLinear", "DequantizeLinear")
+_RESHAPING = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 _TAKING_FRESH_WEIGHTS = ("Add", "Sub", *_SCALING, "Concat")  # as a shift, a scale or a class token
+_MOST_MASKING_STEPS = 4  # from a mask to its softmax, past other masks, a bias and a scale
 _LARGEST_MASKING = -100  # what Swin adds to the scores that it masks
 
 
@@ -134,7 +136,8 @@ class RoleFinder:
         if use.step.op not in _ADDING:
             return False
         for name in use.step.inputs:
-            layer = self._producers.get(self._source(name, through=(*_QUANTIZING, "Mul")))  # a scale multiplies
+            source = self._source(name, through=(*_QUANTIZING, *_RESHAPING, "Mul"))  # a scale multiplies
+            layer = self._producers.get(source)
             if layer is None or layer.op not in _OUTPUT_AXES:
                 continue
             weight_position = 3 if layer.op.startswith("QLinear") else 1  # after the data's scale and zero point
@@ -143,7 +146,7 @@ class RoleFinder:
             has_bias = any(given and operand_name(layer, place) == "bias" for place, given in enumerate(layer.inputs))
             weight = self._file.stored.get(self._source(layer.inputs[weight_position], through=_QUANTIZING))
             if weight and len(weight.shape) > 1 and not has_bias:
-                return weight.shape[_OUTPUT_AXES[layer.op]] == 1
+                return weight.shape[0 if layer.attributes.get("transB") else _OUTPUT_AXES[layer.op]] == 1
         return False
 
     def _source(self, name: str, through: tuple[str, ...]) -> str:
@@ -169,7 +172,28 @@ class RoleFinder:
         if tensor.elements == 1:
             is_bias = bool(tensor.shape) and any(map(self._is_single_bias, uses))
             return is_bias or (is_data and name in self._file.learned_numbers)
-        return is_data and not _is_made_by_formula(tensor)
+        return is_data and not self._is_fixed_table(tensor, uses)
+
+    def _is_fixed_table(self, tensor: StoredTensor, uses: list[_Use]) -> bool:
+        """Whether a tensor is a folded mask, or a table of sines and cosines.
+
+        Only a mask that hides nothing is all ones or all zeros. Elsewhere that is how a scale or a shift starts.
+        """
+        if tensor.is_ones_or_zeros() and not any(map(self._may_mask, uses)):
+            return False
+        return _is_made_by_formula(tensor)
+
+    def _may_mask(self, use: _Use) -> bool:
+        """Whether an operand is no scale, shift or token, or one that goes into a softmax with no layer between."""
+        if use.step.op not in _TAKING_FRESH_WEIGHTS:
+            return True
+        steps = {use.step}
+        for _ in range(_MOST_MASKING_STEPS):
+            following = {later.step for step in steps for later in self._next_uses(step)}
+            if any(step.op == "Softmax" or "Attention" in step.op for step in following):
+                return True
+            steps = {step for step in following if step.op in ("Add", "Where", "Max", *_SCALING)}
+        return False
 
     def _is_quantized(self, name: str, tensor: StoredTensor, uses: list[_Use]) -> bool:
         """Whether a tensor of integers stands for other numbers. Bytes may also be a mask."""

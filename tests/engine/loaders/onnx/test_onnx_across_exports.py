@@ -1,5 +1,6 @@
 """A faithful export has no changes, however it is spelled, and an unfaithful one has."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -145,3 +146,67 @@ def test_a_window_is_followed_through_attention_with_the_keys_first():
         dl_depth.profile(export(model, STEPS)).receptive_field,
     ):
         assert (field.size, field.global_context) == ([3 + 4], True)
+
+
+def summed_stack():
+    def forward(net, x):
+        inner = net.inner(F.conv1d(x, net.kernel, padding=1).relu())
+        return torch.stack([F.conv1d(x, net.skip), inner]).sum(0)
+
+    kernels = {"kernel": nn.Parameter(torch.ones(4, 5, 3)), "skip": nn.Parameter(torch.ones(4, 5, 1))}
+    return Net(forward, inner=nn.Conv1d(4, 4, 3, padding=1), **kernels)
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_a_projection_into_a_summed_stack_has_no_length(dynamo):
+    assert dl_depth.profile(export(summed_stack(), STEPS, dynamo=dynamo)).depth.effective == (0 + 2) / 2
+
+
+def test_totals_that_an_exporter_folded_are_explained():
+    model = Net(lambda net, x: net.fc(x) + net.fc(net.table), fc=nn.Linear(8, 4), table=nn.Parameter(STEPS[0].clone()))
+    assert "fold work on constants" in str(dl_depth.compare([model, export(model, STEPS, dynamo=True)], [STEPS]))
+    model = convolutions()
+    assert "fold work on constants" not in str(dl_depth.compare([model, export(model, STEPS)], [STEPS]))
+
+
+@pytest.mark.parametrize("make", [np.ones, np.zeros, lambda shape: weights(*shape)])
+def test_a_scale_and_a_shift_over_two_axes_are_learned_whatever_they_hold(make):
+    nodes = [node("MatMul", "x w", "h"), node("Mul", "h scale", "s"), node("Add", "s shift", "y")]
+    stored = {"w": weights(8, 4), **{name: make((5, 4)).astype(np.float32) for name in ("scale", "shift")}}
+    assert dl_depth.profile(save(graph(nodes, {"x": [1, 5, 8]}, {"y": None}, stored))).params.total == 32 + 2 * 20
+
+
+def test_a_mask_that_hides_nothing_is_not_learned():
+    nodes = [node("MatMul", "x w", "h"), node("Add", "h mask", "s"), node("Softmax", "s", "y")]
+    stored = {"w": weights(8, 5), "mask": np.zeros((5, 5), np.float32)}
+    assert dl_depth.profile(save(graph(nodes, {"x": [1, 5, 8]}, {"y": None}, stored))).params.total == 40
+
+
+def test_the_biases_of_keras_layers():
+    nodes = [
+        node("LSTM", "x w r b", "h", hidden_size=2),
+        node("Reshape", "h rows", "flat"),
+        node("MatMul", "flat dense", "product"),
+        node("Reshape", "product steps", "shaped"),
+        node("Add", "shaped bias", "y"),
+    ]
+    padded = np.concatenate([weights(1, 8), np.zeros((1, 8), np.float32)], 1)
+    stored = {"w": weights(1, 8, 4), "r": weights(1, 8, 2), "b": padded, "dense": weights(2, 1), "bias": weights(1)}
+    stored |= {"rows": np.array([3, 2]), "steps": np.array([1, 3, 1])}
+    report = dl_depth.profile(save(graph(nodes, {"x": [3, 1, 4]}, {"y": None}, stored)))
+    assert report.params.total == 32 + 16 + 16 + 2 + 1
+    assert "8 zeros in the second bias" in " ".join(str(report).split())
+
+
+def test_a_rewiring_tells_functions_with_weights_apart():
+    def model(is_summed):
+        def forward(net, x):
+            first, second = F.conv1d(x, net.first), F.conv1d(x, net.second, padding=1)
+            return net.last(first + second if is_summed else first), second
+
+        kernels = {"first": nn.Parameter(torch.ones(4, 5, 1)), "second": nn.Parameter(torch.ones(4, 5, 3))}
+        return Net(forward, last=nn.Conv1d(4, 2, 1), **kernels)
+
+    (change,) = dl_depth.compare([model(True), export(model(False), STEPS)], [STEPS]).changes
+    first, second = change.detail.partition("it read ")[2].split(" and ")
+    assert first != second
