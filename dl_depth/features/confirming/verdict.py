@@ -46,7 +46,7 @@ def judge_change(old: Architecture, new: Architecture, plan: Plan, old_plan: Pla
     else:
         changes = trial.without_cleared(changes)
     if run.outcome == "differs" and not silent_changes(old, new, changes):
-        changes.insert(0, _unexplained(run))
+        changes = (unreached_constants(old, new) or [_unexplained(run)]) + changes  # a look-up hides a table's values
     weights, keys = existing_weights(old, new, changes, moved)
     verdict = Verdict(changes, weights, keys, run, is_identical)
     if keys and old.behaviour and new.behaviour and new.behaviour.has_loading_code and not plan.is_saved:

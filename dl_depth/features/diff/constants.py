@@ -24,6 +24,10 @@ def _constants_of(model: Architecture) -> dict[str, HeldConstant]:
     return (model.behaviour.constants if model.behaviour else None) or {}
 
 
+def _saved_by_both(old: Architecture, new: Architecture) -> set[str]:
+    return old.behaviour.state.keys() & new.behaviour.state.keys() if old.behaviour and new.behaviour else set()
+
+
 class ChangedConstants:
     """The constants that both models hold under one name, and with other values."""
 
@@ -34,7 +38,7 @@ class ChangedConstants:
             for name, constant in after.items()
             if name in before and _differ(before[name], constant)
         }
-        self._saved = old.behaviour.state.keys() & new.behaviour.state.keys() if old.behaviour and new.behaviour else ()
+        self._saved = _saved_by_both(old, new)
 
     def _phrase(self, name: str) -> str:
         phrase = _describe(name, *self._changed[name])
@@ -71,7 +75,11 @@ def unreached_constants(old: Architecture, new: Architecture) -> list[Change]:
             continue
         if not _are_masks_alike(was, now) and math.dist(was.sketch, now.sketch) > _BEYOND_ROUNDING * was.sketch[0]:
             source = next((layer.source for layer in new.layers if is_within(layer.module, owner(name))), None)
-            changes.append(Change("changed", owner(name), _describe(name, was, now), source=source, beyond_run=True))
+            is_saved = name in _saved_by_both(old, new)
+            detail = _describe(name, was, now) + (_UNTIL_LOADED if is_saved else "")
+            changes.append(
+                Change("changed", owner(name), detail, source=source, beyond_run=True, in_saved_buffer=is_saved)
+            )
     return changes
 
 

@@ -775,3 +775,16 @@ class Net(nn.Linear):
 )
 def test_a_distribution_is_compared_through_its_wrappers_and_private_parts(old, new, outcome):
     assert edited(old, new, DISTRIBUTIONS, ["2x4"]).run.outcome == outcome
+
+
+def test_a_table_that_an_input_looks_up_is_named():
+    source = """
+import torch
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+        self.table = torch.arange(40.0).view(10, 4) / 10
+    def forward(self, positions): return super().forward(self.table[positions])
+"""
+    (change,) = edited("/ 10", "/ 20", source, ["2x5:int64"]).changes
+    assert "table was 0..3.9 with mean 1.95, and is 0..1.95 with mean 0.975" in change.detail
