@@ -54,6 +54,22 @@ class Edit(NamedTuple):
         return fields
 
 
+class Alternative(NamedTuple):
+    """One of several edits that each make a model run, when nothing shows which is meant."""
+
+    advice: str
+    edits: tuple[Edit, ...]
+    assumes: str | None  # it follows "It assumes that"
+    output_shapes: tuple[Shape, ...]  # of the model with these edits
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the alternative as JSON holds it."""
+        edits = [edit.to_dict() for edit in self.edits]
+        code = "\n".join(dict.fromkeys(map(str, self.edits)))
+        shapes = list(map(list, self.output_shapes))
+        return {"advice": self.advice, "code": code, "edits": edits, "assumes": self.assumes, "output_shapes": shapes}
+
+
 class Fix(NamedTuple):
     """A way to mend a fault: advice in words and, where they are known, the edits and what they cost."""
 
@@ -71,6 +87,7 @@ class Fix(NamedTuple):
     undoes_rounding: bool = False  # it is needed only because a stride does not divide the input's size
     assumes: str | None = None  # what must hold if a layer is to be fitted to its operand; it follows "It assumes that"
     suspects_axes: bool = False  # runs have shown that a layer gets a length, or a swapped axis, for its width
+    alternatives: tuple[Alternative, ...] = ()  # in place of edits
 
     def then(self, later: "Fix") -> "Fix":
         """Returns both fixes as one. The later one's layer stands, if it has one."""
@@ -107,6 +124,8 @@ class Fix(NamedTuple):
             fields["assumes"] = self.assumes
         if self.suspects_axes:
             fields["suspects_axes"] = True
+        if self.alternatives:
+            fields["alternatives"] = [alternative.to_dict() for alternative in self.alternatives]
         return fields
 
     def _code_to_show(self) -> str | None:

@@ -46,7 +46,7 @@ def find_discarded(
 def thrown_away(name: str, module: str, source: str | None) -> Mistake:
     """Returns the mistake of not using the result of this layer or function."""
     evidence = f"Nothing reads the result of {name}, so the model runs as if it were not there."
-    return Mistake("discarded", module, source, evidence, "Assign the result and use it, or delete the call.")
+    return Mistake("discarded", module, source, evidence, "Assign the result and use it.")
 
 
 def _dead_ends(trace: Trace) -> list[int]:

@@ -19,6 +19,7 @@ from dl_depth.engine.capture.skipping.runners import NeedsRealRun
 from dl_depth.engine.graph.trace import Trace
 from dl_depth.features.hardware.naming import parse_hardware
 from dl_depth.features.mistakes import plain_rules
+from dl_depth.features.mistakes.default_device import find_default_gpu
 from dl_depth.features.mistakes.devices import Placements, fails_on_a_gpu
 from dl_depth.features.mistakes.discarding import find_discarded
 from dl_depth.features.mistakes.eval_pass import EvalPass, record_eval
@@ -76,7 +77,11 @@ def find_obstacles(model: OpenModel) -> list[Mistake]:
 
 def _without_consequences(found: list[Mistake]) -> list[Mistake]:
     """Leaves out what follows from an unregistered layer, which model.eval() and model.to() do not reach either."""
-    lines = {mistake.source for mistake in found if mistake.kind == "unregistered" and mistake.source}
+    unregistered = [mistake for mistake in found if mistake.kind == "unregistered"]
+    lines = {mistake.source for mistake in unregistered if mistake.source}
+    modules = {mistake.module for mistake in unregistered}
+    dropouts = [mistake for mistake in found if mistake.kind == "random_in_eval"]
+    lines |= {mistake.source for mistake in dropouts if mistake.module in modules and mistake.source}
     return [mistake for mistake in found if mistake.kind == "unregistered" or mistake.source not in lines]
 
 
@@ -217,6 +222,9 @@ class _Search:
     def device_mistakes(self) -> list[Mistake]:
         """Returns the tensors that stay on the CPU even when the model's code finds a GPU, unless torch takes them."""
         if not self.eval.left_on_cpu and not self.training.left_on_cpu:
+            return []
+        if line := find_default_gpu():
+            self.notes.append(f"Devices were not checked, since {line} may make a GPU the default device.")
             return []
         model = self._model
         placements = Placements()

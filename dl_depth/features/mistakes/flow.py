@@ -33,6 +33,7 @@ from dl_depth.features.mistakes.labels import (
     axis_of,
     broadcast,
     each_label,
+    has_torn_batch,
     labels_of,
     reshaped,
     resized,
@@ -298,7 +299,8 @@ class AxisFlow:
         elif not factors[0].varies and rows:
             rows = (axis_of(FEATURES if factors[0].learned else 0, shape[-2]),)
         if not all(factor.varies for factor in factors):
-            self.weighted |= summed
+            is_accident = any(map(has_torn_batch, (left, right)))  # which does not show that axis 0 is no batch
+            self.weighted |= summed & ~BATCH if is_accident else summed
             self._note_features(summed)
         elif not all(factor.products_before for factor in factors):
             self.of_graph |= summed

@@ -45,6 +45,12 @@ def size_of(axis: Axis) -> int:
     return math.prod(factor.size for factor in axis)
 
 
+def has_torn_batch(axes: Axes) -> bool:
+    """Whether a reshape has spread the batch over several axes, or merged it with a fragment of others."""
+    holding = [axis for axis in axes if labels_of(axis) & BATCH]
+    return len(holding) > 1 or any(not factor.labels for axis in holding for factor in axis)
+
+
 @functools.cache
 def each_label(labels: int) -> tuple[int, ...]:
     """Returns the labels one by one.

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from dl_depth.engine.graph.settings import Mix, Reduce, Select
+from dl_depth.engine.graph.settings import Join, Mix, Reduce, Select
 from dl_depth.engine.graph.shapes import show_shape
 from dl_depth.engine.graph.trace import REARRANGING, Kind, Node
 from dl_depth.features.mistakes.flow import AxisFlow
-from dl_depth.features.mistakes.labels import BATCH, FEATURES, Axis, labels_of, size_of
+from dl_depth.features.mistakes.labels import BATCH, FEATURES, Axis, has_torn_batch, labels_of, size_of
 from dl_depth.features.mistakes.result import Mistake, mistake_at
 from dl_depth.features.mistakes.triangles import is_weak_fill, shows_the_future
 
@@ -67,8 +67,36 @@ def suspect_mixed_samples(flow: AxisFlow, *, has_one_sample: bool) -> Dependence
         return None
     evidence = f"{node.called or node.op} works across the batch, so each sample's output depends on the others."
     mistake = mistake_at(trace, node, "samples_mix", evidence, _fix_for_samples(flow, node))
+    if node.kind is Kind.PRODUCT and (step := _tearing_step(flow, node)):
+        evidence = f"After this {step.called or step.op}, rows hold parts of several samples."
+        mistake = mistake_at(trace, step, "samples_mix", evidence, _fix_for_samples(flow, step))
     middle = (shape[0] - 1) // 2  # which a recurrence over the batch passes on, whichever way it goes
     return Dependence(mistake, 0, 0, middle, _outputs_along(flow, BATCH, shape[0]))
+
+
+def _tearing_step(flow: AxisFlow, node: Node) -> Node | None:
+    """Returns the reshape right before a node that tears the batch apart, or the cat that lengthened it for that."""
+    for value in node.inputs:
+        reshape = _maker_of(flow, value)
+        if reshape is None or reshape.kind not in REARRANGING or reshape.settings or not reshape.inputs:
+            continue
+        if has_torn_batch(flow.states[value].axes) and not has_torn_batch(flow.states[reshape.inputs[0]].axes):
+            earlier = _maker_of(flow, reshape.inputs[0])
+            return earlier if earlier and _lengthens_batch(flow, earlier) else reshape
+    return None
+
+
+def _maker_of(flow: AxisFlow, value: int) -> Node | None:
+    index = flow.trace.values[value].producer
+    return None if index is None else flow.trace.nodes[index]
+
+
+def _lengthens_batch(flow: AxisFlow, node: Node) -> bool:
+    """Whether a node joins parts along the batch's axis into more rows than there are samples."""
+    if not isinstance(node.settings, Join) or node.settings.is_new_axis:
+        return False
+    axis = flow.states[node.outputs[0]].axes[node.settings.axis]
+    return labels_of(axis) == BATCH and size_of(axis) > flow.trace.input_specs[0].shape[0]
 
 
 def suspect_unseen_mixing(flow: AxisFlow) -> Dependence | None:
@@ -98,10 +126,7 @@ def suspect_unseen_mixing(flow: AxisFlow) -> Dependence | None:
         return None
     node = causes[0]
     evidence = f"Each sample's output depends on the others. The likeliest cause is this {node.called or node.op}."
-    fix = _fix_for_samples(flow, node)
-    if node.kind in REARRANGING:
-        fix = "Move the batch to its new place with permute or transpose first. A reshape keeps the order of axes."
-    mistake = mistake_at(trace, node, "samples_mix", evidence, fix)
+    mistake = mistake_at(trace, node, "samples_mix", evidence, _fix_for_samples(flow, node))
     return Dependence(mistake, 0, 0, (shape[0] - 1) // 2, outputs, is_suspected=False)
 
 
@@ -112,7 +137,7 @@ def _picks_by_computed_indices(flow: AxisFlow, node: Node) -> bool:
 
 
 def _may_mix_samples(flow: AxisFlow, node: Node, batch: int) -> bool:
-    """Whether a node works along an unknown axis as long as the batch, or is a reshape that blends the batch away."""
+    """Whether a node works along an unknown axis as long as the batch, lengthens the batch, or blends it away."""
     if not flow.trace.values[node.inputs[0]].varies:
         return False
     before = flow.states[node.inputs[0]].axes
@@ -120,6 +145,8 @@ def _may_mix_samples(flow: AxisFlow, node: Node, batch: int) -> bool:
         along = [before[place] for place in node.settings.axes if place < len(before)]
         return any(size_of(axis) == batch and labels_of(axis) in (0, BATCH) for axis in along)
     after = flow.states[node.outputs[0]].axes
+    if isinstance(node.settings, Join):
+        return _lengthens_batch(flow, node)
     if node.kind not in REARRANGING or node.settings or not labels_of(*before) & BATCH:
         return False
     is_displaced = bool(after) and size_of(after[0]) == batch and labels_of(after[0]) != BATCH
@@ -211,7 +238,7 @@ def _fix_for_sequence_layer(flow: AxisFlow, node: Node) -> str:
     if len(axes) == 2:
         return "This layer takes a matrix for one sequence. Give it three axes: the batch, the steps and the features."
     if len(axes) == 3 and labels_of(axes[1]) == BATCH:
-        return "This layer gets the batch on axis 1, so build it with batch_first=False, or move the batch to axis 0."
+        return "This layer gets the batch on axis 1, so build it with batch_first=False."
     if len(axes) == 3 and labels_of(axes[1]) & BATCH:
         return "This layer gets the batch among its steps. Keep the batch on an axis of its own."
     return "If your inputs have the batch first, build this layer with batch_first=True."
@@ -220,8 +247,12 @@ def _fix_for_sequence_layer(flow: AxisFlow, node: Node) -> str:
 def _fix_for_samples(flow: AxisFlow, node: Node) -> str:
     if _has_batch_first_option(flow, node):
         return _fix_for_sequence_layer(flow, node)
+    if isinstance(node.settings, Join):
+        return "Join the parts along an axis of features or positions, and not along that of the batch."
+    if node.kind in REARRANGING:
+        return "Move the batch to its new place with permute or transpose first. A reshape keeps the order of axes."
     if dict(node.options).get("training"):
-        return "Keep running statistics, and pass training=self.training; or use a norm that works on one sample."
+        return "Keep running statistics, and pass training=self.training."
     state = flow.states[node.outputs[0]]
     if node.op == "softmax" and state.is_masked and labels_of(*state.axes[-1:]) == BATCH:
         return "Its causal mask lies along the batch, so this attention takes time first. Move the batch to axis 1."
@@ -254,7 +285,7 @@ def suspect_future(flow: AxisFlow) -> list[Dependence]:
             fix = 'Fill them with float("-inf").'
         elif cause in flow.weak_masks:
             evidence = "This mask is a float, so its ones and zeros are added to the scores, and hide nothing."
-            fix = 'Give it float("-inf") at the later positions and 0 elsewhere, or make it boolean.'
+            fix = 'Give it float("-inf") at the later positions and 0 elsewhere.'
         elif causes and not shows_the_future(trace.masks.get(cause), length):
             evidence = f"{node.called or node.op} reads later positions, though the model is causal elsewhere."
             fix = _fix_for_future(node)
@@ -272,5 +303,5 @@ def _fix_for_future(node: Node) -> str:
     if node.kind is Kind.ATTENTION or node.op in ("softmax", "matmul", "bmm"):
         return "Mask the scores here too, and take the softmax over the keys, after the mask."
     if node.kind is Kind.RECURRENT:
-        return "Build it with bidirectional=False."
-    return "Work on each position alone, or on a running sum."
+        return "Build it with bidirectional=False, and the layer after it for half the width."
+    return "Compute each position from itself and the earlier ones alone."

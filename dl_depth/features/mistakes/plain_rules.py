@@ -153,7 +153,8 @@ def _wrong_input(trace: Trace, loss: Node, maker: Node) -> tuple[Node, str, str]
         earlier = _probabilities_behind(trace, maker.inputs[0])
         return _applied_twice(earlier, "softmax") if earlier else None
     if maker.op in _PROBABILITIES:
-        return maker, f"This {maker.op.lstrip('_')} feeds a loss that takes log-probabilities.", "Use log_softmax."
+        evidence = f"This {maker.op.lstrip('_')} feeds a loss that takes log-probabilities."
+        return maker, evidence, "Give the loss the log_softmax of the logits."
     if is_logits:
         return loss, "Logits go to a loss that takes log-probabilities.", "Apply log_softmax to them first."
     return None

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch import nn
 
 from dl_depth.engine.capture.containers import Arguments, find_tensors
 from dl_depth.engine.capture.devices import CPU
@@ -28,12 +29,11 @@ from dl_depth.support.ownership import OUR_FOLDER, TORCH_FOLDER
 _TURNS = 3  # the first may only fill what the others replace
 
 
-def _run_turn(turn: TrainingIteration, build: Build, arguments: Arguments, *observers: Observer) -> StepRecorder:
+def _run_turn(turn: TrainingIteration, build: Build, arguments: Arguments, *observers: Observer) -> None:
     recorder = StepRecorder(build.module, turn.model.sources)
     interceptor = StepInterceptor(build.runner, recorder, observers)
     with suppress(PassFailed):  # a kept graph may fail the next backward pass, and is still there to be found
         interceptor.record(recorder, arguments, lambda: turn.run(build.module, arguments, CPU, recorder.enter_phase))
-    return recorder
 
 
 def find_kept_graph(turn: TrainingIteration, build: Build, batch: int | None) -> Mistake | None:
@@ -42,44 +42,50 @@ def find_kept_graph(turn: TrainingIteration, build: Build, batch: int | None) ->
     sizes = []
     with turn.prepared(build, batch) as arguments:
         for _ in range(_TURNS):
-            recorder = _run_turn(turn, build, arguments)
+            _run_turn(turn, build, arguments)
             graphs = held.tensors_with_graphs(module)
             sizes.append(len(derivatives_behind([tensor for _, tensor in graphs])))
         if not sizes[-3] < sizes[-2] < sizes[-1]:
             return None
-        name, largest = max(reversed(graphs), key=lambda item: len(derivatives_behind([item[1]])))
-        attributes = held.attributes_of(module)
-        holder = next(path for path in attributes if f"{name}.".startswith(f"{path}."))
-        producer = recorder.value_of(largest).producer
-        source = None if producer is None else recorder.nodes[producer].source
-        if not isinstance(attributes[holder], torch.Tensor):
-            with _noting_growth(attributes[holder], turn.model.sources) as lines:
-                _run_turn(turn, build, arguments)
-            source = lines[0] if lines else source
+        name, _ = max(reversed(graphs), key=lambda item: len(derivatives_behind([item[1]])))
+        holder = next(path for path in held.attributes_of(module) if f"{name}.".startswith(f"{path}."))
+        path, _, attribute = holder.rpartition(".")
+        owner = next(part for found, part in module.named_modules() if torch_private.public_path(found) == path)
+        with _noting_store(owner, attribute, turn.model.sources) as lines:
+            _run_turn(turn, build, arguments)
     evidence = (
         f"After {_TURNS} steps, {holder} keeps {listed(map(str, sizes))} autograd nodes alive, and so memory grows."
     )
-    fix = "Store .detach() of it, or update it under no_grad."
-    return Mistake("kept_graph", holder.rpartition(".")[0], source, evidence, fix, confirmed=True)
+    fix = f"Store the .detach() of each tensor in {attribute}, and compute the rest of this step from the original."
+    return Mistake("kept_graph", path, next(iter(lines), None), evidence, fix, confirmed=True)
 
 
 @contextmanager
-def _noting_growth(container: Any, sources: SourceFinder) -> Iterator[list[str]]:
-    """Yields a list that gets the first line of the model's code which adds a tensor to this container.
+def _noting_store(owner: nn.Module, attribute: str, sources: SourceFinder) -> Iterator[list[str]]:
+    """Yields a list that gets the first line of the model's code which puts a new graph into this attribute.
 
     No hook sees a list grow, so this steps through the code as a debugger does.
     """
+
+    def graphs() -> set[Any]:
+        with torch_private.outside_the_pass():
+            return {tensor.grad_fn for tensor in find_tensors(getattr(owner, attribute, None))} - {None}
+
     lines: list[str] = []
-    count = len(find_tensors(container))
-    latest_line = None
+    known = graphs()
+    running: list[str | None] = [None]  # the latest line of each frame, since a call's result is stored by its caller
 
     def step(frame: FrameType, event: str, argument: Any) -> Any:
-        nonlocal latest_line
         if lines or frame.f_code.co_filename.startswith((OUR_FOLDER, TORCH_FOLDER)):
             return None
-        if latest_line and len(find_tensors(container)) > count:
-            lines.append(latest_line)
-        latest_line = sources.current()
+        if running[-1] and not graphs() <= known:
+            lines.append(running[-1])
+        if event == "call":
+            running.append(sources.current())
+        elif event == "return":
+            running.pop()
+        else:
+            running[-1] = sources.current()
         return step
 
     before = sys.gettrace()

@@ -11,14 +11,14 @@ from torch import nn
 from dl_depth.engine.graph.faults import Failure, Fault, Fix
 from dl_depth.engine.graph.settings import Mix, Permute
 from dl_depth.engine.graph.shapes import show_shape
-from dl_depth.engine.graph.trace import MULTIPLYING, Kind, Node, Trace
+from dl_depth.engine.graph.trace import MULTIPLYING, REARRANGING, Kind, Node, Trace
 from dl_depth.features.mistakes.flow import AxisFlow
 from dl_depth.features.mistakes.mixing import suspect_mixed_samples
 from dl_depth.features.mistakes.result import Mistake
 from dl_depth.features.mistakes.scrambling import find_scrambling
 from dl_depth.features.shapes.earlier_causes import name_of
 from dl_depth.features.shapes.explaining.channels import find_channels
-from dl_depth.features.shapes.explaining.site import Site
+from dl_depth.features.shapes.explaining.site import PathStep, Site
 from dl_depth.features.shapes.explaining.size_edits import only_changes_sizes
 from dl_depth.features.shapes.trial_runs import TrialRun
 from dl_depth.support.errors import listed
@@ -32,6 +32,8 @@ def doubt_of(before: TrialRun, failure: Failure, fix: Fix, after: TrialRun, mode
     if fix.changes_result and not fix.undoes_rounding and (advice := _resizes_channels(before.finder.site, failure)):
         return Fix(advice)
     if fix.moves_axes and (advice := _comes_after_a_softmax(site)):
+        return Fix(advice, suspects_axes=True)
+    if fix.moves_axes and all(edit.call for edit in fix.edits) and (advice := _turns_the_trunk(site)):
         return Fix(advice, suspects_axes=True)
     if only_changes_sizes(fix) and (advice := _skips_a_layer(before.finder.site, failure, after.trace, model)):
         return Fix(advice)
@@ -117,6 +119,34 @@ def _skips_a_layer(site: Site, failure: Failure, mended: Trace, model: nn.Module
     return None
 
 
+def _turns_the_trunk(site: Site) -> str | None:
+    """Returns advice if an edit moves the axes of a tensor to suit a gate or a branch that was computed from it."""
+    for index, node in enumerate(site.nodes):
+        if node.kind not in (Kind.SUM, Kind.MULTIPLY) or len(node.inputs) != 2 or not site.at(index).is_edited:
+            continue
+        for moved, other in (node.inputs, node.inputs[::-1]):
+            step = next(site.behind(moved), None)
+            if step is None or not isinstance(step[1].settings, Permute) or not site.at(step[0]).is_edited:
+                continue
+            trunk = step[2]
+            branch = site.path_since_fork(other, [trunk])
+            if any(operand == trunk for _, _, operand in branch):
+                return _advice_on_branch(site, trunk, other, branch)
+    return None
+
+
+def _advice_on_branch(site: Site, trunk: int, other: int, branch: list[PathStep]) -> str:
+    """Returns the advice on a branch that does not fit its trunk. It names the steps that lay its axes out."""
+    advice = (
+        f"Moving the axes of the {show_shape(site.shape(trunk))} would run, but the result would come out turned. "
+        f"The {show_shape(site.shape(other))} is computed from it, so sizes or axes are probably swapped on the way."
+    )
+    steps = (node for _, node, _ in branch if node.kind in REARRANGING)
+    if names := dict.fromkeys(map(name_of, steps)):
+        advice += f" Check {listed(names, most=3)}."
+    return advice
+
+
 def _comes_after_a_softmax(site: Site) -> str | None:
     """Returns advice if an edited product sums a softmax's weights along another axis than that of the softmax."""
     for index, node in enumerate(site.nodes):
@@ -176,6 +206,17 @@ def advice_on_a_moved_failure(site: Site, failure: Failure, later: Failure) -> F
 
 def _last_to_shape(site: Site, value: int) -> Node | None:
     return next((node for _, node, operand in site.behind(value) if site.shape(operand) != site.shape(value)), None)
+
+
+def advice_on_outvoted_term(site: Site, fault: Fault, fix: Fix) -> Fix | None:
+    """Returns advice if one of two operands is resized, and with it the later layers that agreed with its width."""
+    if len(fault.operands) != 2 or any(edit.action != "replace" for edit in fix.edits):
+        return None
+    first, second = (show_shape(site.shape(operand)) for operand in fault.operands)
+    return Fix(
+        f"Another width for {fix.edits[0].module} would need later layers changed too, so the other side may be "
+        f"the wrong one. Check where the {first} and the {second} get their sizes."
+    )
 
 
 def rivals_of(site: Site, failure: Failure, chosen: Fault) -> Iterator[Fault]:

@@ -24,7 +24,7 @@ from dl_depth.engine.figures.depth.topology import Topology
 from dl_depth.engine.figures.layers import LayerTable
 from dl_depth.engine.graph.faults import Edit, Failure, Fault, Fix, Place
 from dl_depth.engine.graph.trace import Kind, Trace
-from dl_depth.features.shapes import doubts
+from dl_depth.features.shapes import alternatives, doubts
 from dl_depth.features.shapes.earlier_causes import with_earlier_cause
 from dl_depth.features.shapes.explaining.regrouping import packs_samples
 from dl_depth.features.shapes.explaining.size_edits import only_changes_sizes
@@ -293,8 +293,23 @@ class _Mender:
             return Fix(advice, suspects_axes=True)
         if best is None:
             return None
+        if best.trouble.patches and (outvoted := doubts.advice_on_outvoted_term(run.finder.site, best.fault, best.fix)):
+            return outvoted
         doubt = doubts.doubt_of(run, failure, best.fix, best.run, self._build.module)
-        return doubt or self._rivalry(run, failures, best)
+        return doubt or self._rivalry(run, failures, best) or self._alternatives(run, failures, best)
+
+    def _alternatives(self, run: TrialRun, failures: list[Failure], best: _Attempt) -> Fix | None:
+        """Returns advice if an edit elsewhere does as well as the best fix, and gives another model."""
+        cures = [alternatives.Cure(best.fix, best.run)]
+        for fault in alternatives.other_causes(run.finder.site, failures[0], best.fault):
+            with suppress(EditFails):
+                rival = self._attempt(run, fault, failures)
+                if rival is None or rival.trouble > best.trouble:
+                    continue
+                cure = alternatives.Cure(rival.fix, rival.run)
+                if alternatives.give_other_models(cures[0], cure):
+                    cures.append(cure)
+        return alternatives.as_alternatives(cures) if len(cures) > 1 else None
 
     def _rivalry(self, run: TrialRun, failures: list[Failure], best: _Attempt) -> Fix | None:
         """Returns advice if the best fix moves one operand's axes, and moving another's does as well."""
@@ -330,6 +345,8 @@ class _Mender:
         faults = failures[0].explanations
         resizings = [fault for fault in faults if fault.fix.changes_result and fault.fix.edits]
         fault = next((fault for fault in faults if not fault.fix.edits), (resizings or faults)[0])
+        alike = [later for later in run.failures if later not in failures and _is_alike(later, failures[0])]
+        failures = [*failures, *alike]
         problem = _problem(run, failures, fault, fault.fix.as_advice())
         self._given_up.update(failure.place for failure in failures)
         if fault.is_guess or resizings:  # the pass went on by a wrong guess, so what followed means nothing
@@ -490,8 +507,14 @@ def _withheld(
     failure = failures[0]
     here = (fault for fault in failure.explanations if (fault.module, fault.source) == failure.place[:2])
     fault = next(here, failure.explanations[0])
+    if advice.alternatives:  # the message of an earlier cause has the sizes at both places
+        edits = {edit for alternative in advice.alternatives for edit in alternative.edits}
+        fault = next((found for found in failure.explanations if edits.intersection(found.fix.edits)), fault)
+    problem = _problem(run, failures, fault, advice)
+    if advice.suspects_axes and not advice.alternatives:  # a size that works would only make two axes equal
+        problem = problem._replace(depends_on_size=False)
     stopped = run._replace(trace=run.trace._replace(failure=fault.message), failures=[])
-    return [*earlier, _problem(run, failures, fault, advice)], stopped
+    return [*earlier, problem], stopped
 
 
 def _has_only_moved_the_failure(attempt: _Attempt, failure: Failure, best: _Attempt | None) -> bool:
@@ -511,6 +534,13 @@ def _is_repeat(earlier: Problem, earlier_fix: Fix, problem: Problem, fix: Fix) -
     if (earlier.kind, earlier.source, earlier.module_type) != (problem.kind, problem.source, problem.module_type):
         return False
     return replaces_same_layer(earlier_fix, earlier.module, fix, problem.module)
+
+
+def _is_alike(failure: Failure, first: Failure) -> bool:
+    """Whether a failure is in the same call of the source as the first, and on an operand of the same shape."""
+    if not first.function or (failure.source, failure.function) != (first.source, first.function):
+        return False
+    return not set(failure.explanations[0].shapes).isdisjoint(first.explanations[0].shapes)
 
 
 def _consequences(before: TrialRun, after: TrialRun, places: set[Place]) -> list[Failure]:

@@ -264,15 +264,19 @@ def _problem_lines(problem: Problem) -> list[str]:
 
 def fix_lines(fix: dict[str, Any]) -> list[str]:
     """Returns a fix as lines of plain text: its advice, and then its code. Only what has run is called a fix."""
-    edits = (fix["code"] or "").splitlines()
-    if not edits:
+    if not fix["code"]:
         return [fix["advice"]]
+    warning = " This changes the result." if fix.get("changes_result") else ""
+    return [f"Fix: {fix['advice']}{warning}", *code_lines(fix["code"])]
+
+
+def code_lines(code: str) -> list[str]:
+    """Returns the lines to show of some edits' code, which are few and fit a terminal."""
+    edits = code.splitlines()
     if len(edits) > _MOST_EDITS_SHOWN:
         kept = _MOST_EDITS_SHOWN - 1
         edits = [*edits[:kept], f"# and {len(edits) - kept} more, which --json lists"]
-    lines = [f"Fix: {fix['advice']}"]
-    if fix.get("changes_result"):
-        lines[0] += " This changes the result."
+    lines = []
     for edit in edits:
         if len(edit) <= _WIDEST_CODE:
             lines.append(edit)

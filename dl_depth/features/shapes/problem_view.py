@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from dl_depth.features.shapes.merges import Merge, Problem, explain_each, fix_lines
+from dl_depth.engine.graph.shapes import show_shape
+from dl_depth.features.shapes.merges import Merge, Problem, code_lines, explain_each, fix_lines
 from dl_depth.output.document import Block, Code, Table, Text
 from dl_depth.support.errors import listed
 from dl_depth.support.units import counted
@@ -71,6 +72,8 @@ def fix_blocks(problem: Problem, *, still_fails: bool = False) -> list[Block]:
     fix = problem.fix
     advice, *code = fix_lines(fix)
     blocks: list[Block] = [Text(advice), *map(Code, code)]
+    for number, alternative in enumerate(fix.get("alternatives", ())):
+        blocks += _alternative_blocks(alternative, "Or" if number else "Either")
     if assumption := fix.get("assumes"):
         blocks.append(Text(f"It assumes that {assumption}."))
     if warning := fix.get("warning"):
@@ -86,6 +89,16 @@ def fix_blocks(problem: Problem, *, still_fails: bool = False) -> list[Block]:
         blocks.append(Text(f"It was run at batches of {listed(map(str, batches))}.", "faint"))
     elif batches:
         blocks.append(Text(f"It was run at a batch of {batches[0]}. At another, the model fails elsewhere.", "faint"))
+    return blocks
+
+
+def _alternative_blocks(alternative: dict[str, Any], lead: str) -> list[Block]:
+    """Returns one of several edits that run: what it assumes, its code, and the output that it gives."""
+    assumption = alternative["assumes"]
+    blocks: list[Block] = [Text(f"{lead}, if {assumption}:" if assumption else f"{lead}:")]
+    blocks += map(Code, code_lines(alternative["code"]))
+    if shapes := alternative["output_shapes"]:
+        blocks.append(Text(f"The model then gives {listed(map(show_shape, shapes), most=3)}."))
     return blocks
 
 

@@ -98,7 +98,7 @@ def test_a_view_keeps_the_number_that_the_constructor_was_given(sources, given):
 
 def test_a_mended_view_runs_at_another_length():
     model = Net(lambda m, x: m.a(x).view(len(x), 5, 6, x.size(2)), a=nn.Conv1d(3, 12, 1))
-    (code,) = codes(only_fix(model, "4x3x11"))
+    code = only_fix(model, "4x3x11")["alternatives"][0]["edits"][0]["code"]
     assert eval(code, {"x": torch.zeros(4, 12, 13)}).shape == (4, 2, 6, 13)
 
 

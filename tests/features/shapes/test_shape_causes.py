@@ -103,9 +103,11 @@ def test_a_bare_squeeze_is_the_cause_at_a_batch_of_one():
     assert only_problem(model, "1x8x1x1").fix["code"] == "x.squeeze((2, 3))"
 
 
-def test_a_number_in_a_reshape_is_changed_before_the_head_unless_a_later_layer_agrees_with_it():
+def test_a_number_in_a_reshape_and_the_head_are_alternatives_unless_a_later_layer_takes_a_side():
     model = Net(lambda m, x: m.a(x).view(len(x), 3, 25, 4, 4), a=nn.Conv2d(8, 255, 1))
-    assert only_problem(model, "2x8x4x4").fix["code"] == "x.reshape(len(x), 3, -1, x.size(-2), x.size(-1))"
+    view, head = only_problem(model, "2x8x4x4").fix["alternatives"]
+    assert view["edits"][0]["code"] == "x.reshape(len(x), 3, -1, x.size(-2), x.size(-1))"
+    assert (view["output_shapes"], head["output_shapes"]) == ([[2, 3, 85, 4, 4]], [[2, 3, 25, 4, 4]])
     model = Net(lambda m, x: m.b(m.a(x).view(len(x), 3, 25, 4, 4).movedim(2, -1)), a=model.a, b=Linear(25, 2))
     assert only_problem(model, "2x8x4x4").fix["out_channels"] == 75
 

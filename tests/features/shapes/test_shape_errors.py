@@ -57,7 +57,7 @@ MISTAKES = {
     "not contiguous": (lambda: Chain(Step("x.mT"), Step("x.view(-1, 12)")), (3, 4), "1", (12,)),
     "decoder": (lambda: Chain(Linear(4, 50), Step("x.view(-1, 8, 3, 3)"), conv()), (4,), "0", (8, 3, 3)),
     "square": (lambda: Chain(conv(), Step("x.flatten(2)"), Step("x.view(-1, 8, 7, 7)")), (8, 5, 5), "2", (8, 5, 5)),
-    "heads": (lambda: Chain(Linear(10, 10), Step("x.view(len(x), 6, 4, 2)")), (6, 10), "1", (6, 5, 2)),
+    "heads": (lambda: Chain(Step("x.view(len(x), 6, 4, 2)")), (6, 10), "0", (6, 5, 2)),
     "no flatten": (lambda: Chain(conv(), Linear(32, 4)), (8, 6, 6), "1", (4,)),
     "no flatten before a norm": (lambda: Chain(conv(), nn.LayerNorm(8), Linear(8, 4)), (8, 1, 1), "1", (4,)),
     "no flatten before a batch norm": (lambda: Chain(conv(), nn.BatchNorm1d(32)), (8, 2, 2), "1", (32,)),

@@ -215,6 +215,8 @@ def _wrong_axes(site: Site, value: int, wanted: Shape) -> Iterator[_EarlierCause
     if shaper is None:
         return
     index, node, operand = shaper
+    for part, wanted_part in _reduced_parts(site, node, wanted):
+        yield from _wrong_axes(site, part, wanted_part)
     if node.settings == Join(1, is_new_axis=False) and site.is_map(value):  # that is how maps are joined
         return
     cause = site.at(index)
@@ -223,6 +225,18 @@ def _wrong_axes(site: Site, value: int, wanted: Shape) -> Iterator[_EarlierCause
     for shape, fix in (*_other_joins(cause, node), *_other_reductions(cause, node, before)):
         if _would_fit(shape, got, wanted):
             yield _EarlierCause(cause, message, fix)
+
+
+def _reduced_parts(site: Site, node: Node, wanted: Shape) -> Iterator[tuple[int, Shape]]:
+    """Yields each part of a concatenation that a reduction gave, and the shape by which it would make up `wanted`."""
+    joined = site.result_shape(node)
+    if not isinstance(node.settings, Join) or node.settings.is_new_axis or len(wanted) != len(joined):
+        return
+    axis = node.settings.axis
+    for part in node.inputs:
+        shape, shaper = site.shape(part), site.shaper(part)
+        if wanted[axis] != joined[axis] and shaper and isinstance(shaper[1].settings, Reduce):
+            yield part, with_size(shape, axis, shape[axis] + wanted[axis] - joined[axis])
 
 
 def _would_fit(shape: Shape, got: Shape, wanted: Shape) -> bool:

@@ -41,10 +41,18 @@ def wrong_sum(site: Site, terms: Sequence[int], complaint: str) -> list[Fault]:
     if arguments.get("out_channels") == 1 or arguments.get("out_features") == 1:
         # Projecting the shortcut to the branch's one channel would run, and throw the others away.
         options = [*other_widths[:1], Fix("Have the branch give the shortcut's channels.")]
+    elif other_widths and _has_a_layer_of_its_own(site, shortcut, terms):  # so it needs no second one
+        options = [*_other_projection(site, shortcut, branch), *other_widths]
+        if site.values[shortcut].products_before == site.values[branch].products_before:
+            message = f"The terms {show_shape(shortcut_shape)} and {show_shape(branch_shape)} {complaint}."
     else:
         edited = shortcut if fitting.layer or len(shortcut_shape) < len(branch_shape) else branch
         options = [*_other_projection(site, shortcut, branch), _applied_to(site, edited, fitting), *other_widths]
     return _faults(site, terms, message, options)
+
+
+def _has_a_layer_of_its_own(site: Site, term: int, terms: Sequence[int]) -> bool:
+    return any(site.is_weight_layer(node) for _, node, _ in site.path_since_fork(term, terms))
 
 
 def _cut_to_the_batch(site: Site, table: int, other: int) -> Fix | None:

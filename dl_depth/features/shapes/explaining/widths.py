@@ -125,9 +125,17 @@ def refit_producer(site: Site, value: int, axis: int, width: int) -> tuple[Site,
 
 
 def _are_sized_together(site: Site, values: tuple[int, ...]) -> bool:
-    """Whether one node gave all these values their shape, as a `chunk` does the halves of a gate."""
-    shapers = [site.shaper(value) for value in values]
+    """Whether one node gave all these values their shape, as a `chunk` does the halves of a gate.
+
+    Noise that is drawn like a tensor follows its shape.
+    """
+    shapers = [site.shaper(value) for value in values if not _is_drawn_alike(site, value)]
     return None not in shapers and len({shaper[0] for shaper in shapers if shaper}) == 1
+
+
+def _is_drawn_alike(site: Site, value: int) -> bool:
+    producer = site.values[value].producer
+    return producer is not None and site.nodes[producer].op.endswith("_like")
 
 
 def _with_output_width(site: Site, node: Node, shape: Shape, axis: int, width: int) -> Refit | None:

@@ -130,11 +130,11 @@ def _lays_table_along_batch(site: Site, call: PendingCall, values: list[int], fa
     else:
         return False
     batch = site.batch_behind(samples)
-    if batch == 1 or site.shape(samples)[:1] != (batch,):
+    if batch == 1 or batch not in site.shape(samples)[:2]:
         return False
-    batch_axis = 0
+    batch_axis = site.shape(samples).index(batch)  # which is 1 once the model has put time first
     if samples == edited and fault.fix.edits[0].code.endswith((".transpose(0, 1)", ".T")):
-        batch_axis = 1
+        batch_axis = 1 - batch_axis
     table_axis = batch_axis + len(table_shape) - len(samples_shape)  # shapes are aligned at their ends
     return table_axis >= 0 and table_shape[table_axis] == batch
 
