@@ -162,10 +162,13 @@ def _in_steps(spare: list[Layer], others: list[Layer]) -> set[str]:
 
 
 def _is_step_of(product: Layer, whole: Layer) -> bool:
-    """Whether a linear layer may be part of a bilinear one, or compute a recurrent one's gates, in either direction."""
+    """Whether a linear layer may be part of a bilinear one, give distances, or compute a recurrent one's gates."""
     width = product.settings.get("out_features")
     if product.kind != "linear" or not width:
         return False
+    if "cdist" in whole.op:  # exporters give each factor two more columns, for the squared norms
+        widened = whole.settings.get("in_features", 0) + 2, whole.settings.get("out_features")
+        return (product.settings.get("in_features"), width) == widened
     if whole.kind != "recurrent" or not whole.output_shape:
         return whole.op == "bilinear"
     gates = {"lstm": 4, "gru": 3}.get(whole.op.partition("_")[0], 1)

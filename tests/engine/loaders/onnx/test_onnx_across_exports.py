@@ -210,3 +210,9 @@ def test_a_rewiring_tells_functions_with_weights_apart():
     (change,) = dl_depth.compare([model(True), export(model(False), STEPS)], [STEPS]).changes
     first, second = change.detail.partition("it read ")[2].split(" and ")
     assert first != second
+
+
+def test_distances_to_a_codebook_as_a_product_are_no_change():
+    model = Net(lambda net, x: torch.cdist(x, net.codes), codes=nn.Parameter(torch.ones(32, 3)))
+    points = torch.randn(40, 3)
+    assert dl_depth.compare([model, export(model, points)], [points]).changes == []
