@@ -80,6 +80,13 @@ def inference_needs(trace: Trace, memory: int, capability: float | None) -> Need
     return needs_within(memory, weights + peak, weights, max(with_scratch - peak, 0))
 
 
+def peak_with_scores(trace: Trace, capability: float | None) -> int:
+    """Returns the peak of activations, with the scores of any attention that this card has no fused kernel for."""
+    scores = (_unfused_bytes(trace, node, capability) for node in trace.nodes)
+    with_scores = map(operator.add, live_bytes(trace.allocations, len(trace.nodes)), scores)
+    return max(peak_bytes(trace), *with_scores, 0)
+
+
 def workspace_of(trace: Trace, node: Node) -> int:
     """Returns the bytes of workspace that a node takes while it runs.
 

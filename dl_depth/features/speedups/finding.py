@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from dl_depth.engine.capture.open_model import Build, OpenModel
 from dl_depth.engine.figures.experts import find_routing
-from dl_depth.engine.figures.memory import peak_bytes
 from dl_depth.engine.graph.card import Hardware
 from dl_depth.engine.graph.trace import Trace
 from dl_depth.features.hardware.compiled_memory import as_compiled
 from dl_depth.features.hardware.latency import TimedPass
 from dl_depth.features.hardware.naming import parse_hardware
+from dl_depth.features.hardware.needs import peak_with_scores
 from dl_depth.features.hardware.roofline import estimates_of
 from dl_depth.features.speedups import whole_model
 from dl_depth.features.speedups.attention.sites import fusable_sites, unfusable_attention
@@ -30,6 +30,7 @@ from dl_depth.support.units import rounded
 
 USUAL_CARD = "a100"  # prices the changes when no card is named
 _LEAST_MEMORY = 0.1  # a change that costs a share of the time must save this share of the memory, and a larger one
+_NOTABLE_BYTES = 100 * 10**6
 
 
 class _Price(NamedTuple):
@@ -60,7 +61,10 @@ def find_speedups(model: OpenModel, trace: Trace, *, compiled: bool = False, tim
         after = _price(change.trace, card, compiled=compiled or change.kind == "compile")
         speedup = _speedup(change, before, after)
         time_cost = -speedup.saved_ms / (before.ms or 1)
-        is_sound = time_cost < 0 or speedup.saved_bytes > max(_LEAST_MEMORY, time_cost) * before.peak_bytes
+        least_bytes = max(_LEAST_MEMORY, time_cost) * before.peak_bytes
+        if time_cost > _LEAST_MEMORY:  # a few megabytes are not worth that
+            least_bytes = max(least_bytes, _NOTABLE_BYTES)
+        is_sound = time_cost < 0 or speedup.saved_bytes > least_bytes
         if is_sound and timed:
             speedup = with_run(speedup, change, model, timed)
             is_sound = speedup.run is None or speedup.run.outputs_agree
@@ -99,7 +103,7 @@ def _edits(model: OpenModel, trace: Trace) -> Iterator[Change | Withheld]:
 def _price(trace: Trace, card: Hardware, *, compiled: bool) -> _Price:
     trace = find_routing(trace).trace
     _, forecast = estimates_of(trace, card, compiled=compiled)
-    return _Price(forecast.ms, peak_bytes(as_compiled(trace) if compiled else trace))
+    return _Price(forecast.ms, peak_with_scores(as_compiled(trace) if compiled else trace, card.capability))
 
 
 def _speedup(change: Change, before: _Price, after: _Price) -> Speedup:

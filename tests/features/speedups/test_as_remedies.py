@@ -3,7 +3,9 @@
 from pathlib import Path
 
 import pytest
+from nets import Net
 from test_fused_attention import FUSED, NOT_FUSED, STOCK, advice, pasted, source_of
+from torch import nn
 
 import dl_depth
 
@@ -47,3 +49,23 @@ def test_weights_that_training_reads_are_no_remedy():
     source = source_of(NOT_FUSED["used in training"])
     peak = step_of(source).train_step.memory.peak_bytes
     assert not any(remedy.edits for remedy in step_of(source, fit=int(0.8 * peak)).train_step.fit.remedies)
+
+
+@pytest.mark.parametrize(("head", "is_advised"), [(38, False), (40, True)])
+def test_attention_is_not_fused_where_the_card_would_keep_its_scores(head, is_advised):
+    def forward(m, q):
+        return (q @ q.mT).softmax(-1) @ q
+
+    speedups = dl_depth.bottleneck(Net(forward), [f"16x48x880x{head}"], hardware="a100").speedups
+    assert ("fused_attention" in [speedup.kind for speedup in speedups]) == is_advised
+
+
+@pytest.mark.parametrize("indexes", [False, True])
+def test_inputs_that_become_indices_are_not_rounded_to_fit(indexes):
+    def forward(m, x):
+        y = m.wide(x)
+        return y + m.slots((x[:, 0].abs() % 1 * 288).long()) if indexes else y
+
+    model = Net(forward, wide=nn.Linear(1024, 1024), slots=nn.Embedding(288, 1024))
+    remedies = dl_depth.profile(model, "4x1024", fit="15MB").train_step.fit.remedies
+    assert any("--dtype bfloat16" in remedy.options for remedy in remedies) != indexes

@@ -55,6 +55,8 @@ def _of_precision(steps: Steps, iteration: TrainingIteration) -> list[str]:
         caveats.append("--amp float16 needs a GradScaler.")
     if iteration.dtype and not iteration.model.lora:  # adapters stay in float32
         caveats.append(f"--dtype {iteration.dtype} keeps no float32 master weights, so small updates are rounded away.")
+        if any("float" in str(item.dtype) for item in steps.first.trace.input_specs):
+            caveats[-1] += " Inputs are rounded too: keep times and coordinates in float32."
     elif trained_dtype(steps) in AMP_DTYPES:
         caveats.append("No float32 master weights are counted: --dtype float32 with --amp adds them.")
     return caveats

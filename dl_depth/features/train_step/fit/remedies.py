@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dl_depth.engine.capture.packing import packable_weights
 from dl_depth.engine.graph.card import RECENT
-from dl_depth.engine.graph.trace import Phase
+from dl_depth.engine.graph.trace import Phase, Trace
 from dl_depth.features.hardware.needs import SLACK, needs_within
 from dl_depth.features.speedups.attention.changes import attention_changes
 from dl_depth.features.speedups.attention.sites import fusable_sites
@@ -115,11 +115,21 @@ def _precisions(steps: Steps) -> list[_Modification]:
         return []
     half = "bfloat16" if (steps.iteration.model.capability or RECENT) >= 8 else "float16"
     changes = []
-    if half == "bfloat16":  # weights in float16 diverge
+    if half == "bfloat16" and not _takes_indices_from_floats(steps.first.trace):  # weights in float16 diverge
         changes.append(_Modification([f"--dtype {half}"], {}, half))
     if not steps.iteration.settings.amp:
         changes.append(_Modification([f"--amp {half}"], {"amp": half}))
     return changes
+
+
+def _takes_indices_from_floats(trace: Trace) -> bool:
+    """Returns whether a float input becomes integers before any layer, as a time of day does. Rounded, it gives others."""
+    for node in trace.nodes:
+        if node.op in ("_to_copy", "bucketize", "searchsorted") and "int" in trace.values[node.outputs[0]].dtype:
+            operands = (trace.values[value] for value in node.operands)
+            if any(value.varies and "float" in value.dtype and not value.products_before for value in operands):
+                return True
+    return False
 
 
 def _checkpoints(steps: Steps) -> list[_Modification]:
