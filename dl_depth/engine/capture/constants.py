@@ -126,8 +126,9 @@ class ConstantReader(Observer):
         fixed = [number for number in operands if not values[number].varies and not values[number].learned]
         are_all_fixed = len(fixed) == len(operands)
         is_used = (not are_all_fixed or entry.kind in MULTIPLYING) and call.operator.touches_elements
+        unread = set(map(recorder.number_of, call.written)) if entry.role is Role.OVERWRITES else ()
         for number in fixed:
-            if number in self._constants:
+            if number in self._constants or number in unread:  # scratch memory may hold anything until it is filled
                 continue
             if values[number].producer is None and (name := self._names.get(id(operands[number]))):
                 self._constants[number] = self.held[name]

@@ -213,7 +213,8 @@ class OpenModel:
             drop_frames(error)
             raise
         finally:
-            deferral.settle(devices.memory_budget(CPU))
+            # A hook may have kept the activations of every batch that --fit has tried.
+            deferral.settle(MOST_COMPUTED if self.is_fitting else devices.memory_budget(CPU))
 
     def run(self, work: Callable[[Build], T], what: str, device: torch.device | None = None, seed: int = SEED) -> T:
         """Runs a pass that follows the forward one: with costly operators skipped if it can, and otherwise for real.

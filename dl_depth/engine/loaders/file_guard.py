@@ -17,6 +17,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -34,8 +35,8 @@ _CACHE_VARIABLES = (
     "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_MODULES_CACHE", "TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR",
     "TRITON_CACHE_DIR",
 )  # fmt: skip
-# An importer or a compiler would read the old file, and not the temporary one.
-_SOURCE_SUFFIXES = (".py", ".c", ".cc", ".cpp", ".cu", ".h")
+# A compiler would read the old file, and not the temporary one.
+_SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cu", ".h")
 
 # The files that models made in this process's earlier commands, and when each was last changed.
 _made_earlier: dict[Path, int] = {}
@@ -108,12 +109,20 @@ class FileGuard:
         path = _real_path(name)
         if not self._claim(path):
             return name
-        if path.suffix in _SOURCE_SUFFIXES or (self._is_importing and path not in self._read_as_text):
+        if path.suffix in _SOURCE_SUFFIXES or (
+            self._is_importing and (path.suffix == ".py" or path not in self._read_as_text)
+        ):
             raise RunsAsScript(f"would overwrite or delete {name}")
         if path not in self._substitutes:
             self._substitutes[path] = Path(tempfile.mkdtemp(prefix="dldepth-"), Path(name).name)
             self.notes.append(f"The model's code would overwrite {name}. It wrote to a temporary file instead.")
         return self._substitutes[path]
+
+    def path_to_import(self, name: Any) -> Any:
+        """Returns the name of a module's file. Raises if it was to be overwritten, since Python would read the old one."""
+        if self._substitutes and _real_path(name) in self._substitutes:
+            raise RunsAsScript(f"would overwrite {name} and import it")
+        return name
 
     def path_to_remove(self, name: Any) -> Any:
         """Returns what to delete or move in place of this file or folder. Raises if it holds anything precious."""
@@ -268,6 +277,7 @@ def _wrapped_functions() -> list[tuple[Any, str, Callable[..., Any]]]:
     functions: list[tuple[Any, str, Callable[..., Any]]] = [
         (atexit, "register", _wrap_exit_handlers),
         (builtins, "open", _wrap_open),
+        (SourceFileLoader, "path_stats", _wrap_path_argument(FileGuard.path_to_import, 1, "path")),
         (io, "open", _wrap_open),
         (os, "rename", _wrap_rename),
         (os, "replace", _wrap_rename),

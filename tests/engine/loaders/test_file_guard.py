@@ -120,7 +120,10 @@ def test_a_file_that_the_model_made_is_the_users_once_they_change_it(model):
 
 
 def test_code_that_would_be_imported_stale_is_not_diverted(model, refused):
-    assert "overwrite or delete net.py" in refused("profile", model("open('net.py', 'w')"), "-i", "1x4")
+    Path("generated.py").write_text("WIDTH = 4")
+    rewriting = model("open('generated.py', 'w').close(); import generated")
+    assert "generated.py and import it" in refused("profile", rewriting, "-i", "1x4")
+    assert Path("generated.py").read_text() == "WIDTH = 4"
 
 
 def test_a_constructors_exit_handler_is_not_run(model, program):

@@ -734,3 +734,54 @@ def test_a_progress_bar_is_ended_before_anything_else_is_printed(script, capsys)
     script("print('0%', end='')" + TRAINING)
     figures()
     assert capsys.readouterr().err == "0%\n"
+
+
+def test_a_summary_of_the_scripts_own_is_passed_over(script):
+    script("""
+        def print_summary(model):
+            hook = model[0].register_forward_hook(lambda *_: None)
+            model(torch.zeros(1, 6))
+            hook.remove()
+        model = mlp()
+        print_summary(model)
+        model(torch.randn(16, 6))
+    """)
+    assert figures()[2] == [(16, 6)]
+
+
+@pytest.mark.parametrize("imports_it", [False, True])
+def test_a_copy_of_the_sources_is_diverted_unless_it_is_imported(script, write, imports_it):
+    write("copied.py", "WIDTH = 2")
+    write("settings.py", "WIDTH = 8")
+    script(f"import shutil; shutil.copy('settings.py', 'copied.py')\n{'import copied' * imports_it}" + TRAINING)
+    if imports_it:
+        with pytest.raises(dl_depth.DlDepthError, match=r"copied\.py and import it"):
+            figures()
+    else:
+        assert figures()[0] == PARAMS
+    assert Path("copied.py").read_text() == "WIDTH = 2"
+
+
+SCRATCH = """
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+        self.scratch = torch.full((16, 6), float(os.environ["LEFTOVER"]))
+    def forward(self, ids): return super().forward(self.scratch.zero_().scatter_(1, ids[:, None], 1))
+Net()(torch.randint(6, (16,)))
+"""
+
+
+def test_what_scratch_memory_held_before_it_was_filled_is_no_change(script, cli, monkeypatch):
+    script(SCRATCH)
+    monkeypatch.setenv("LEFTOVER", "7e26")
+    assert cli("check", "--init", "run:train.py").code == 0
+    monkeypatch.setenv("LEFTOVER", "3")
+    assert cli("check").code == 0
+
+
+def test_a_model_of_one_batch_size_is_judged_on_that(script, monkeypatch):
+    script(SCRATCH.replace("self.scratch.zero_()", "self.scratch.zero_().view(len(ids), 6)"))
+    monkeypatch.setenv("LEFTOVER", "0")
+    step = dl_depth.profile("run:train.py", fit="1GB").train_step
+    assert (step.fit.given.fits, step.largest_batch) == (True, None)

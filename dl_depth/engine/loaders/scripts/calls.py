@@ -242,7 +242,11 @@ def _as_given(item: Any) -> Any:
 
 
 def _is_being_described() -> bool:
-    packages = (f"{frame.f_globals.get('__name__')}." for frame in running_frames())
+    """Returns whether a tool is calling the model, or a function of the script's own that prints a summary of it."""
+    frames = running_frames()
+    if any("summary" in frame.f_code.co_name for frame in frames):
+        return True
+    packages = (f"{frame.f_globals.get('__name__')}." for frame in frames)
     return any(package.startswith(f"{describer}.") for package in packages for describer in _DESCRIBERS)
 
 

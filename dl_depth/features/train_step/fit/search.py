@@ -37,8 +37,9 @@ def largest_batch(steps: Steps) -> BatchFit:
     given = steps.first.batch
     if given is None:
         raise DlDepthError(f"--fit varies the batch, and the inputs of {iteration.model.name} have no axis for one.")
+    only_given = BatchFit(steps.first_timeline.peak.total, given, None, is_one_sample=True)
     if not steps.has_batch and not _takes_batch(steps, second_batch(given)):
-        return BatchFit(steps.first_timeline.peak.total, given, None, is_one_sample=True)
+        return only_given
 
     def on_refusal(batch: int, error: DlDepthError) -> None:
         if not isinstance(error, PassFailed):
@@ -48,7 +49,12 @@ def largest_batch(steps: Steps) -> BatchFit:
             raise DlDepthError(f"{what} {error}") from error
 
     sizes = _SizeSearch(steps, lambda batch: steps.timeline(iteration, batch), (given, second_batch(given)))
-    fit = sizes.too_large_at_any_size() or sizes.largest(_LARGEST_BATCH, on_refusal=on_refusal)
+    try:
+        fit = sizes.too_large_at_any_size() or sizes.largest(_LARGEST_BATCH, on_refusal=on_refusal)
+    except DlDepthError as error:
+        if isinstance(error.__cause__, PassFailed) and not _takes_batch(steps, second_batch(given)):
+            return only_given
+        raise
     if fit.value == _LARGEST_BATCH:
         raise _all_fit_error(f"a batch of {fit.value:,}", steps)
     return fit
