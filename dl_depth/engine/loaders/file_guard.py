@@ -38,6 +38,8 @@ _CACHE_VARIABLES = (
 # A compiler would read the old file, and not the temporary one.
 _SOURCE_SUFFIXES = (".c", ".cc", ".cpp", ".cu", ".h")
 
+_MOST_NAMED = 2  # of the files that were kept from being overwritten
+
 # The files that models made in this process's earlier commands, and when each was last changed.
 _made_earlier: dict[Path, int] = {}
 
@@ -115,7 +117,10 @@ class FileGuard:
             raise RunsAsScript(f"would overwrite or delete {name}")
         if path not in self._substitutes:
             self._substitutes[path] = Path(tempfile.mkdtemp(prefix="dldepth-"), Path(name).name)
-            self.notes.append(f"The model's code would overwrite {name}. It wrote to a temporary file instead.")
+            if len(self._substitutes) <= _MOST_NAMED:
+                self.notes.append(f"The model's code would overwrite {name}. It wrote to a temporary file instead.")
+            elif len(self._substitutes) == _MOST_NAMED + 1:
+                self.notes.append("Further files were kept in the same way.")
         return self._substitutes[path]
 
     def path_to_import(self, name: Any) -> Any:

@@ -173,9 +173,8 @@ class BatchFit(Record, frozen=True):
     remedies: list[Remedy] = []  # if that does not fit
     given_with_masters: Needs | None = None  # with float32 master weights, if the given step fits only without them
     samples_meet_at: str | None = None  # where the loss comes to depend on the batch, if that rules out accumulating
-    is_one_sample: bool = (
-        False  # it takes no other batch, as with a whole graph or a fixed buffer; so no largest was sought
-    )
+    is_one_sample: bool = False  # the batch cannot vary, as with a whole graph or a fixed buffer; so none is largest
+    refusal: str | None = None  # how a batch that was tried has failed, which ended the search
 
 
 class MeasuredStep(Record, frozen=True):

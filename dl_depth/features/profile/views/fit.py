@@ -40,8 +40,8 @@ def _step_fit_blocks(report: Report, step: TrainStep) -> list[Block]:
         rows.insert(0, largest_row(step, fit))
     elif not fit.is_one_sample:
         rows.append(largest_row(step, fit))
-    else:
-        rows.append(("Largest batch", "not sought, since it fails on other batches"))
+    elif fit.refusal:
+        rows.append(("Largest batch", f"unknown: {fit.refusal}"))
     if given.context_bytes:
         rows.append(("Needs", parts(given)))
     blocks: list[Block] = [Facts(rows), *kept_gradient_blocks(given, step)]

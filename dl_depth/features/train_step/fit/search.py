@@ -31,6 +31,10 @@ _PAST_A_CHUNK = 32  # times the given size
 _MOST_OPERATORS = 100_000  # in a step that loops over the size
 
 
+class _BatchRefused(Exception):
+    """The model takes the given batch, and not another that the search has tried."""
+
+
 def largest_batch(steps: Steps) -> BatchFit:
     """Returns the largest batch at which the step fits, with its needs and those of the next."""
     iteration = steps.iteration
@@ -45,16 +49,14 @@ def largest_batch(steps: Steps) -> BatchFit:
         if not isinstance(error, PassFailed):
             raise error
         if batch > 1:  # batch norm needs 2
-            what = f"--fit tried a batch of {batch:,}, along axis {iteration.batch_axis} of the inputs."
-            raise DlDepthError(f"{what} {error}") from error
+            cause = str(error).partition("\n")[0].rpartition("a training step. ")[2]
+            raise _BatchRefused(f"a batch of {batch:,}, along axis {iteration.batch_axis}, does not run. {cause}")
 
     sizes = _SizeSearch(steps, lambda batch: steps.timeline(iteration, batch), (given, second_batch(given)))
     try:
         fit = sizes.too_large_at_any_size() or sizes.largest(_LARGEST_BATCH, on_refusal=on_refusal)
-    except DlDepthError as error:
-        if isinstance(error.__cause__, PassFailed) and not _takes_batch(steps, second_batch(given)):
-            return only_given
-        raise
+    except _BatchRefused as refusal:
+        return only_given._replace(refusal=str(refusal))
     if fit.value == _LARGEST_BATCH:
         raise _all_fit_error(f"a batch of {fit.value:,}", steps)
     return fit
