@@ -16,6 +16,7 @@ from dl_depth.features.checkpoints.keys import Keys
 _COMMON_ARGUMENTS = ("num_classes", "in_chans", "in_channels")
 _COMMON_ATTRIBUTES = ("img_size", "image_size", "patch_size", "window_size")
 _SHAPES_NOTHING = re.compile("^_|^return_|^output_(attentions|hidden_states)|^use_cache$|_token_id$|dropout")
+_FETCHES = re.compile("pre_?train|download|imagenet|(^|_)load")  # such a switch would fetch or read files
 _MOST_EXTRA = 5  # rows that a table may have beyond its grid, for class tokens and the like
 
 
@@ -82,7 +83,7 @@ def guess_arguments(settings: dict[str, Any], keys: Keys, *, tries_switches: boo
             yield name, numbers[name] + extra_blocks
     # A switch, with those that speak of tying first.
     if tries_switches:
-        switches = [name for name, value in settings.items() if isinstance(value, bool)]
+        switches = [name for name, value in settings.items() if isinstance(value, bool) and not _FETCHES.search(name)]
         for name in sorted(switches, key=lambda name: "tie" not in name and "share" not in name):
             yield name, not settings[name]
 

@@ -101,13 +101,16 @@ def pair_by_names(saved: Shapes, wanted: Shapes) -> dict[str, str]:
 
 
 def pair_through_wrappers(gone: Iterable[str], new: Iterable[str]) -> dict[str, str]:
-    """Pairs the keys that differ only by the wrappers around their modules.
+    """Pairs the keys that differ only by the wrappers around their modules, or by which of torch's weight norms they have.
 
     >>> pair_through_wrappers(["encoder._orig_mod.weight"], ["encoder.weight"])
     {'encoder._orig_mod.weight': 'encoder.weight'}
     """
 
     def unwrapped(key: str) -> tuple[str, ...]:
+        key = re.sub(
+            r"parametrizations\.(\w+)\.original([01])$", lambda found: f"{found[1]}_{'gv'[int(found[2])]}", key
+        )
         return tuple(part for part in key.split(".") if part not in _WRAPPERS)
 
     old_keys, new_keys = grouped(gone, unwrapped), grouped(new, unwrapped)

@@ -37,7 +37,7 @@ def find_questions(keys: Keys, saved: Shapes, wanted: Shapes) -> list[Question]:
     kept_beside = grouped(kept, lambda layer: (owner(layer), squeezed(kept[layer])))
     for layer, shape in spare.items():
         candidates = by_block.get((_block(layer), squeezed(shape))) or by_shape.get(squeezed(shape))
-        if candidates and layer not in asked and layer not in reformed:
+        if candidates and layer not in asked and layer not in reformed and layer not in kept:
             alike = kept_beside[owner(layer), squeezed(shape)][:_MOST_CANDIDATES]
             questions.append(Question("renamed", [layer], candidates[:_MOST_CANDIDATES], alike))
     return questions
@@ -72,5 +72,5 @@ def _wholes(wholes: Shapes, parts: Shapes) -> Iterator[tuple[str, list[str]]]:
         smaller = [part for part in in_block if parts[part][1:] == columns and 0 < parts[part][0] < rows]
         heights = [parts[part][0] for part in smaller]
         are_enough_alike = len(set(heights)) == 1 and rows % heights[0] == 0 and sum(heights) >= rows
-        if sum(heights) == rows or are_enough_alike:
+        if layer not in smaller and (sum(heights) == rows or are_enough_alike):
             yield layer, smaller

@@ -122,7 +122,7 @@ def _candidate_inputs(model: OpenModel, behaviour: Behaviour) -> Iterator[Recipe
             steps_weights=True,
             skips_counters=True,
             least_padding=PADDING_TOKENS,
-            trained_buffers=behaviour.trained_buffers,
+            trained_buffers=[*behaviour.trained_buffers, *_empty_matrices(behaviour)],
             label_kind=behaviour.label_kind,
         )
         tokens = special_tokens(trace, fills) if fills else []
@@ -130,6 +130,15 @@ def _candidate_inputs(model: OpenModel, behaviour: Behaviour) -> Iterator[Recipe
         for padded in (*paddings, recipe._replace(pads=True), recipe):
             for batch in (2, None) if can_double else (None,):
                 yield padded._replace(batch=batch)
+
+
+def _empty_matrices(behaviour: Behaviour) -> list[str]:
+    """Returns the saved buffers that are matrices of zeros, such as a codebook that data or a checkpoint is to fill."""
+    return [
+        key
+        for key, constant in (behaviour.constants or {}).items()
+        if key in behaviour.state and not constant.sketch[0] and sum(size > 1 for size in behaviour.state[key]) > 1
+    ]
 
 
 def _with_gain(model: OpenModel, behaviour: Behaviour, recipe: Recipe) -> Recipe:

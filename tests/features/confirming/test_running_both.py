@@ -788,3 +788,17 @@ class Net(torch.nn.Linear):
 """
     (change,) = edited("/ 10", "/ 20", source, ["2x5:int64"]).changes
     assert "table was 0..3.9 with mean 1.95, and is 0..1.95 with mean 0.975" in change.detail
+
+
+def test_a_codebook_that_starts_empty_is_filled_for_the_run():
+    source = """
+import torch
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("codes", torch.zeros(16, 4))
+    def forward(self, x):
+        y = super().forward(x)
+        return y + (self.codes[(y @ self.codes.T).argmax(-1)] - y).detach()
+"""
+    assert edited("argmax", "argmin", source, ["8x4"]).run.outcome == "differs"

@@ -1,0 +1,33 @@
+"""What the search for a checkpoint's fix may try, and what it may ask."""
+
+import torch
+from torch import nn
+
+import dl_depth
+from dl_depth.features.checkpoints.keys import pair_by_names
+
+
+def test_no_switch_is_tried_that_would_fetch_weights():
+    tried = []
+
+    def build(pretrained_backbone=False, refines=False):
+        tried.append(pretrained_backbone)
+        return nn.Sequential(nn.Linear(4, 4), *[nn.LayerNorm(4)] * refines)
+
+    torch.save(build(refines=True).state_dict(), "run.pth")
+    assert "refines=True" in str(dl_depth.shapecheck(build, weights="run.pth"))
+    assert not any(tried)
+
+
+def test_the_two_weight_norms_have_the_same_tensors():
+    saved = {"a.parametrizations.weight.original0": [4, 1], "a.parametrizations.weight.original1": [4, 4]}
+    assert list(pair_by_names(saved, {"a.weight_v": [4, 4], "a.weight_g": [4, 1]}).values()) == [
+        "a.weight_g",
+        "a.weight_v",
+    ]
+
+
+def test_a_layer_that_is_still_there_is_not_asked_about():
+    torch.save(nn.Sequential(nn.Conv2d(3, 8, 3)).state_dict(), "folded.pth")
+    model = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8))
+    assert "Is 0 now 1" not in str(dl_depth.shapecheck(model, weights="folded.pth"))
