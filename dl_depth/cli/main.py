@@ -77,6 +77,7 @@ def run() -> None:
 
 def _exit_beside_a_script(code: int) -> None:
     """Exits without the clean-up of compiled libraries. HDF5's crashes while the thread that loaded it is stopped."""
+    threading.excepthook = lambda _: None  # the script's other threads fail as their queues are closed
     atexit._run_exitfuncs()
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.flush()

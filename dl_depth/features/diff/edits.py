@@ -85,6 +85,7 @@ class Edits:
             self._join_unpaired(side)
         self._join_replacements()
         self._join_moves()
+        self._join_idle_weights()
         self._join_unexplained()
         self.groups = list(grouped(self._parent, self._root).values())
 
@@ -203,6 +204,13 @@ class Edits:
         for at, layer in self._layers(NEW):
             if not self.is_paired(at) and (twins := removed[layer.holder, chosen_facts(layer)]):
                 self._join(at, twins.pop())
+
+    def _join_idle_weights(self) -> None:
+        """Joins a layer that no longer runs to the row for the weights that it leaves unused."""
+        removed = {layer.module: at for at, layer in self._layers(OLD) if layer.params and not self.is_paired(at)}
+        for at, layer in self._layers(NEW):
+            if layer.kind == "unused" and not self.is_paired(at) and layer.module in removed:
+                self._join(at, removed[layer.module])
 
     def _join_unexplained(self) -> None:
         """Joins shapes that changed for no visible reason, such as a router's indices, to an edit in their module."""

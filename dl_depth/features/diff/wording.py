@@ -112,6 +112,9 @@ class _SortedEdit:
         """Returns the kind of the edit, and its detail, in which layers are named from inside `module`."""
         if detail := self._describe_rewiring(module):
             return "rewired", detail
+        if self.removed and not self.altered and {layer.kind for layer in self.added} == {"unused"}:
+            summary = _summarise(self.removed, module, self._edits.shared_modules[OLD])
+            return "removed", f"{summary}; the weights stay, unused"
         if self.altered or not self._only_adds_or_removes:
             return "changed", self._describe_alterations(module)
         kind, layers, side = ("added", self.added, NEW) if self.added else ("removed", self.removed, OLD)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from dl_depth.engine.capture.request import ScriptRuns
 from dl_depth.features.confirming.trial import with_fingerprint
 from dl_depth.features.gate.baseline import baseline_text
 from dl_depth.features.gate.config import read_config
@@ -26,7 +27,13 @@ def check(
 
     `update` writes the baselines, all or none. With `base`, a git revision stands in for them.
     """
-    path = Path(config)
+    return check_entries(Path(config), ScriptRuns(), update=update, base=base, progress=progress)
+
+
+def check_entries(
+    path: Path, script_runs: ScriptRuns, *, update: bool, base: str | None = None, progress: Progress = silent
+) -> CheckResult:
+    """Does the work of `check`. A script that is among the `script_runs` is not run again."""
     if update and base is not None:
         raise DlDepthError("--base needs no baseline, so there is nothing for --update to write. Keep one.")
     entries = read_config(path)
@@ -46,7 +53,7 @@ def check(
         judge = Judge(entry, place, path.parent, update=update)
         try:
             with working_in(path.parent):
-                plan = plan_of(entry, is_compared=bool(entry.baseline or base))
+                plan = plan_of(entry, is_compared=bool(entry.baseline or base), script_runs=script_runs)
                 if inputs := earlier_inputs(entry, past, update=update):
                     report, plan = examine_on(inputs, plan)
                 else:

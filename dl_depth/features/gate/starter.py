@@ -10,7 +10,7 @@ import yaml
 
 from dl_depth.engine.loaders.onnx.refusals import is_onnx
 from dl_depth.engine.loaders.scripts.command import from_folder, parse_command
-from dl_depth.features.gate.checking import check
+from dl_depth.features.gate.checking import check_entries
 from dl_depth.features.gate.result import CheckResult
 from dl_depth.features.profile.plan import Plan
 from dl_depth.features.profile.profiling import examine
@@ -63,7 +63,7 @@ def start_config(config: Path, plan: Plan) -> CheckResult:
     entry = _entry_for(plan, report, config.parent) | {"baseline": f"baselines/{baseline.name}"}
     write_text(config, _starter_text(entry, plan, report))
     try:
-        result = check(config, update=True)
+        result = check_entries(config, plan.script_runs, update=True)
     finally:
         if not baseline.exists():
             config.unlink()

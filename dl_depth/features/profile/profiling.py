@@ -268,7 +268,7 @@ def with_passes(
         if plan.length and not plan.generates:
             masked_macs = report.macs.total - (report.macs.unmasked or report.macs.total)
             step = step._replace(run=whole_run(step, plan.length, masked_macs))
-        notes = describe_outside_loss(model.loaded.recipe, step.without_gradient)
+        notes = describe_outside_loss(model.loaded.recipe, step)
         report = report._replace(train_step=step, notes=[*notes, *report.notes])
         if report.forecast and step.forecast and step.forecast.samples_per_second:  # the step has found the batch
             report = report._replace(forecast=report.forecast.of_samples(step.batch))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dl_depth.engine.capture.loaded import ScriptOptimizer, ScriptRecipe
 from dl_depth.engine.graph.trace import Trace
-from dl_depth.features.train_step.result import OPTIMIZERS
+from dl_depth.features.train_step.result import OPTIMIZERS, TrainStep
 from dl_depth.support.errors import listed
 
 _BY_STATES = ("plain-sgd", "sgd", "adamw", "amsgrad")  # the optimizer that keeps this many tensors for each weight
@@ -54,10 +54,12 @@ def describe_unseen_work(recipe: ScriptRecipe | None, unused: Sequence[str]) -> 
     ]
 
 
-def describe_outside_loss(recipe: ScriptRecipe | None, without_gradient: Sequence[str]) -> list[str]:
-    """Returns a note if a script has weights that the step does not train, and that its own loss may use."""
-    if not recipe or not without_gradient:
+def describe_outside_loss(recipe: ScriptRecipe | None, step: TrainStep) -> list[str]:
+    """Returns a note that a script's own loss is not in the step, above all if it may use weights that the step does not."""
+    if not recipe:
         return []
+    if not step.without_gradient:
+        return [] if "own" in step.loss else ["The step's loss stands in for the script's, which was not run."]
     return [
         "The script's own loss was not run. If it uses the weights that get no gradient here, as an output layer, a "
         "real step takes more MACs and memory than shown, and a smaller batch fits."

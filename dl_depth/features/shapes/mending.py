@@ -141,7 +141,8 @@ def explain_failure(model: OpenModel, failure: PassFailed, *, training: bool = F
         raise failure
     if following := model.history.following_inputs:  # a fix would bend the model to shapes that were only guessed
         advice = f"The shape of {listed(following)} was not given, and may not suit -i. Give it with -i too."
-        raise DlDepthError(f"{failure}\n{advice}") from failure
+        shown = str(failure).partition(" dldepth shapecheck")[0]  # which would only say this again
+        raise DlDepthError(f"{shown}\n{advice} If it suits, that lets shapecheck find the cause.") from failure
     trace = failure.trace or Recorder(torch.nn.Module(), model.sources).finish([])
     if failure.fills:
         model.history.fills = failure.fills

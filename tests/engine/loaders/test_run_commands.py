@@ -785,3 +785,8 @@ def test_a_model_of_one_batch_size_is_judged_on_that(script, monkeypatch):
     monkeypatch.setenv("LEFTOVER", "0")
     step = dl_depth.profile("run:train.py", fit="1GB").train_step
     assert (step.fit.given.fits, step.largest_batch) == (True, None)
+
+
+def test_starting_a_gate_runs_the_script_once(script, cli):
+    script("os.mkdir('logs')" + TRAINING)
+    assert cli("check", "--init", "run:train.py").code == 0

@@ -802,3 +802,17 @@ class Net(torch.nn.Linear):
         return y + (self.codes[(y @ self.codes.T).argmax(-1)] - y).detach()
 """
     assert edited("argmax", "argmin", source, ["8x4"]).run.outcome == "differs"
+
+
+def test_a_branch_that_is_no_longer_called_is_one_edit():
+    source = """
+from torch import nn
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.wide, self.deep = nn.Linear(4, 1), nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
+    def forward(self, x): return self.wide(x) + self.deep(x)
+"""
+    (change,) = edited(" + self.deep(x)", "", source, ["2x4"]).changes
+    assert (change.kind, change.params, change.macs) == ("removed", 0, -2 * (4 * 8 + 8))
+    assert "the weights stay, unused" in change.detail
