@@ -34,7 +34,7 @@ class Withheld(Record, frozen=True):
 
     kind: str
     title: str
-    source: str
+    source: str  # empty for the whole model
     reason: str
 
 

@@ -37,7 +37,10 @@ def rejection_blocks(rejected: Sequence[Speedup], *, is_brief: bool) -> list[Blo
 
 def withheld_blocks(withheld: Sequence[Withheld], *, is_brief: bool) -> list[Block]:
     """Returns a line for each change that gets no code. If it `is_brief`, only the first is spelled out."""
-    lines = [f'No code for "{each.title}" at {each.source}: {each.reason}.' for each in withheld]
+    lines = []
+    for each in withheld:
+        place = f" at {each.source}" if each.source else ""
+        lines.append(f'No code for "{each.title}"{place}: {each.reason}.')
     if is_brief and len(lines) > 1:
         lines = [f"{lines[0]} --all has {len(lines) - 1} more."]
     return [Text(line, "faint") for line in lines]

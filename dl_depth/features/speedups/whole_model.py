@@ -75,20 +75,23 @@ def autocast_changes(model: OpenModel, trace: Trace, card: Hardware) -> Iterator
     in_float32 = sum(node.macs for node in products if trace.values[node.outputs[0]].dtype == "float32")
     if model.settings.amp or 2 * in_float32 <= trace.macs or card.rate_for(dtype) == "float32":
         return
-    with suppress(DlDepthError):  # it calls something that autocast refuses
+    try:
         changed = autocast_trace(model, dtype)
-        if table := _product_with_a_table(changed, dtype):
-            reason = "it would round fixed numbers, such as coordinates, that this line multiplies"
-            yield Withheld("autocast", "Autocast", table.source or "a product", reason)
-            return
-        code = f'with torch.autocast("cuda", torch.{dtype}): y = model(x)'
-        note = f"It rounds each product to {dtype}, so check your own metric with it."
-        if dtype == "float16":
-            note += " Training needs a GradScaler."
-        on_gpu = model.device is not None and model.device.type == "cuda"
-        apply = (lambda _: torch.autocast("cuda", getattr(torch, dtype))) if on_gpu else None
-        change = Change("autocast", "Autocast", [""], None, code, changed, [note], rounds=True)
-        yield replace(change, apply=apply, not_run="it needs a GPU")
+    except DlDepthError:
+        yield Withheld("autocast", "Autocast", "", f"the model fails under it, as --amp {dtype} shows")
+        return
+    if table := _product_with_a_table(changed, dtype):
+        reason = "it would round fixed numbers, such as coordinates, that this line multiplies"
+        yield Withheld("autocast", "Autocast", table.source or "", reason)
+        return
+    code = f'with torch.autocast("cuda", torch.{dtype}): y = model(x)'
+    note = f"It rounds each product to {dtype}, so check your own metric with it."
+    if dtype == "float16":
+        note += " Training needs a GradScaler."
+    on_gpu = model.device is not None and model.device.type == "cuda"
+    apply = (lambda _: torch.autocast("cuda", getattr(torch, dtype))) if on_gpu else None
+    change = Change("autocast", "Autocast", [""], None, code, changed, [note], rounds=True)
+    yield replace(change, apply=apply, not_run="it needs a GPU")
 
 
 def _product_with_a_table(trace: Trace, dtype: str) -> Node | None:

@@ -488,3 +488,9 @@ def test_autocast_is_withheld_where_it_would_round_coordinates(is_guarded):
     found = dl_depth.bottleneck(Net(forward, scores=nn.Linear(4096, 1024)), ["8192x4096"], hardware="a100")
     assert ("autocast" in [speedup.kind for speedup in found.speedups]) == is_guarded
     assert [withheld.kind for withheld in found.withheld_speedups] == ([] if is_guarded else ["autocast"])
+
+
+def test_autocast_that_would_overflow_is_withheld_with_its_reason():
+    model = Net(lambda m, x: m.a(x).masked_fill(x > 0, -1e9), a=nn.Linear(1024, 1024))
+    (withheld,) = dl_depth.bottleneck(model, ["4096x1024"], hardware="t4").withheld_speedups
+    assert withheld.reason == "the model fails under it, as --amp float16 shows"
