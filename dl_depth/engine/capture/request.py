@@ -18,7 +18,8 @@ class PassSettings:
     channels_last: bool = False  # the layout of its weights and inputs of four or five axes
     symbol_value: int | None = None  # of the symbol in the shapes of the inputs
     builds_plainly: bool = False  # the weights are expected to be small; if one is not, the build fails
-    memo: "Memo | None" = None  # shared by its passes, and in a screen with those of like models
+    # Shared by its passes, and in a screen with those of like models. It changes no trace.
+    memo: "Memo | None" = field(default=None, compare=False)
 
 
 class ScriptRuns(dict[Any, Any]):

@@ -14,11 +14,13 @@ from dl_depth.support.records import Record
 
 EPSILON = "epsilon"
 CHANCE = "chance"
+THRESHOLD = "threshold of a branch"
 _TINY = 1e-3  # a number up to this size is an epsilon, whether it is added or is a floor
 _WEAKEST_VISIBLE_CAP = 100  # a soft cap that is wider bends ordinary values too little to show
 _WEAKEST_MASK = -20  # a score this much lower has no share in a softmax, unless the scores are large
 _LARGEST_EXPONENT = 700  # that a float can be raised to
-_BOUNDING = ("clamp", "threshold", "maximum", "minimum", "gt", "ge", "lt", "le")
+_COMPARING = ("gt", "ge", "lt", "le")
+_BOUNDING = ("clamp", "threshold", "maximum", "minimum", *_COMPARING)
 _HUGE = 1e4  # a positive number from here on stands for infinity, as the last distance along a ray does
 _FILLING = ("cat", "stack", "pad", "constant_pad_nd")
 _BUILT_IN_BOUNDS = {"relu6": 6, "hardswish": 6, "hardsigmoid": 6}  # as they are written by hand
@@ -37,12 +39,19 @@ class Guard(Record, frozen=True):
 
 
 def find_guards(trace: Trace) -> list[Guard]:
-    """Returns the guards that an output depends on, however each is spelled."""
+    """Returns the guards that an output depends on, however each is spelled, and the thresholds that steer Python."""
     live = trace.reaching()
+    steering = trace._replace(outputs=tuple(trace.read)).reaching() if trace.read else set()
     exponents = {node.inputs[0] for node in trace.nodes if node.op == "exp" and node.inputs}
     guards = []
     for written in trace.nodes:
         if live.isdisjoint(written.outputs):
+            if written.op in _COMPARING and not steering.isdisjoint(written.outputs):
+                numbers = _numbers_in(trace, written)
+                guards += [
+                    Guard(THRESHOLD, show_option(number), trace.module_of(written), written.source)
+                    for number in numbers
+                ]
             continue
         node = respelled(trace, written)
         if node.op in ("min", "max") and len(node.operands) == 2:

@@ -133,12 +133,20 @@ def _read_complaints(message: str, outcome: Outcome) -> None:
             outcome.errors.append(" ".join(line.split())[:400])
 
 
+def _templates_among(own: Mapping[str, Any]) -> set[str]:
+    """Returns the keys that a model keeps on the meta device beside real weights, as the pattern for an ensemble."""
+    tensors = {key: item for key, item in own.items() if torch.is_tensor(item)}
+    on_meta = {key for key, tensor in tensors.items() if tensor.is_meta}
+    return on_meta if len(on_meta) < len(tensors) else set()
+
+
 def readable_entries(state: Mapping[str, Any], own: Mapping[str, Any], outcome: Outcome) -> dict[str, Any]:
     """Returns the state with the model's own entry for each that has no values that we can read, and notes those."""
     entries = dict(state)
     unread = []
+    templates = _templates_among(own)
     for key, item in state.items():
-        if key not in own:
+        if key not in own or key in templates:
             continue
         is_sharded = isinstance(item, Unread) and item.kind in _SHARDED_KINDS and type(own[key]).__name__ != item.kind
         if is_sharded or (torch.is_tensor(item) and item.is_meta):

@@ -1,7 +1,9 @@
 """Holds the diff of two graphs to a real run: drops the edits that compute the same, and adds what no graph shows."""
 
+import math
 from typing import NamedTuple
 
+from dl_depth.engine.figures.traits import Output
 from dl_depth.features.checkpoints.keys import Keys, Shapes, owner
 from dl_depth.features.confirming.result import Confirmation, NotRun
 from dl_depth.features.confirming.trial import Trial, a_run_can_clear
@@ -41,6 +43,9 @@ def judge_change(old: Architecture, new: Architecture, plan: Plan, old_plan: Pla
     moved = None
     is_identical = run.outcome == "same" and trial.ran_the_same_operators
     if run.outcome == "same":
+        if (resized := with_output_sizes_of(old, new)) != old:
+            old = resized
+            changes = diff(old, new)
         changes = _beyond_the_run(changes, old, new, is_identical=is_identical)
         moved = trial.match.moved
     else:
@@ -52,6 +57,30 @@ def judge_change(old: Architecture, new: Architecture, plan: Plan, old_plan: Pla
     if keys and old.behaviour and new.behaviour and new.behaviour.has_loading_code and not plan.is_saved:
         return _with_real_load(verdict, old.behaviour.state, plan, moved)
     return verdict
+
+
+def with_output_sizes_of(old: Architecture, new: Architecture) -> Architecture:
+    """Returns `old` with the other model's sizes for each output whose number of elements depends on values.
+
+    This holds once a run has agreed: the two profiles then found other matches or boxes by their initial weights alone.
+    """
+    if not (old.behaviour and new.behaviour and new.behaviour.reads_values):
+        return old
+    behaviour = old.behaviour
+    if behaviour.training and new.behaviour.training:
+        returned = _with_sizes(behaviour.training.returned, new.behaviour.training.returned)
+        behaviour = behaviour._replace(training=behaviour.training._replace(returned=returned))
+    return old._replace(behaviour=behaviour, returned=old.returned and _with_sizes(old.returned, new.returned or []))
+
+
+def _with_sizes(outputs: list[Output], others: list[Output]) -> list[Output]:
+    shapes = {other.key: other.shape for other in others}
+    resized = []
+    for output in outputs:
+        shape = shapes.get(output.key, output.shape)
+        has_other_count = len(shape) == len(output.shape) and math.prod(shape) != math.prod(output.shape)
+        resized.append(output._replace(shape=shape) if has_other_count else output)
+    return resized
 
 
 def _with_real_load(verdict: Verdict, saved: Shapes, plan: Plan, moved: dict[str, str] | None) -> Verdict:

@@ -14,7 +14,7 @@ from dl_depth.features.diff.migration import recount_paths
 from dl_depth.features.diff.renames import find_renames
 from dl_depth.features.diff.result import Change
 from dl_depth.features.diff.training import backward_changes, only_in_training
-from dl_depth.features.diff.unreached import precision_changes
+from dl_depth.features.diff.unreached import precision_changes, threshold_changes
 from dl_depth.features.diff.wording import describe_edit
 from dl_depth.features.profile.behaviour import TrainingPass
 from dl_depth.features.profile.metrics import Architecture
@@ -24,7 +24,7 @@ def diff(old: Architecture, new: Architecture) -> list[Change]:
     """Returns what changed: the largest effect first, then what only training shows, then renames."""
     changes, _ = _diff_one_pass(old, new)
     changes += _training_changes(old, new, changes)
-    changes += precision_changes(old, new)
+    changes += precision_changes(old, new) + threshold_changes(old, new)
     changes = _with_sources(changes, new)
     return sorted(changes, key=lambda change: change.kind == "renamed")
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from dl_depth.engine.figures.guards import CHANCE, EPSILON, Guard
+from dl_depth.engine.figures.guards import CHANCE, EPSILON, THRESHOLD, Guard
 from dl_depth.features.diff.result import Change
 from dl_depth.features.profile.metrics import Architecture
 from dl_depth.support.errors import listed
@@ -11,14 +11,11 @@ from dl_depth.support.records import grouped
 
 def guard_changes(old: Architecture, new: Architecture) -> list[Change]:
     """Returns a change for each kind of guard of which one model has more, or others, wherever they stand."""
-    if not old.behaviour or not new.behaviour or old.behaviour.guards is None or new.behaviour.guards is None:
-        return []
-    if not _are_recorded_alike(old, new):
-        return []
-    before = grouped(old.behaviour.guards, lambda guard: guard.kind)
-    after = grouped(new.behaviour.guards, lambda guard: guard.kind)
+    before, after = _guards_by_kind(old, new)
     changes = []
     for kind in dict.fromkeys([*before, *after]):
+        if kind == THRESHOLD:
+            continue
         old_counts, new_counts = _count_values(before[kind]), _count_values(after[kind])
         gone, added = old_counts - new_counts, new_counts - old_counts
         if not gone and not added:
@@ -33,6 +30,25 @@ def guard_changes(old: Architecture, new: Architecture) -> list[Change]:
             detail += f", which was at {guard.source}"
         changes.append(Change("changed", guard.module, detail, source=source, beyond_run=True))
     return changes
+
+
+def threshold_changes(old: Architecture, new: Architecture) -> list[Change]:
+    """Returns a change if a number that chooses a branch has become another. One that comes or goes may be an assertion."""
+    before, after = (guards[THRESHOLD] for guards in _guards_by_kind(old, new))
+    was, now = ({guard.value for guard in guards} for guards in (before, after))
+    if was <= now or now <= was:
+        return []
+    guard = next(guard for guard in after if guard.value not in was)
+    detail = _describe(THRESHOLD, Counter(sorted(was - now)), Counter(sorted(now - was)))
+    return [Change("changed", guard.module, detail, source=guard.source, beyond_run=True)]
+
+
+def _guards_by_kind(old: Architecture, new: Architecture) -> tuple[dict[str, list[Guard]], ...]:
+    """Returns the guards of each model, or none of either if they cannot be compared."""
+    recorded = [model.behaviour.guards if model.behaviour else None for model in (old, new)]
+    if None in recorded or not _are_recorded_alike(old, new):
+        recorded = [[], []]
+    return tuple(grouped(guards or [], lambda guard: guard.kind) for guards in recorded)
 
 
 def _is_another_chance(gone: Counter[str], added: Counter[str]) -> bool:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from dl_depth.features.comparing.violations import require_same_inputs, violations
 from dl_depth.features.confirming.result import Confirmation
-from dl_depth.features.confirming.verdict import Verdict, judge_change
+from dl_depth.features.confirming.verdict import Verdict, judge_change, with_output_sizes_of
 from dl_depth.features.diff.migration import migrate, outdated_figures
 from dl_depth.features.diff.result import Change
 from dl_depth.features.gate import rules
@@ -112,6 +112,8 @@ class Judge:
         verdict = verdict._replace(changes=changes, run=self._with_sources_from_here([verdict.run])[0])
         before = migrate(stored, model, changes)
         outdated = outdated_figures(stored, before) if is_against_file else []
+        if verdict.run.outcome == "same":
+            before = with_output_sizes_of(before, model)
         if verdict.is_identical and not changes:
             before = before._replace(totals=model.totals, layers=model.layers, returned=model.returned)
         found = self._violations(model, before, verdict)

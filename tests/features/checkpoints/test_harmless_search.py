@@ -31,3 +31,12 @@ def test_a_layer_that_is_still_there_is_not_asked_about():
     torch.save(nn.Sequential(nn.Conv2d(3, 8, 3)).state_dict(), "folded.pth")
     model = nn.Sequential(nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8))
     assert "Is 0 now 1" not in str(dl_depth.shapecheck(model, weights="folded.pth"))
+
+
+def test_a_template_that_the_model_keeps_on_the_meta_device_loads():
+    def build():
+        return nn.ModuleDict({"real": nn.Linear(4, 4), "template": nn.Linear(4, 4, device="meta")})
+
+    torch.save(build().state_dict(), "run.pth")
+    build().load_state_dict(torch.load("run.pth"))
+    assert dl_depth.shapecheck(build, weights="run.pth").checkpoint.hollow == []

@@ -816,3 +816,40 @@ class Net(nn.Module):
     (change,) = edited(" + self.deep(x)", "", source, ["2x4"]).changes
     assert (change.kind, change.params, change.macs) == ("removed", 0, -2 * (4 * 8 + 8))
     assert "the weights stay, unused" in change.detail
+
+
+EARLY_EXIT = """
+import torch
+from torch import nn
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+    def forward(self, x):
+        x = self.first(x)
+        if x.sigmoid().mean() > 0.95:
+            return x
+        return self.second(x)
+"""
+
+
+def test_another_threshold_for_a_branch_is_a_change_and_a_new_assertion_is_none():
+    (change,) = edited("0.95", "0.9", EARLY_EXIT, ["8x4"]).changes
+    assert change.detail == "threshold of a branch 0.95 to 0.9"
+    assert (
+        edited(
+            "        x = self.first", "        assert x.max() < 99\n        x = self.first", EARLY_EXIT, ["8x4"]
+        ).changes
+        == []
+    )
+
+
+def test_a_number_of_results_that_follows_from_initial_weights_is_no_change(cli):
+    source = EARLY_EXIT.replace("return self.second(x)", "y = self.second(x)\n        return y[y > 0] * 2")
+    Path("net.py").write_text(source)
+    assert cli("check", "--init", "net.py:Net", "-i", "64x4").code == 0
+    source = source.replace("y[y > 0] * 2", "(y + y)[y > 0]")
+    Path("net.py").write_text(
+        source.replace("    def forward", "        nn.init.constant_(self.second.bias, 9)\n    def forward")
+    )
+    assert cli("check").code == 0
