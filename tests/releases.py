@@ -38,6 +38,9 @@ NEEDS = {
     "test_rms_norm_keeps": lambda: hasattr(torch.ops.aten, "_fused_rms_norm_backward"),
     "torchs_on_a_mock_card": lambda: _from("torch", 2, 14),  # the rule knows less of older releases of cuDNN
     "test_shards_against_a_real_run": lambda: _from("torch", 2, 14),  # FSDP on a CPU
+    "a_step[same a_step[grid_sample": lambda: _from("torch", 2, 14),  # older fake CUDA tensors ask for a driver
+    "an_unfaithful_export_shows[added distances_to_a_codebook": lambda: _from("torch", 2, 14),  # spelled otherwise
+    "pass_the_node_tests_of_onnx": lambda: _from("onnx", 1, 24),  # older tests give bfloat16 as integers
     "test_quantized_tensor_subclasses": lambda: importlib.util.find_spec("torchao"),
     "test_hugging_face_models_get_labels": lambda: not _rotates_by_a_product(),
     "two_kinds_in_turn_are_one_stage logits_are_no_stages": lambda: not _rotates_by_a_product(),

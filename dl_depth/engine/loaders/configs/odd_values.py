@@ -18,7 +18,12 @@ def explain_odd_values(error: BaseException, values: Mapping[str, Any]) -> str |
         return None
     complaint = str(error).partition("\n")[0]
     words = re.findall(r"\w+", complaint)
-    odd = [f"{name}={value!r}" for name, value in values.items() if type(value).__name__ in words and _is_odd(value)]
+    names_no_type = "received an invalid combination" in complaint  # as older releases of torch say of a size
+    odd = [
+        f"{name}={value!r}"
+        for name, value in values.items()
+        if (type(value).__name__ in words or (names_no_type and isinstance(value, str))) and _is_odd(value)
+    ]
     if not odd:
         return None
     return (
