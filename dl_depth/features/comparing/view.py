@@ -117,6 +117,9 @@ def _before_and_after_table(before: Report, after: Report) -> Table:
     pair = [before, after]
     rows_by_metric = metric_rows(totals_of(before), totals_of(after))
     rows_by_metric["receptive_field"][1:3] = map(_receptive_field_cell, pair)
+    was, now = (report.receptive_field.size or [] for report in pair)
+    if was and now and max(was) == max(now) and show_field(before.receptive_field) != show_field(after.receptive_field):
+        rows_by_metric["receptive_field"][3] = Number(_change_by_axis(was, now), 0)
     rows = []
     for name, row in rows_by_metric.items():
         rows.append(row)
@@ -264,6 +267,17 @@ def _was_asked_for(metric: Metric, report: Report) -> bool:
     if metric.needs_card:
         return bool(metric.of(report))
     return metric.needs is not None and bool(getattr(report, metric.needs))
+
+
+def _change_by_axis(was: list[int], now: list[int]) -> str:
+    """Returns how a field has changed along each axis, for which the change along its longest cannot stand.
+
+    >>> _change_by_axis([563, 627], [499, 627]), _change_by_axis([9], [3, 9])
+    ('-64, 0', '')
+    """
+    if len(was) != len(now):
+        return ""
+    return ", ".join(f"{new - old:+,}" if new != old else "0" for old, new in zip(was, now, strict=True))
 
 
 def _receptive_field_cell(report: Report) -> Cell:

@@ -22,8 +22,11 @@ _FOLDED_INTO = ("bias", "padding")  # a layer takes them over from a norm or a p
 _Place = tuple[int, str]  # how many weight layers lead up to one, and its sizes; twins on parallel branches share it
 
 
-def export_changes(old: Architecture, new: Architecture) -> list[Change]:
-    """Returns the differences that exporting alone cannot bring about."""
+def export_changes(old: Architecture, new: Architecture, *, with_stretches: bool = True) -> list[Change]:
+    """Returns the differences that exporting alone cannot bring about.
+
+    Without `with_stretches`, what lies between the weight layers is not compared.
+    """
     old, new = with_plain_numbers(old, new), with_plain_numbers(new, old)
     before, after = (_Outline(model) for model in comparable(old, new))
     respelled = _respelled(before, after), _respelled(after, before)
@@ -33,12 +36,25 @@ def export_changes(old: Architecture, new: Architecture) -> list[Change]:
     if before.sizes() != after.sizes() or (before.wiring() != after.wiring() and not any(respelled)):
         changes = _weight_layer_changes(before, after, is_wiring_known=not any(respelled))
     else:
-        changes = list(_stretch_changes(before, after))
+        changes = list(_stretch_changes(before, after)) if with_stretches else []
         if not any(respelled) and before.other_macs != after.other_macs:
             macs = after.other_macs - before.other_macs
             changes.append(Change("changed", "", "other products without weights, as of attention", macs=macs))
     changes = changes or _output_changes(old, new)
     return [change._replace(nominal_depth=None, effective_depth=None) for change in changes]
+
+
+def rewritten_changes(old: Architecture, new: Architecture) -> list[Change] | None:
+    """Returns the changes between two files that are fused or quantized otherwise, or None if they are not.
+
+    That is a change in itself, since it hides any edit that a spelling could explain.
+    """
+    was, now = (model.behaviour.rewrites if model.behaviour else None for model in (old, new))
+    if was is None or now is None or was == now:
+        return None
+    detail = "fused or quantized otherwise, so only weight layers and outputs are compared"
+    changes = export_changes(old, new, with_stretches=False)  # a baseline does not hold the parts of a fused layer
+    return [*changes, Change("changed", "", detail, nominal_depth=None, effective_depth=None)]
 
 
 class _Outline:
@@ -133,14 +149,34 @@ def _respelled(own: _Outline, other: _Outline) -> set[str]:
     # Products are merged or split, as those of queries, keys and values are.
     products, other_products = ([layer for layer in side if layer.kind == "linear"] for side in (spare, others))
     if len(products) != len(other_products) and _spare_macs(own, other) == _spare_macs(other, own):
-        found |= {layer.name for layer in products}
+        merged = set(map(_sizes, products + other_products))  # a layer of the same sizes cannot be told from a part
+        found |= {name for name, layer in own.weight_layers.items() if _sizes(layer) in merged}
     # A file does not tell a fixed filter, matrix or table from a learned one, and may index where torch looks up.
     fixed = {layer.macs for layer in other.layers if layer.macs and layer.name not in other.weight_layers}
     fixed -= {layer.macs for layer in own.layers if layer.name not in own.weight_layers}
     found |= {layer.name for layer in spare if layer.macs in fixed}
     indexes, other_indexes = (sum(layer.kind == "gather" for layer in side.layers) for side in (own, other))
-    lookups = (layer for layer in spare if layer.kind == "lookup")
-    return found | {layer.name for layer in lookups if other_indexes > indexes or not layer.params}
+    lookups = [layer for layer in spare if layer.kind == "lookup"]
+    found |= {layer.name for layer in lookups if other_indexes > indexes or not layer.params}
+    return found | _counted_elsewhere(lookups, others)
+
+
+def _counted_elsewhere(lookups: list[Layer], others: list[Layer]) -> set[str]:
+    """Returns the look-ups that the other model has too, but with their table counted at an earlier reader.
+
+    An exporter gives that reader a folded copy, as of a normalised codebook, so the table counts again at its look-up.
+    """
+    tied = Counter(_row_width(layer) for layer in others if layer.kind == "lookup" and not layer.params)
+    found = set()
+    for layer in lookups:
+        if layer.params and tied[_row_width(layer)]:
+            tied[_row_width(layer)] -= 1
+            found.add(layer.name)
+    return found
+
+
+def _row_width(lookup: Layer) -> int | None:
+    return lookup.output_shape[-1] if lookup.output_shape else None
 
 
 def _spare_macs(own: _Outline, other: _Outline) -> int:
@@ -188,7 +224,18 @@ def _weight_layer_changes(before: _Outline, after: _Outline, *, is_wiring_known:
     skeletons = before.skeleton(), after.skeleton()
     edits = Edits(*(model._replace(layers=list(map(plain, model.layers))) for model in skeletons))
     changes = [describe_edit(edits, group) for group in edits.groups]
+    if _has_fewer_shortcuts(before, after):
+        changes = [change._replace(loses_shortcut=change.kind == "rewired") for change in changes]
     return [change for change in changes if is_wiring_known or change.kind != "rewired"]
+
+
+def _has_fewer_shortcuts(before: _Outline, after: _Outline) -> bool:
+    """Whether the same weight layers have fewer links among them, and the paths through them have grown longer."""
+    if before.sizes() != after.sizes():
+        return False
+    links_before, links_now = (sum(map(len, side.wiring().elements())) for side in (before, after))
+    was, now = (side.model.totals.effective_depth or 0 for side in (before, after))
+    return links_now < links_before and now > was
 
 
 def _stretch_changes(before: _Outline, after: _Outline) -> Iterator[Change]:

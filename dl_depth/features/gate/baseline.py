@@ -84,6 +84,7 @@ class _BaselineFile(Record, frozen=True):
     guards: dict[str, dict[str, list[str]]] | None = None  # by kind and by value, the module of each
     precision: Precision | None = None
     constants: dict[str, HeldConstant] | None = None
+    rewrites: list[str] | None = None
     mistakes: list[PlacedMistake] | None = None
     run: Fingerprint | str | None = None
 
@@ -143,7 +144,7 @@ def baseline_text(model: Architecture) -> str:
         run=model.run,
     )
     if behaviour := model.behaviour:
-        file = file._replace(state=behaviour.state, can_train=behaviour.can_train)
+        file = file._replace(state=behaviour.state, can_train=behaviour.can_train, rewrites=behaviour.rewrites)
         file = file._replace(precision=behaviour.precision, constants=behaviour.constants)
         if behaviour.guards is not None:
             file = file._replace(guards=_store_guards(behaviour.guards))
@@ -246,6 +247,7 @@ def read_baseline(path: Path) -> Architecture:
     behaviour = None
     if file.state is not None:
         behaviour = Behaviour(file.state, training, file.can_train, precision=file.precision, constants=file.constants)
+        behaviour = behaviour._replace(rewrites=file.rewrites)
         if file.guards is not None:
             behaviour = behaviour._replace(guards=_restore_guards(file.guards))
     return Architecture(

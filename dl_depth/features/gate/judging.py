@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import TypeVar
 
+from dl_depth.engine.loaders.onnx.refusals import is_onnx
 from dl_depth.features.comparing.violations import require_same_inputs, violations
 from dl_depth.features.confirming.result import Confirmation
 from dl_depth.features.confirming.verdict import Verdict, judge_change, with_output_sizes_of
@@ -123,6 +124,7 @@ class Judge:
         if outdated:
             warnings = [*warnings, f"{OUTDATED} {listed(outdated)}. Run `dldepth check --update` on unchanged code."]
         is_complete = stored.age.has_run and stored.age.has_behaviour
+        loads_weights = not is_onnx(plan.model)  # a file brings its own
         return outcome._replace(
             baseline=before.name,
             is_outdated=is_against_file and bool(changes or outdated or not is_complete),
@@ -130,8 +132,8 @@ class Judge:
             changes=changes,
             violations=found,
             warnings=warnings,
-            existing_weights=verdict.existing_weights,
-            keys=verdict.keys,
+            existing_weights=verdict.existing_weights if loads_weights else None,
+            keys=verdict.keys if loads_weights else None,
             run=verdict.run,
         )
 

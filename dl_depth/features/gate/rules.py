@@ -10,11 +10,12 @@ from dl_depth.features.checkpoints.keys import owner
 from dl_depth.features.confirming.verdict import Verdict
 from dl_depth.features.diff.details import is_cut_off, output_changes
 from dl_depth.features.diff.result import Change
-from dl_depth.features.diff.weights import silent_changes
+from dl_depth.features.diff.weights import is_edit, silent_changes
 from dl_depth.features.profile.metrics import Architecture
 from dl_depth.features.profile.report import Report, Violation
 from dl_depth.support.errors import DlDepthError, did_you_mean, listed
 
+_WHOLE_GRAPH = "the graph"
 # By the outcome of the run.
 _SILENT_CHANGES = {
     "differs": "The model computes something else",
@@ -47,7 +48,7 @@ def _places_of_changes(changes: Sequence[Change], model: Architecture) -> str:
         if change.module:
             places.append(change.module)
         else:
-            places += layers or ["the graph"]
+            places += layers or [_WHOLE_GRAPH]
     return _places(places)
 
 
@@ -96,12 +97,16 @@ def _changed_outputs(before: Architecture, after: Architecture, verdict: Verdict
 
 
 def _silent_change(before: Architecture, after: Architecture, verdict: Verdict) -> Breach | None:
-    changes = silent_changes(before, after, verdict.changes)
+    is_file = is_onnx(after.name)  # it brings its own weights, so no load would show any edit
+    changes = list(filter(is_edit, verdict.changes)) if is_file else silent_changes(before, after, verdict.changes)
     if not changes:
         return None
     modules = [change.module for change in changes]
     what = _SILENT_CHANGES[verdict.run.outcome]
-    return Breach(modules, f"{what} in {_places_of_changes(changes, after)}, and no weight differs to show it.")
+    where = _places_of_changes(changes, after)
+    if is_file:
+        return Breach(modules, f"{what}." if where == _WHOLE_GRAPH else f"{what} in {where}.")
+    return Breach(modules, f"{what} in {where}, and no weight differs to show it.")
 
 
 def _incompatible_weights(before: Architecture, after: Architecture, verdict: Verdict) -> Breach | None:

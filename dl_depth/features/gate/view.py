@@ -57,7 +57,9 @@ def _model_blocks(model: ModelCheck, detail: Detail) -> list[Block]:
     blocks += mistake_blocks(_blamed_mistakes(model))
     blocks += checkpoint_blocks(model.checkpoint)
     is_unconfirmed = model.run is not None and model.run.outcome == "unconfirmed"
-    if detail.all or model.changes or model.existing_weights != "same" or is_unconfirmed:
+    if model.run and is_unconfirmed and not model.existing_weights:
+        blocks.append(Text(f"Nothing was run, since {model.run.detail}.", "faint"))
+    elif detail.all or model.changes or model.existing_weights != "same" or is_unconfirmed:
         blocks += weights_blocks(model.existing_weights, model.keys, model.run, model.changes)
     if model.totals:
         blocks += _figure_blocks(model, detail)

@@ -50,6 +50,7 @@ class Behaviour(Record, frozen=True):
     guards: list[Guard] | None = None  # of training, or else of eval mode, with those that only eval mode has
     precision: Precision | None = None
     constants: dict[str, HeldConstant] | None = None  # by name
+    rewrites: list[str] | None = None  # of an ONNX file: the marks of an optimiser or a quantizer
     # What a real run must know. A baseline holds none of these.
     trained_buffers: list[str] = []  # saved ones that are drawn at random or that training writes, as weights are
     label_kind: str | None = None  # of the labels that it takes in training

@@ -44,6 +44,7 @@ class InputAxis(NamedTuple):
     filled: range | None = None  # the positions that are not padding, if some are
     is_step: bool = False  # one position that was cut out of many, as in a loop over time
     lead: int = 0  # the foreign tokens, such as a class token, that precede it in a dimension that it shares
+    home: tuple[Shape, int] | None = None  # for a spent axis, the shape and the dimension that a reshape took it from
 
     @property
     def extent(self) -> int:
@@ -102,14 +103,33 @@ def without(field: Field, dims: Collection[int]) -> Field:
     return keeping(field, (_outside(axis, dims) for axis in field.axes))
 
 
-def _spend(field: Field, dims: Collection[int]) -> Field:
-    """Returns the field with the axes spent that lie in `dims`, and that windows have narrowed to one position."""
+def _spend(field: Field, dims: Collection[int], shape: Shape | None = None) -> Field:
+    """Returns the field with the axes spent that lie in `dims`, and that windows have narrowed to one position.
+
+    Given the `shape` that they lie in, they can return to it.
+    """
     narrowed = (axis for axis in field.axes if axis.is_spatial and axis.extent == 1 and not axis.is_step)
     gone = [axis for axis in narrowed if axis.lies_in(dims)]
     if not gone:
         return field
-    spent = (InputAxis(axis.origin, (), axis.window, is_spatial=True) for axis in gone)
-    return field._replace(axes=tuple(axis for axis in field.axes if axis not in gone), spent=(*field.spent, *spent))
+    spent = list(field.spent)
+    for axis in gone:
+        home = (shape, axis.digits[0].dim) if shape else None
+        spent.append(InputAxis(axis.origin, (), axis.window, is_spatial=True, home=home))
+    return field._replace(axes=tuple(axis for axis in field.axes if axis not in gone), spent=tuple(spent))
+
+
+def _returned(field: Field, shape: Shape) -> Field:
+    """Returns the field with the spent axes followed again that were reshaped out of this very shape."""
+    axes, spent = list(field.axes), []
+    for axis in field.spent:
+        if axis.home and axis.home[0] == shape:
+            axes.append(axis._replace(digits=(Digit(axis.home[1], 1, 1),), home=None))
+        else:
+            spent.append(axis)
+    if len(spent) == len(field.spent):
+        return field
+    return field._replace(axes=tuple(sorted(axes, key=lambda axis: axis.origin)), spent=tuple(spent))
 
 
 def settled(field: Field) -> Field:
@@ -217,9 +237,9 @@ def broadcast(field: Field, shape: Shape, result: Shape) -> Field:
 def reshaped(field: Field, shape: Shape, result: Shape) -> Field:
     """Returns the field after the same elements, in row-major order, are given another shape."""
     # An axis of one position has no place to follow, and nothing along it is mixed when it goes.
-    field = _spend(field, range(len(shape)))
+    field = _spend(field, range(len(shape)), shape)
     field = field._replace(axes=tuple(axis for axis in field.axes if axis.extent > 1))
-    return keeping(field, (_reshaped_axis(axis, shape, result) for axis in field.axes))
+    return _returned(keeping(field, (_reshaped_axis(axis, shape, result) for axis in field.axes)), result)
 
 
 def _reshaped_axis(axis: InputAxis, shape: Shape, result: Shape) -> InputAxis | None:

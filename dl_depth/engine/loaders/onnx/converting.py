@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dl_depth.engine.loaders.onnx.exporters import find_learned_numbers
+from dl_depth.engine.loaders.onnx.exporters import find_folded_constants, find_learned_numbers
 from dl_depth.engine.loaders.onnx.graph import Declared, Graph, OnnxFile, Step
 from dl_depth.engine.loaders.onnx.reading import MOST_NESTED, Damaged, TooDeep
 from dl_depth.engine.loaders.onnx.tensors import FLOAT, INT64, StoredTensor, TensorReader, from_numbers
@@ -31,7 +31,8 @@ def convert(model: Any, name: str, tensors: TensorReader) -> OnnxFile:
     """Returns the contents of a `ModelProto`."""
     converter = _Converter(model, name, tensors)
     graph = converter.graph(model.graph, _Context(ChainMap(), _opsets(model), {}, None, 0))
-    return OnnxFile(name, graph, converter.stored, converter.declared, find_learned_numbers(model))
+    learned, folded = find_learned_numbers(model), find_folded_constants(model)
+    return OnnxFile(name, graph, converter.stored, converter.declared, learned, folded)
 
 
 class _Converter:

@@ -65,6 +65,7 @@ class OnnxFile:
     stored: dict[str, StoredTensor]
     declared: dict[str, Declared]
     learned_numbers: set[str] = field(default_factory=set)  # a tensor of one element is learned if it is here
+    folded_constants: set[str] = field(default_factory=set)  # the exporter computed them, by its own account
 
     def __deepcopy__(self, _: Any) -> "OnnxFile":
         return self

@@ -55,6 +55,9 @@ def from_onnx(reference: str) -> Loaded:
             f"Its parameters include {doubtful:,} ones and zeros. They are untrained weights, or constants that the "
             "exporter wrote, as for a norm that learns nothing; the file does not say which."
         )
+    computed = file.folded_constants.intersection(blueprint.parameters).difference(blueprint.possible_fillers)
+    if constants := sum(file.stored[name].elements for name in computed):
+        notes.append(f"Of its parameters, {constants:,} may be constants that the exporter has folded.")
     if padding := count_padded_biases(file, blueprint.parameters):
         notes.append(
             f"Its parameters include {padding:,} zeros in the second bias of recurrent layers. Exporters write those "

@@ -25,6 +25,7 @@ from dl_depth.engine.figures.layers import LayerTable
 from dl_depth.engine.figures.traits import Output
 from dl_depth.engine.graph.constants import Constant, are_equal
 from dl_depth.engine.graph.trace import Kind, Phase, Trace
+from dl_depth.engine.loaders.onnx.refusals import is_onnx
 from dl_depth.engine.operators.families.elementwise import elementwise
 from dl_depth.engine.operators.invocation import Invocation
 from dl_depth.features.checkpoints.judging import has_loading_code
@@ -86,6 +87,7 @@ def with_behaviour(report: Report, model: OpenModel, amp: str | None) -> Report:
         guards=_guards_of(forwards, changing),
         precision=_precision_of(model, forwards[-1], amp),
         constants={name: _held(constant, name in read) for name, constant in sketched.items() if name not in changing},
+        rewrites=_rewrites_of(report.model),
         trained_buffers=[name for name in sketched if name in changing and name in model.history.state],
         label_kind=turn.label_kind if traces else None,
         recomputes=traces is not None and _recomputes(traces[1]),
@@ -93,6 +95,14 @@ def with_behaviour(report: Report, model: OpenModel, amp: str | None) -> Report:
         has_loading_code=loads_by_itself,
     )
     return report._replace(layers=table.layers, returned=returned, behaviour=behaviour)
+
+
+def _rewrites_of(reference: str) -> list[str] | None:
+    if not is_onnx(reference):
+        return None
+    from dl_depth.engine.loaders.onnx.exporters import exporter_of
+
+    return exporter_of(reference).rewrites
 
 
 def _recomputes(step: Trace) -> bool:
