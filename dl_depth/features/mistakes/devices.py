@@ -22,6 +22,7 @@ from dl_depth.engine.capture.sources import SourceFinder
 from dl_depth.engine.operators import torch_private
 from dl_depth.engine.operators.invocation import tensors_in
 from dl_depth.features.mistakes.result import Mistake
+from dl_depth.features.mistakes.statements import drops_result, next_instructions
 from dl_depth.support.ownership import is_users_file
 
 _IS_CUDA = torch.Tensor.is_cuda.__get__  # type: ignore[attr-defined]
@@ -111,9 +112,12 @@ class DeviceWatch(TorchFunctionMode):
         self._running: list[str] = []
         self._moved: dict[int, weakref.ref[torch.Tensor]] = {}  # by id, which is faster than a weak dictionary
         self._origins = WeakIdKeyDictionary()  # the `_Origin` of each other tensor, by its memory
+        self._dropped_moves = WeakIdKeyDictionary()  # the line of each move whose result is not kept, by memory
         self._cpu_devices: dict[int, torch.device] = {}  # what `.device` gave for those, by id; each is a new object
         for name, tensor in held_tensors(module).items():
             self._origins[_memory_of(tensor)] = _Origin(attribute=name)
+        for buffer in module.buffers():  # it moves, and so does each alias of it
+            self._origins.pop(_memory_of(buffer), None)
         self._move(list(module.buffers()))
         if placements is not None:
             self._move(list(placements.on_gpu.keys()))
@@ -185,6 +189,9 @@ class DeviceWatch(TorchFunctionMode):
         if not results:
             return result
         name = getattr(func, "__name__", "")
+        if name in _MOVING and drops_result(next_instructions(through_torch=False)):
+            self._dropped_moves[_memory_of(args[0])] = self._sources.current()
+            return result  # here it is the tensor itself, but on a GPU it is a copy that nothing keeps
         operands = tensors_in([*args, *kwargs.values()])
         staying = [tensor for tensor in operands if not self._has_moved(tensor)]
         is_given_a_device = self._names_the_gpu(kwargs.get("device")) or self._is_a_move(name, args)
@@ -229,6 +236,9 @@ class DeviceWatch(TorchFunctionMode):
         else:
             evidence = f"It is made without a device, so on a GPU {meeting} gets tensors of two devices."
             fix = "Move it with .to(x.device), where x is an input or a weight."
+        if dropped_at := self._dropped_moves.get(_memory_of(staying[0])):
+            evidence += f" The move at {dropped_at} gives a copy, which is not assigned."
+            fix = "Assign the result of that move: y = y.to(x.device)."
         source = made_at or line
         mistake = Mistake("device", self._running[-1], source, evidence, fix)
         self.suspects.setdefault(attribute or source, Suspect(mistake, origin))

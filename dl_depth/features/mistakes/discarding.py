@@ -16,6 +16,7 @@ class Fates(NamedTuple):
     parts: set[int]  # values that a module has returned beside others, and that its caller need not use
     stored: set[int]  # nodes whose result went into an attribute, for whoever wants it
     dropped: set[int]  # nodes of a call that is a statement of its own
+    dropped_modules: dict[int, Mistake]  # by the value that a module has returned to such a statement
 
 
 def find_discarded(
@@ -36,6 +37,9 @@ def find_discarded(
         only_in_training = _places(training, _live_nodes(training, training.reaching())) - _places(trace, used)
     for node in unused:
         module = trace.module_of(node)
+        if fates and node.outputs[0] in fates.dropped_modules and (node.source, module) not in only_in_training:
+            yield fates.dropped_modules[node.outputs[0]]
+            continue
         # The last turn of a loop may leave a result that the other turns used.
         if (node.source, node.op) in used_at or (node.source, module) in only_in_training:
             continue
@@ -61,7 +65,8 @@ def _is_thrown_away(trace: Trace, index: int, fates: Fates | None) -> bool:
     """Returns whether a dead end was worth keeping, and nothing kept it."""
     node = trace.nodes[index]
     result = trace.values[node.outputs[0]]
-    if node.kind in REARRANGING or not result.varies or result.allocation is None:
+    is_rearranged = node.kind in REARRANGING and not (fates and node.outputs[0] in fates.dropped_modules)
+    if is_rearranged or not result.varies or result.allocation is None:
         return False
     died = trace.allocations[result.allocation].died
     is_worth_keeping = node.kind in _WORTH_KEEPING or node.op in _MASKING or node.called == "dropout"
@@ -69,7 +74,8 @@ def _is_thrown_away(trace: Trace, index: int, fates: Fates | None) -> bool:
         return is_worth_keeping and died == index
     if died is None or index in fates.stored or not fates.parts.isdisjoint(node.outputs):
         return False
-    return is_worth_keeping or (index in fates.dropped and "float" in result.dtype and bool(result.shape))
+    is_dropped = index in fates.dropped or node.outputs[0] in fates.dropped_modules
+    return is_worth_keeping or (is_dropped and "float" in result.dtype and bool(result.shape))
 
 
 def _live_nodes(trace: Trace, live: set[int]) -> list[Node]:

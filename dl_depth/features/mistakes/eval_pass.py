@@ -1,10 +1,6 @@
 """Records the eval pass in which mistakes are looked for, and notes what its trace alone would not show."""
 
-import dis
-import functools
-import sys
 from collections.abc import Callable, Mapping
-from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,10 +20,11 @@ from dl_depth.engine.operators import torch_private
 from dl_depth.engine.operators.invocation import Invocation
 from dl_depth.features.mistakes.devices import DeviceWatch, Placements, Suspect
 from dl_depth.features.mistakes.discarding import Fates, thrown_away
+from dl_depth.features.mistakes.held import PlainList, find_plain_lists
 from dl_depth.features.mistakes.plain_rules import made_in_forward
 from dl_depth.features.mistakes.result import Mistake
+from dl_depth.features.mistakes.statements import drops_result, next_instructions
 from dl_depth.features.mistakes.weak_masks import WeakMaskWatch
-from dl_depth.support.ownership import OUR_FOLDER, TORCH_FOLDER
 
 
 class ModeSwitch(NamedTuple):
@@ -48,6 +45,7 @@ class EvalPass(NamedTuple):
     weak_masks: frozenset[int] = frozenset()  # the nodes whose masks rule nothing out
     takes_arrays: bool = False  # some input is a NumPy array, which the trace takes for a constant
     back_to_training: ModeSwitch | None = None
+    plain_lists: tuple[PlainList, ...] = ()
 
 
 def record_eval(
@@ -55,17 +53,21 @@ def record_eval(
 ) -> EvalPass:
     """Records an eval pass of this build, and leaves the build as it was."""
     module = build.module
-    fates = Fates(parts=set(), stored=set(), dropped=set())
+    fates = Fates(parts=set(), stored=set(), dropped=set(), dropped_modules={})
     made: list[tuple[nn.Parameter, str, str | None]] = []  # in the pass, each with its module and line
     switches: list[ModeSwitch] = []
+    blocks = {id(part): torch_private.public_path(path) for path, part in module.named_modules() if part._modules}
     known = set(map(id, module.parameters()))
     with model.prepared(build, lambda: make_inputs(module), again=True) as arguments:
         recorder = Recorder(module, model.sources)
 
-        def note_parts(called: nn.Module, args: Any, output: Any) -> None:
+        def note_result(called: nn.Module, args: Any, output: Any) -> None:
             if not isinstance(output, torch.Tensor):
                 with torch_private.outside_the_pass():
                     fates.parts.update(map(recorder.number_of, find_tensors(output)))
+            elif (path := blocks.get(id(called))) and drops_result(next_instructions()):
+                with torch_private.outside_the_pass():
+                    fates.dropped_modules[recorder.number_of(output)] = thrown_away(path, path, model.sources.current())
 
         def note_weight(owner: nn.Module, name: str, weight: nn.Parameter | None) -> None:
             if weight is not None and not model.sources.is_importing():
@@ -84,7 +86,7 @@ def record_eval(
         weak_masks = WeakMaskWatch(build.runner, recorder)
         interceptor = Interceptor(build.runner, [fate_watch, weak_masks], reads_masks=True)
         with (
-            register_module_forward_hook(note_parts),
+            register_module_forward_hook(note_result),
             register_module_parameter_registration_hook(note_weight),
             watch.watching(),
             patched({"torch.nn.Module.train": noting_mode}),
@@ -101,6 +103,7 @@ def record_eval(
         weak_masks=frozenset(weak),
         takes_arrays=_holds_array(arguments),
         back_to_training=next(iter(switches), None),
+        plain_lists=tuple(find_plain_lists(module)),
     )
 
 
@@ -121,11 +124,11 @@ class _FateWatch(Observer):
         self.lost_dropouts: list[Mistake] = []  # which leave no node in eval mode
 
     def before_operator(self, call: Invocation, recorder: Recorder | None) -> None:
-        if recorder and call.name in DROPOUTS and not call["train"] and _is_dropped(call, _next_instructions()):
+        if recorder and call.name in DROPOUTS and not call["train"] and _is_dropped(call, next_instructions()):
             self.lost_dropouts.append(thrown_away(call.name, recorder.modules.running, recorder.sources.current()))
 
     def after_recording(self, call: Invocation, nodes: range, result: Any, /) -> Any:
-        following = _next_instructions()
+        following = next_instructions()
         if _is_dropped(call, following):
             self._fates.dropped.update(nodes)
         elif following[1:] == ("STORE_ATTR",) and following[0].startswith("LOAD_"):
@@ -134,19 +137,4 @@ class _FateWatch(Observer):
 
 
 def _is_dropped(call: Invocation, following: tuple[str, ...]) -> bool:
-    return following[:1] == ("POP_TOP",) and not call.operator.signature.written
-
-
-def _next_instructions() -> tuple[str, ...]:
-    """Returns the two instructions that the model's code runs once its present call of torch has returned."""
-    caller: FrameType | None = sys._getframe()
-    while caller and caller.f_code.co_filename.startswith((OUR_FOLDER, TORCH_FOLDER)):
-        caller = caller.f_back
-    return _instructions_after(caller.f_code, caller.f_lasti) if caller else ()
-
-
-@functools.lru_cache(maxsize=4096)
-def _instructions_after(code: CodeType, offset: int) -> tuple[str, ...]:
-    """Returns the names of the two instructions that follow the one at this offset."""
-    names = (dis.opname[opcode] for opcode in code.co_code[offset + 2 : offset + 64 : 2])
-    return tuple(name for name in names if name not in ("CACHE", "EXTENDED_ARG", "CALL"))[:2]
+    return drops_result(following) and not call.operator.signature.written

@@ -77,7 +77,16 @@ class Experiments:
         """Changes one position, and returns how far another moves, which one that is, and which was changed."""
         changed = dependence.changed
 
+        def shuffle_lengths(inputs: list[torch.Tensor]) -> None:
+            """Lengths that are equal or in order would hide a sort, so these are out of order everywhere."""
+            if dependence.lengths is None:
+                return
+            lengths, steps = inputs[dependence.lengths], inputs[0].size(1)
+            if lengths.argsort(descending=True, stable=True)[changed] == changed or len(lengths.unique()) == 1:
+                lengths.copy_(steps - torch.arange(len(lengths)).roll(1) * steps // len(lengths))
+
         def change(inputs: list[torch.Tensor]) -> None:
+            shuffle_lengths(inputs)
             part = inputs[dependence.position].select(dependence.axis, changed)
             if part.is_floating_point():
                 part.mul_(0.5).add_(torch.rand_like(part) * part.abs().mean().clamp(min=1))
@@ -86,7 +95,7 @@ class Experiments:
             else:
                 part.copy_(torch.where(part > 1, part - 1, part + 1))
 
-        before, again, after = self._outputs(), self._outputs(), self._outputs(change)
+        before, again, after = (self._outputs(step) for step in (shuffle_lengths, shuffle_lengths, change))
         if not len(before) == len(after) > max(dependence.outputs):
             return None
         largest = 0.0, 0, 0

@@ -35,9 +35,10 @@ from dl_depth.features.mistakes.mixing import (
 from dl_depth.features.mistakes.result import Mistake
 from dl_depth.features.mistakes.scrambling import find_scrambling
 from dl_depth.features.mistakes.training_pass import TrainingPass, record_training
-from dl_depth.support.errors import DlDepthError
+from dl_depth.support.errors import DlDepthError, listed
 from dl_depth.support.interpreter import replaced
 from dl_depth.support.records import grouped
+from dl_depth.support.units import counted
 
 _BATCH = 3  # in place of 1, which hides what mixes samples; 2 is too often the number of heads as well
 _MOST_COMPUTED = 20 * 10**9  # MACs that a pass may really carry out, because the model reads their results
@@ -64,7 +65,8 @@ def find_mistakes(model: OpenModel) -> Findings:
         return Findings(None, [], search.notes)
     found += [*search.training.mistakes, *search.device_mistakes()]
     errors = [search.training.error] if search.training.error else []
-    return Findings(_once_each(_without_consequences(found)), errors, search.notes)
+    found = _once_for_each_list(_without_consequences(found), search.eval)
+    return Findings(_once_each(found), errors, search.notes)
 
 
 def find_obstacles(model: OpenModel) -> list[Mistake]:
@@ -83,6 +85,22 @@ def _without_consequences(found: list[Mistake]) -> list[Mistake]:
     dropouts = [mistake for mistake in found if mistake.kind == "random_in_eval"]
     lines |= {mistake.source for mistake in dropouts if mistake.module in modules and mistake.source}
     return [mistake for mistake in found if mistake.kind == "unregistered" or mistake.source not in lines]
+
+
+def _once_for_each_list(found: list[Mistake], seen: EvalPass) -> list[Mistake]:
+    """Returns one mistake for the plain lists of a module, in place of one for each line that their blocks run."""
+    made_at = {mistake.source for mistake in seen.mistakes}
+    for owner, lists in grouped(seen.plain_lists, lambda plain: plain.path.rpartition(".")[0]).items():
+        own = [mistake for mistake in found if (mistake.kind, mistake.module) == ("unregistered", owner)]
+        own = [mistake for mistake in own if mistake.source not in made_at]
+        if len({mistake.source for mistake in own}) <= len(lists):
+            continue
+        names = listed(f"the plain {plain.kind} {plain.path}" for plain in lists)
+        lacking = counted(sum(plain.params for plain in lists), "parameter")
+        evidence = f"model.parameters() lacks the {lacking} in {names}, so none is trained or saved."
+        one = own[0]._replace(evidence=evidence, fix="Keep the layers in an nn.ModuleList or an nn.ModuleDict.")
+        found = [one if mistake is own[0] else mistake for mistake in found if mistake is own[0] or mistake not in own]
+    return found
 
 
 def _once_each(found: list[Mistake]) -> list[Mistake]:

@@ -1,7 +1,7 @@
 """The tensors that a model holds outside its parameters, and those among them that autograd takes for weights."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -34,6 +34,27 @@ def tensors_of(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
 def tensors_with_graphs(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
     """Returns those that hold an autograd graph."""
     return [(name, tensor) for name, tensor in tensors_of(module) if tensor.grad_fn is not None]
+
+
+class PlainList(NamedTuple):
+    """A list, tuple or dict of layers, which registers none of them."""
+
+    path: str
+    kind: str
+    params: int
+
+
+def find_plain_lists(module: nn.Module) -> Iterator[PlainList]:
+    """Yields each attribute that holds layers with trainable weights which the model lacks."""
+    registered = set(map(id, module.parameters()))
+    for path, item in attributes_of(module).items():
+        if not isinstance(item, list | tuple | dict):
+            continue
+        layers = [part for part in (item.values() if isinstance(item, dict) else item) if isinstance(part, nn.Module)]
+        weights = {weight for layer in layers for weight in layer.parameters() if id(weight) not in registered}
+        sizes = [weight.numel() for weight in weights if weight.requires_grad and not nn.parameter.is_lazy(weight)]
+        if sizes:
+            yield PlainList(path, type(item).__name__, sum(sizes))
 
 
 def _leaves(derivatives: Iterable[Any]) -> list[torch.Tensor]:

@@ -10,6 +10,8 @@ from dl_depth.features.mistakes.labels import BATCH, FEATURES, Axis, has_torn_ba
 from dl_depth.features.mistakes.result import Mistake, mistake_at
 from dl_depth.features.mistakes.triangles import is_weak_fill, shows_the_future
 
+_SORTS = ("sort", "argsort")
+
 
 class OutputAxis(NamedTuple):
     """Where an output has the positions of an input's axis. They may be merged with others, as in (B * T, V)."""
@@ -28,6 +30,7 @@ class Dependence(NamedTuple):
     changed: int  # the position along that axis
     outputs: dict[int, OutputAxis]  # by the position of each output that has that axis, where it has it
     is_suspected: bool = True  # the trace shows it; otherwise only a run could
+    lengths: int | None = None  # the position of an input by which the model sorts its samples
 
 
 def _outputs_along(flow: AxisFlow, label: int, size: int) -> dict[int, OutputAxis]:
@@ -100,34 +103,74 @@ def _lengthens_batch(flow: AxisFlow, node: Node) -> bool:
 
 
 def suspect_unseen_mixing(flow: AxisFlow) -> Dependence | None:
-    """Returns a dependence for a real run to decide, if the trace loses sight of the batch where samples could mix.
+    """Returns a dependence for a real run to decide, where the trace shows none and the first axis is a batch.
 
     A graph's nodes and the tokens that experts take are picked by computed indices, and are meant to meet.
+    Samples that are sorted by their lengths are not.
     """
     trace = flow.trace
     shape = trace.input_specs[0].shape if trace.input_specs else ()
-    if len(shape) < 2 or shape[0] < 2 or (flow.weighted | flow.told_apart | flow.of_graph) & BATCH:
+    if len(shape) < 2 or shape[0] < 2:
         return None
-    if any(_picks_by_computed_indices(flow, node) for node in trace.nodes):
+    lengths = _sorted_lengths(flow)
+    picks = [node for node in trace.nodes if _picks_by_computed_indices(flow, node)]
+    if lengths is None and (picks or (flow.weighted | flow.told_apart | flow.of_graph) & BATCH):
         return None
     outputs = _outputs_along(flow, BATCH, shape[0])
     for position, value in enumerate(trace.outputs):
         sizes = trace.values[value].shape
         may_be_time_first = len(sizes) > 2 and sizes[1] == shape[1] and not labels_of(flow.states[value].axes[1])
-        if may_be_time_first:
+        if may_be_time_first and lengths is None:  # there is a length for each sample
             return None
         if sizes[:1] == shape[:1] and shape[0] not in sizes[1:]:
             outputs.setdefault(position, OutputAxis(0, shape[0]))
+    if lengths is not None:  # later outputs, such as a latent's mean, are often left sorted for a loss that sums them
+        outputs = {position: axis for position, axis in outputs.items() if position == 0}
     live = trace.reaching()
     nodes = [node for node in trace.nodes if node.inputs and not live.isdisjoint(node.outputs)]
     causes = [node for node in nodes if _may_mix_samples(flow, node, shape[0])]
-    only_reshapes = all(cause.kind in REARRANGING for cause in causes)  # which are not how steps are meant to meet
-    if not causes or not outputs or (_is_time_first(flow) and not only_reshapes):
+    only_reshapes = bool(causes) and all(cause.kind in REARRANGING for cause in causes)  # not how steps meet
+    if not outputs or (lengths is None and _is_time_first(flow) and not only_reshapes):
         return None
-    node = causes[0]
-    evidence = f"Each sample's output depends on the others. The likeliest cause is this {node.called or node.op}."
-    mistake = mistake_at(trace, node, "samples_mix", evidence, _fix_for_samples(flow, node))
-    return Dependence(mistake, 0, 0, (shape[0] - 1) // 2, outputs, is_suspected=False)
+    if lengths is not None:
+        causes = [node for node in nodes if _moves_batch_by_reshape(flow, node, shape[0])] or [
+            cause for cause in causes if cause.op not in _SORTS and cause not in picks
+        ]
+    evidence = "Each sample's output depends on the others."
+    if causes or picks:
+        node = (causes or picks)[0]
+        evidence += f" The likeliest cause is this {node.called or node.op}."
+        fix = _fix_for_samples(flow, node) if causes else "Check that the sort is undone once, by order.argsort()."
+        mistake = mistake_at(trace, node, "samples_mix", evidence, fix)
+    elif any("quant" in node.op or node.op.endswith("_dynamic") for node in nodes):
+        return None  # its samples share a scale, by which each is rounded
+    else:
+        mistake = Mistake("samples_mix", "", None, evidence, "Look for a step that works along axis 0, or reorders it.")
+    return Dependence(mistake, 0, 0, (shape[0] - 1) // 2, outputs, is_suspected=False, lengths=lengths)
+
+
+def _sorted_lengths(flow: AxisFlow) -> int | None:
+    """Returns the position of an input with a whole number for each sample, which a recurrent model sorts."""
+    trace = flow.trace
+    sorted_values = tuple(value for node in trace.nodes if node.op in _SORTS for value in node.inputs)
+    batch = trace.input_specs[0].shape[:1]
+    if not sorted_values or not any(node.kind is Kind.RECURRENT for node in trace.nodes):
+        return None
+    behind = trace._replace(outputs=sorted_values).reaching()
+    for position, number in enumerate(trace.inputs):
+        value = trace.values[number]
+        if number in behind and value.shape == batch and "int" in value.dtype:
+            return position
+    return None
+
+
+def _moves_batch_by_reshape(flow: AxisFlow, node: Node, batch: int) -> bool:
+    """Whether, going by sizes alone, a reshape puts the batch first where it was second, or the reverse."""
+    if node.kind not in REARRANGING or node.settings or not node.op.endswith(("view", "reshape")):
+        return False
+    shapes = (flow.trace.values[value].shape for value in (node.inputs[0], node.outputs[0]))
+    before, after = ([size for size in shape if size > 1] for shape in shapes)
+    return any(one[:1] == other[1:2] == [batch] != other[:1] for one, other in ((before, after), (after, before)))
 
 
 def _picks_by_computed_indices(flow: AxisFlow, node: Node) -> bool:

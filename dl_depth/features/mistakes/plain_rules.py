@@ -27,7 +27,7 @@ def quick_suspicions(trace: Trace) -> list[Mistake]:
 
 
 def find_unregistered(trace: Trace) -> Iterator[Mistake]:
-    """Yields one mistake for each line that reads trainable weights which no module has registered."""
+    """Yields one mistake for each line and module that reads trainable weights which no module has registered."""
     sizes = {
         index: parameter.elements
         for index, parameter in enumerate(trace.parameters)
@@ -35,13 +35,14 @@ def find_unregistered(trace: Trace) -> Iterator[Mistake]:
     }
     if not sizes:
         return
-    by_line: dict[str | None, tuple[Node, int]] = {}
+    by_line: dict[tuple[str | None, str], tuple[Node, int]] = {}
     for node in trace.nodes:
         indices = [trace.values[value].parameter for value in node.operands]
         read = sum(sizes.pop(index, 0) for index in indices if index is not None)
         if read:
-            first, count = by_line.get(node.source, (node, 0))
-            by_line[node.source] = first, count + read
+            place = node.source, trace.module_of(node)
+            first, count = by_line.get(place, (node, 0))
+            by_line[place] = first, count + read
     for node, count in by_line.values():
         evidence = (
             f"model.parameters() lacks {counted(count, 'parameter')} that this line uses, so none is trained or saved."

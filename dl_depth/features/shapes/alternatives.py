@@ -35,13 +35,18 @@ def other_causes(site: Site, failure: Failure, chosen: Fault) -> Iterator[Fault]
 def _is_singled_out(site: Site, fault: Fault) -> bool:
     """Whether more speaks for an explanation than that it runs."""
     fix, width = fault.fix, fault.width
-    if fix.only_projects or fix.undoes_rounding or "Norm" in (fix.layer or "") or fix.layer == "PReLU":
-        return True  # none of these has a size of its own to choose
+    if fix.undoes_rounding or has_no_width_of_its_own(fix):
+        return True
     if fix.moves_axes:
         return True  # the size that is expected lies on another axis
     is_join = any(edit.call and edit.code.startswith("torch.cat") for edit in fix.edits)
     # Nobody writes the exact sum of the parts' widths by chance, as they may the width of one part.
     return is_join and width is not None and width.expected > site.shape(width.operand)[width.axis]
+
+
+def has_no_width_of_its_own(fix: Fix) -> bool:
+    """Whether a fix builds a layer whose width its neighbours dictate: a norm, a PReLU or a shortcut's projection."""
+    return fix.only_projects or "Norm" in (fix.layer or "") or fix.layer == "PReLU"
 
 
 def _targets(fix: Fix) -> set[tuple[str, FunctionCall | None]]:

@@ -11,7 +11,7 @@ from torch import nn
 from dl_depth.engine.graph.faults import Failure, Fault, Fix
 from dl_depth.engine.graph.settings import Mix, Permute
 from dl_depth.engine.graph.shapes import show_shape
-from dl_depth.engine.graph.trace import MULTIPLYING, REARRANGING, Kind, Node, Trace
+from dl_depth.engine.graph.trace import MULTIPLYING, REARRANGING, Kind, Node
 from dl_depth.features.mistakes.flow import AxisFlow
 from dl_depth.features.mistakes.mixing import suspect_mixed_samples
 from dl_depth.features.mistakes.result import Mistake
@@ -19,8 +19,8 @@ from dl_depth.features.mistakes.scrambling import find_scrambling
 from dl_depth.features.shapes.earlier_causes import name_of
 from dl_depth.features.shapes.explaining.channels import find_channels
 from dl_depth.features.shapes.explaining.site import PathStep, Site
-from dl_depth.features.shapes.explaining.size_edits import only_changes_sizes
 from dl_depth.features.shapes.trial_runs import TrialRun
+from dl_depth.features.shapes.upstream import doubt_of_new_width
 from dl_depth.support.errors import listed
 
 _WHAT_GOES_WRONG = {"scrambled": "axes are scrambled", "samples_mix": "samples mix"}
@@ -35,8 +35,8 @@ def doubt_of(before: TrialRun, failure: Failure, fix: Fix, after: TrialRun, mode
         return Fix(advice, suspects_axes=True)
     if fix.moves_axes and all(edit.call for edit in fix.edits) and (advice := _turns_the_trunk(site)):
         return Fix(advice, suspects_axes=True)
-    if only_changes_sizes(fix) and (advice := _skips_a_layer(before.finder.site, failure, after.trace, model)):
-        return Fix(advice)
+    if doubt := doubt_of_new_width(before, failure, fix, after, model):
+        return doubt
     mistake = _mistake_in(after)
     if mistake and _bears_on(site, mistake, failure, fix):
         return Fix(f"An edit here would make it run, but {_describe(mistake)}", suspects_axes=True)
@@ -96,25 +96,6 @@ def _resizes_channels(site: Site, failure: Failure) -> str | None:
             return (
                 f"Axis {channels.axis} holds channels, which cropping or padding would not match up. "
                 "So a layer that makes the widths agree is missing, or one has the wrong width."
-            )
-    return None
-
-
-def _skips_a_layer(site: Site, failure: Failure, mended: Trace, model: nn.Module) -> str | None:
-    """Returns advice if a weight beside the failing layer is never used, and would give the width that it expects."""
-    width = next((fault.width for fault in failure.explanations if fault.width), None)
-    if width is None or mended.failure:
-        return None
-    got = site.shape(width.operand)[width.axis]
-    block = failure.module[: failure.module.rfind(".") + 1]
-    used = {mended.values[value].parameter for node in mended.nodes for value in node.operands}
-    shapes = {name: held.shape for name, held in model.named_parameters() if not nn.parameter.is_lazy(held)}
-    for number, weight in enumerate(mended.parameters):
-        fits = shapes.get(weight.name, ())[:2] == (width.expected, got)
-        if fits and number not in used and weight.name.startswith(block):
-            return (
-                f"{weight.name} is never used, and would turn {got} into {width.expected}. "
-                f"So a call of it is probably missing. If not, make the layer take {got}."
             )
     return None
 

@@ -29,13 +29,21 @@ from dl_depth.features.shapes.earlier_causes import with_earlier_cause
 from dl_depth.features.shapes.explaining.regrouping import packs_samples
 from dl_depth.features.shapes.explaining.size_edits import only_changes_sizes
 from dl_depth.features.shapes.merges import MergeFinder, Problem, as_one
-from dl_depth.features.shapes.origins import advice_on_swapped_input, with_origin
+from dl_depth.features.shapes.origins import advice_on_missing_axis, advice_on_swapped_input, with_origin
 from dl_depth.features.shapes.repair import divisors
 from dl_depth.features.shapes.repair.diagnosis import Diagnoser
 from dl_depth.features.shapes.repair.editing import EditFails
-from dl_depth.features.shapes.repeats import counterpart, first_mistake, fix_for_all, replaces_same_layer, role_of
+from dl_depth.features.shapes.repeats import (
+    counterpart,
+    first_mistake,
+    fix_for_all,
+    replaces_same_layer,
+    role_of,
+    superseding,
+)
 from dl_depth.features.shapes.result import Shapes
 from dl_depth.features.shapes.trial_runs import Batching, TrialRun
+from dl_depth.features.shapes.upstream import advice_on_shared_width
 from dl_depth.features.train_step.losses import LABEL_NAMES
 from dl_depth.support.errors import DlDepthError, listed
 
@@ -261,14 +269,21 @@ class _Mender:
             elif best:
                 step = _Step(run, best, self._edits, tuple(problems))
                 self._edits += best.fix.edits
-                problem = _problem(run, best.mended, best.fault, best.fix)
+                # Whichever is meant, this layer then gives the same, so the check goes on.
+                shared = advice_on_shared_width(run.finder.site, failures[0], best.fix, best.run, self._build.module)
+                problem = _problem(run, best.mended, best.fault, shared or best.fix)
                 run = best.run
                 last_fix = best.fix
-                if previous_fix and _is_repeat(problems[-1], previous_fix, problem, best.fix):
+                if shared:
+                    last_fix = None
+                elif previous_fix and _is_repeat(problems[-1], previous_fix, problem, best.fix):
                     last_fix = previous_fix._replace(
                         edits=previous_fix.edits + best.fix.edits, batches=best.fix.batches
                     )
                     problem = as_one([problems.pop(), problem], last_fix.to_dict())
+                elif previous_fix and (merged := superseding(previous_fix, best.fix)):
+                    last_fix = merged
+                    problem = problems.pop()._replace(fix=merged.to_dict())
             else:
                 problem, run = self._give_up(run, failures)
 
@@ -293,7 +308,8 @@ class _Mender:
         if may_hide_a_swap and (advice := advice_on_swapped_input(run, partial(self._run, ()))):
             return Fix(advice, suspects_axes=True)
         if best is None:
-            return None
+            advice = advice_on_missing_axis(run, failure, partial(self._run, ())) if is_first else None
+            return Fix(advice, suspects_axes=True) if advice else None
         if best.trouble.patches and (outvoted := doubts.advice_on_outvoted_term(run.finder.site, best.fault, best.fix)):
             return outvoted
         doubt = doubts.doubt_of(run, failure, best.fix, best.run, self._build.module)

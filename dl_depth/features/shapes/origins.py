@@ -21,6 +21,7 @@ from dl_depth.features.shapes.explaining.refits import with_size
 from dl_depth.features.shapes.explaining.site import Site
 from dl_depth.features.shapes.explaining.size_edits import only_changes_sizes
 from dl_depth.features.shapes.trial_runs import Batching, TrialRun
+from dl_depth.support.errors import listed
 
 _MOST_AXES = 6  # of the inputs, that are each doubled in a run
 
@@ -148,6 +149,35 @@ def advice_on_swapped_input(run: TrialRun, rerun: Callable[[Batching], TrialRun]
     return None
 
 
+def advice_on_missing_axis(run: TrialRun, failure: Failure, rerun: Callable[[Batching], TrialRun]) -> str | None:
+    """Returns advice if a layer fails on an input, and the model runs once that has another axis of size 1."""
+    width, site = _width_of(failure), run.finder.site
+    if width is None or width.operand not in run.trace.inputs:
+        return None
+    shape = site.shape(width.operand)
+    position = run.trace.inputs.index(width.operand)
+    working = []
+    for axis in range(1, len(shape) + 1):
+        if rerun(_unsqueezing(position, axis)).is_clean:
+            working.append(show_shape((*shape[:axis], 1, *shape[axis:])))
+    if not working:
+        return None
+    shapes = listed(dict.fromkeys(working), "or")
+    return f"The model runs as it is on {shapes}, so the {show_shape(shape)} may lack an axis."
+
+
+def _unsqueezing(position: int, axis: int) -> Batching:
+    """Returns the change that gives one input a new axis of size 1."""
+
+    def change(arguments: containers.Arguments) -> containers.Arguments:
+        positions = itertools.count()
+        return containers.with_tensors(
+            arguments, lambda tensor: tensor.unsqueeze(axis) if next(positions) == position else tensor
+        )
+
+    return change
+
+
 def _try_swap(source: _InputAxis, axis: int, rerun: Callable[[Batching], TrialRun]) -> str | None:
     """Returns advice if the model runs with these two axes swapped in each input of this shape."""
 
@@ -245,8 +275,12 @@ def _for_a_length(
             faults.append(symptom._replace(fix=fix, is_guess=True))
     advice = (
         f"The {shape[width.axis]} follows {source.name}, which earlier layers take at any size. "
-        "So it holds a length, and axes are probably swapped before this layer."
+        "So it holds a length. Either the layer was built for another, or an axis is missing or out of place before it."
     )
+    if not fitting_axes and not faults:  # else a size that works would only make two axes equal
+        failure = failure._replace(
+            explanations=tuple(fault._replace(depends_on_size=True) for fault in failure.explanations)
+        )
     return _with_only(failure, faults, advice)
 
 

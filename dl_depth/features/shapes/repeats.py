@@ -74,5 +74,17 @@ def replaces_same_layer(first: Fix, first_block: str, second: Fix, second_block:
     return _without_numbers(first.advice) == _without_numbers(second.advice)
 
 
+def superseding(earlier: Fix, later: Fix) -> Fix | None:
+    """Returns both fixes as one, if the later only builds layers again that the earlier has just built."""
+    replaced = {edit.module for edit in earlier.edits if edit.action == "replace"}
+    newer = {edit.module: edit for edit in later.edits if edit.action == "replace" and edit.module in replaced}
+    if not newer or len(newer) < len(later.edits) or len(replaced) < len(earlier.edits):
+        return None
+    edits = tuple(newer.get(edit.module, edit) for edit in earlier.edits)
+    base = later if earlier.edits[0].module in newer else earlier  # whose cost is that of the first layer
+    advice = "Make it take what reaches it, and give what the layers after it expect."
+    return base._replace(advice=advice, edits=edits, assumes=earlier.assumes, batches=later.batches)
+
+
 def _without_numbers(advice: str) -> str:
     return re.sub("[0-9]+", "", advice)

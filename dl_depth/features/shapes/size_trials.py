@@ -19,9 +19,11 @@ from dl_depth.engine.capture.skipping.runners import IndexOutOfTable, NeedsRealR
 from dl_depth.engine.capture.skipping.storages import TooLarge
 from dl_depth.engine.figures.depth.topology import Topology
 from dl_depth.engine.figures.layers import Layer, LayerTable
+from dl_depth.engine.graph.settings import Convolution, Sliding
 from dl_depth.engine.graph.shapes import Input, Shape
-from dl_depth.engine.graph.trace import Kind
+from dl_depth.engine.graph.trace import Kind, Trace
 from dl_depth.engine.operators.invocation import Invocation
+from dl_depth.features.shapes.explaining.refits import spans
 from dl_depth.features.shapes.merges import MergeFinder, Problem, split_allowed
 from dl_depth.features.shapes.repair.mismatches import RESHAPES, reshape_target
 from dl_depth.features.shapes.sizes import Outcome, ValidSizes, resized, search_axes
@@ -70,9 +72,21 @@ def find_valid_sizes(
                 return None
             if works_only_at_this_batch(valid):
                 return None
-            with Interceptor(build.runner).intercepting():
-                nearest = _resize(given, resized(inputs, tuple(valid.nearest[0]), tuple(valid.axes)))
-            left, _ = split_allowed(_problems_that_run(model, build, nearest), allow)
+
+            def record(sizes: Sequence[int]) -> Trace:
+                with Interceptor(build.runner).intercepting():
+                    arguments = _resize(given, resized(inputs, tuple(sizes), tuple(valid.axes)))
+                recorder = Recorder(build.module, model.sources)
+                return record_call(model, build.module, arguments, Interceptor(build.runner), recorder)[0]
+
+            trace = record(valid.nearest[0])
+            for size in _sizes_without_rounding(valid, strides) if _drops_positions(trace) else ():
+                sizes = [size] * len(valid.axes)
+                if not _drops_positions(other := record(sizes)):
+                    valid, trace = valid._replace(nearest=[sizes]), other
+                    break
+            # At a small size, a wrong sum may run by broadcasting.
+            left, _ = split_allowed(MergeFinder(LayerTable(Topology(trace))).problems, allow)
             return None if left else valid
 
     with suppress(*_FAILURES):
@@ -80,11 +94,28 @@ def find_valid_sizes(
     return None
 
 
-def _problems_that_run(model: OpenModel, build: Build, arguments: containers.Arguments) -> list[Problem]:
-    """Returns the problems of a pass that runs. At a small size, a wrong sum may run by broadcasting."""
-    recorder = Recorder(build.module, model.sources)
-    trace, _ = record_call(model, build.module, arguments, Interceptor(build.runner), recorder)
-    return MergeFinder(LayerTable(Topology(trace))).problems
+def _sizes_without_rounding(valid: ValidSizes, strides: set[int]) -> list[int]:
+    """Returns the sizes likeliest to be read whole, if all that work are rounded to one map by the strides."""
+    widest = max(strides, default=1)
+    if valid.maximum is None or valid.step > 1 or not 0 < valid.maximum - valid.minimum < 2 * widest:
+        return []
+    multiple = valid.maximum - valid.maximum % widest
+    return [size for size in dict.fromkeys((multiple, valid.minimum)) if size >= valid.minimum]
+
+
+def _drops_positions(trace: Trace) -> bool:
+    """Whether the last window of some convolution or pool ends before its map does."""
+    for node in trace.nodes:
+        window = node.settings
+        if not isinstance(window, Convolution | Sliding) or not node.inputs or getattr(window, "transposed", False):
+            continue
+        axes = len(window.kernel_size)
+        sizes, counts = (trace.values[value].shape[-axes:] for value in (node.inputs[0], node.outputs[0]))
+        along = zip(sizes, counts, spans(window), window.stride, window.padding, strict=False)
+        for size, count, span, stride, padding in along:
+            if (count - 1) * stride + span - padding < size and span >= stride:  # a narrower one skips by design
+                return True
+    return False
 
 
 def _resize(given: containers.Arguments, inputs: Sequence[Input]) -> containers.Arguments:
@@ -178,9 +209,9 @@ class _SizeJudge(Observer):
 
 def _judge_size(call: Invocation) -> Outcome:
     """Returns whether an operator got too little or too much, or only that it fails."""
-    if call.operator.entry.kind in (Kind.CONVOLUTION, Kind.POOL):
-        return Outcome.TOO_SMALL
     sizes = _got_and_wanted(call)
+    if sizes is None and call.operator.entry.kind in (Kind.CONVOLUTION, Kind.POOL):
+        return Outcome.TOO_SMALL
     if sizes is None:
         return Outcome.FAILS
     got, wanted = sizes
@@ -199,6 +230,9 @@ def _got_and_wanted(call: Invocation) -> tuple[int, int] | None:
             return math.prod(call.args[0].shape[1:]), target[1]
     if call.name == "linear" and call.args[0].dim():
         return call.args[0].shape[-1], call.args[1].shape[-1]
+    if call.name == "conv1d" and call.args[0].dim() == 3:  # which may take tokens for its channels
+        got, wanted = call.args[0].shape[1], call.args[1].shape[1] * call["groups"]
+        return None if got == wanted else (got, wanted)
     if call.name == "layer_norm":
         normalized_shape = call.args[1]
         return math.prod(call.args[0].shape[-len(normalized_shape) :]), math.prod(normalized_shape)

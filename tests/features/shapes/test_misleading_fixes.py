@@ -69,7 +69,7 @@ def test_a_pool_over_the_features_gets_a_permute():
     assert result.problems[0].fix["code"] == "x.permute(0, 2, 1)  # before pool" and result.valid_sizes is None
 
 
-@pytest.mark.parametrize(("stride", "features"), [(1, 4 * 6 * 6), (8, 4)])
+@pytest.mark.parametrize(("stride", "features"), [(1, 4 * 6 * 6), (2, 4 * 2 * 2)])
 def test_a_lone_or_degenerate_size_does_not_hide_the_fix(stride, features):
     model = nn.Sequential(nn.Conv2d(3, 4, 1, stride), nn.Flatten(), nn.Linear(features, 10))
     text = words(check(model, "2x3x32x32"))

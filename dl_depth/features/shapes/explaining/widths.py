@@ -64,10 +64,13 @@ def _this_layer_is_wrong(site: Site, mismatch: WidthMismatch) -> list[Fault]:
     else:
         advice = f"Either have {expected} reach it, or make it take {got}."
     wanted = with_size(shape, mismatch.axis, mismatch.expected)
-    return [
-        mismatch.fault(site, wanted, refit.fix(site, advice), depends_on_size=depends_on_size)
-        for refit in mismatch.refits(shape)
-    ]
+    options = mismatch.refits(shape)
+    fixes = [refit.fix(site, advice) for refit in options]
+    for refit in options:
+        if refit.layer == "Linear" and refit.arguments["out_features"] == got:
+            swapped = refits.linear(shape, mismatch.expected, bias=refit.arguments.get("bias", True))
+            fixes.append(swapped.fix(site, "Its two widths are swapped."))
+    return [mismatch.fault(site, wanted, fix, depends_on_size=depends_on_size) for fix in fixes]
 
 
 def _earlier_layer_is_wrong(site: Site, mismatch: WidthMismatch) -> list[Fault]:
