@@ -170,7 +170,7 @@ def test_a_failed_gate_names_the_layer(cli):
     assert cli("check", "--init", mlp()).code == 0
     assert "silent_change" in Path("dldepth.yaml").read_text()
     mlp(activation="Tanh")
-    assert "has changed in tanh," in " ".join(cli("check").text.split())
+    assert "has changed in tanh." in " ".join(cli("check").text.split())
 
 
 def test_regrouped_factors_are_no_change_between_exporters():
