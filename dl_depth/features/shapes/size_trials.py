@@ -73,15 +73,17 @@ def find_valid_sizes(
             if works_only_at_this_batch(valid):
                 return None
 
+            axes = tuple(valid.axes)
+
             def record(sizes: Sequence[int]) -> Trace:
                 with Interceptor(build.runner).intercepting():
-                    arguments = _resize(given, resized(inputs, tuple(sizes), tuple(valid.axes)))
+                    arguments = _resize(given, resized(inputs, tuple(sizes), axes))
                 recorder = Recorder(build.module, model.sources)
                 return record_call(model, build.module, arguments, Interceptor(build.runner), recorder)[0]
 
             trace = record(valid.nearest[0])
             for size in _sizes_without_rounding(valid, strides) if _drops_positions(trace) else ():
-                sizes = [size] * len(valid.axes)
+                sizes = [size] * len(axes)
                 if not _drops_positions(other := record(sizes)):
                     valid, trace = valid._replace(nearest=[sizes]), other
                     break

@@ -69,11 +69,11 @@ def test_a_pool_over_the_features_gets_a_permute():
     assert result.problems[0].fix["code"] == "x.permute(0, 2, 1)  # before pool" and result.valid_sizes is None
 
 
-@pytest.mark.parametrize(("stride", "features"), [(1, 4 * 6 * 6), (2, 4 * 2 * 2)])
-def test_a_lone_or_degenerate_size_does_not_hide_the_fix(stride, features):
+@pytest.mark.parametrize(("stride", "features", "says"), [(1, 4 * 6 * 6, "Fix:"), (8, 4, "make the layer take 64")])
+def test_a_lone_or_degenerate_size_does_not_hide_the_fix(stride, features, says):
     model = nn.Sequential(nn.Conv2d(3, 4, 1, stride), nn.Flatten(), nn.Linear(features, 10))
     text = words(check(model, "2x3x32x32"))
-    assert "runs as it is" in text and "Fix:" in text
+    assert "runs as it is" in text and says in text
 
 
 def test_the_nodes_of_a_graph_are_not_resized():
