@@ -244,7 +244,18 @@ def _paired_within_modules(gone: Shapes, new: Shapes, paired: dict[str, str]) ->
         are_distinct = len(old_keys) == len(old_by_shape) == len(new_by_module[module])
         if are_distinct and old_by_shape.keys() == new_by_shape.keys():
             pairs.update({key: new_by_shape[shape] for shape, key in old_by_shape.items()})
-    return pairs
+    return {key: target for key, target in pairs.items() if _form_of(key) == _form_of(target)}
+
+
+def _form_of(key: str) -> list[str]:
+    """Returns the words in a tensor's name that say in what form it holds its quantity.
+
+    >>> _form_of("policy.log_std"), _form_of("policy.std"), _form_of("norm.gamma")
+    (['log', 'std'], ['std'], [])
+    """
+    return re.findall(
+        "log|exp|inv|raw|sqrt|softplus|unconstrained|rho|std|var|precision", key.rpartition(".")[2].lower()
+    )
 
 
 def as_prefixes(moved: Mapping[str, str], saved: Iterable[str]) -> dict[str, str]:

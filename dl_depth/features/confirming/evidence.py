@@ -9,7 +9,12 @@ from dl_depth.features.profile.fingerprint import Fingerprint
 from dl_depth.features.profile.metrics import Architecture
 from dl_depth.support.errors import listed
 
-_MODES = {"eval": "in eval mode", "training": "in training", "later": "in eval mode after a training pass"}
+_MODES = {
+    "eval": "in eval mode",
+    "training": "in training",
+    "later": "in eval mode after a training pass",
+    "again": "in a second training pass",
+}
 
 
 def describe_difference(

@@ -56,8 +56,19 @@ def fingerprint_by(
     """
     if is_quick:
         recipe = recipe._replace(dtype="float32")
-    with _opened_to_run(plan) as model:
-        return _run(model, behaviour, recipe, match, is_quick=is_quick, jitters=jitters, with_spans=with_spans)
+    try:
+        with _opened_to_run(plan) as model:
+            return _run(model, behaviour, recipe, match, is_quick=is_quick, jitters=jitters, with_spans=with_spans)
+    except NotRun as reason:
+        if isinstance(reason.__cause__, PassFailed):
+            _require_real_build(plan)
+        raise
+
+
+def _require_real_build(plan: Plan) -> None:
+    """Raises the constructor's error if it fails in plain PyTorch, which a build without weights may not show."""
+    with opened(plan) as model:
+        model.with_build(lambda _: None, real=True)
 
 
 @contextmanager
@@ -170,7 +181,7 @@ def _run(
     jitters: bool = False,
     with_spans: bool = False,
 ) -> Fingerprint:
-    """Runs the model in eval mode, in training, and then in eval mode again, which shows what training left behind."""
+    """Runs the model in eval mode, in training, and then in each again, which shows what training left behind."""
     _require_room(model.traces["forward"], recipe)
 
     def build() -> Specimen:
@@ -192,6 +203,8 @@ def _run(
                 if recipe.steps_weights:
                     specimen.step_weights()
                 passes["later"] = {"outputs": specimen.run(training=False)["outputs"]}
+                again = specimen.run(training=True)  # a running sum starts to count only now
+                passes["again"] = {subject: again[subject] for subject in ("outputs", "buffers")}
     sketches = {f"{mode} {subject}": found for mode, subjects in passes.items() for subject, found in subjects.items()}
     operators = f"{specimen.operator_sum:x}" if specimen.operator_sum else None
     fingerprint = Fingerprint(recipe, sketches, specimen.has_nan, operators)

@@ -40,3 +40,8 @@ def test_a_template_that_the_model_keeps_on_the_meta_device_loads():
     torch.save(build().state_dict(), "run.pth")
     build().load_state_dict(torch.load("run.pth"))
     assert dl_depth.shapecheck(build, weights="run.pth").checkpoint.hollow == []
+
+
+def test_a_quantity_in_another_form_is_no_renaming():
+    assert pair_by_names({"std": [4]}, {"log_std": [4]}) == {}
+    assert pair_by_names({"norm.gamma": [4]}, {"norm.weight": [4]}) == {"norm.gamma": "norm.weight"}

@@ -853,3 +853,37 @@ def test_a_number_of_results_that_follows_from_initial_weights_is_no_change(cli)
         source.replace("    def forward", "        nn.init.constant_(self.second.bias, 9)\n    def forward")
     )
     assert cli("check").code == 0
+
+
+def test_a_running_sum_that_starts_with_the_second_step_is_compared():
+    source = """
+from torch import nn
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.total = None
+    def forward(self, x):
+        if not self.training:
+            return super().forward(x)
+        self.total = x if self.total is None else 0.99 * self.total + x
+        return super().forward(self.total)
+"""
+    found = edited("0.99", "0.9", source, ["2x4"])
+    assert found.run.outcome == "differs" and "in a second training pass" in found.run.detail
+
+
+def test_a_constructor_that_now_fails_in_plain_pytorch_does_not_pass(cli):
+    source = """
+from torch import nn
+class Net(nn.Linear):
+    def __init__(self):
+        super().__init__(4000, 400)
+        self.weight.view(4, -1).data[:, 4] += 1
+"""
+    Path("net.py").write_text(source)
+    assert cli("check", "--init", "net.py:Net", "-i", "2x4000").code == 0
+    Path("net.py").write_text(source.replace(".data", ""))
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        runpy.run_path("net.py")["Net"]()
+    outcome = cli("check")
+    assert (outcome.code, "leaf Variable" in outcome.text) == (2, True)
