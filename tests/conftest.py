@@ -21,7 +21,7 @@ settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if not all(is_met() for names, is_met in NEEDS.items() if any(name in item.name for name in names.split())):
+    if not all(is_met() for names, is_met in NEEDS.items() if any(name in item.nodeid for name in names.split())):
         pytest.skip("needs a newer library: see tests/releases.py")
 
 

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import inspect
+import sys
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -32,7 +33,12 @@ def _modes_see_flex_attention():
     return hasattr(TorchDispatchMode, "supports_higher_order_operators")
 
 
-# Parts of tests' names, and whether those can run. A release is the first that they are known to pass on.
+def _knows_columns():
+    """Advice on a line of code needs the columns of each call, which Python records from 3.11 on."""
+    return sys.version_info >= (3, 11)
+
+
+# Parts of tests' names or files, and whether those can run. A release is the first that they are known to pass on.
 NEEDS = {
     "same_macs[flex flex_attention_trains": _modes_see_flex_attention,
     "test_rms_norm_keeps": lambda: hasattr(torch.ops.aten, "_fused_rms_norm_backward"),
@@ -41,6 +47,8 @@ NEEDS = {
     "a_step[same a_step[grid_sample": lambda: _from("torch", 2, 14),  # older fake CUDA tensors ask for a driver
     "an_unfaithful_export_shows[added distances_to_a_codebook": lambda: _from("torch", 2, 14),  # spelled otherwise
     "pass_the_node_tests_of_onnx": lambda: _from("onnx", 1, 24),  # older tests give bfloat16 as integers
+    "speedups/test_as_remedies speedups/test_fused_attention speedups/test_other_calls": _knows_columns,
+    "speedups/test_trial code_with_long_names a_layer_that_feeds_nothing_saves": _knows_columns,
     "test_quantized_tensor_subclasses": lambda: importlib.util.find_spec("torchao"),
     "test_hugging_face_models_get_labels": lambda: not _rotates_by_a_product(),
     "two_kinds_in_turn_are_one_stage logits_are_no_stages": lambda: not _rotates_by_a_product(),
