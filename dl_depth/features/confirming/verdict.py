@@ -11,7 +11,7 @@ from dl_depth.features.diff.alignment import common_prefix
 from dl_depth.features.diff.changes import diff
 from dl_depth.features.diff.constants import unreached_constants
 from dl_depth.features.diff.details import other_outputs
-from dl_depth.features.diff.exports import rewritten_changes
+from dl_depth.features.diff.exports import file_changes
 from dl_depth.features.diff.result import Change
 from dl_depth.features.diff.unreached import guard_changes
 from dl_depth.features.diff.weights import existing_weights, is_edit, silent_changes
@@ -35,7 +35,9 @@ def judge_change(old: Architecture, new: Architecture, plan: Plan, old_plan: Pla
 
     The old model is run too if it has a plan. Otherwise its stored fingerprint stands for it.
     """
-    changes = rewritten_changes(old, new) or diff(old, new)
+    changes = file_changes(old, new)
+    if changes is None:
+        changes = diff(old, new)
     trial = Trial(old, new, plan, old_plan, changes)
     try:
         run = trial.run()

@@ -44,11 +44,15 @@ def export_changes(old: Architecture, new: Architecture, *, with_stretches: bool
     return [change._replace(nominal_depth=None, effective_depth=None) for change in changes]
 
 
-def rewritten_changes(old: Architecture, new: Architecture) -> list[Change] | None:
-    """Returns the changes between two files that are fused or quantized otherwise, or None if they are not.
+def file_changes(old: Architecture, new: Architecture) -> list[Change] | None:
+    """Returns the changes between two files whose rows cannot be compared or need not be, and otherwise None.
 
-    That is a change in itself, since it hides any edit that a spelling could explain.
+    Nodes' names decide how operators are grouped into rows, so one graph may have other rows. To be fused or quantized
+    otherwise is a change in itself, since it hides any edit that a spelling could explain.
     """
+    before, after = (model.behaviour.graph_digest if model.behaviour else None for model in (old, new))
+    if before and before == after and old.inputs == new.inputs:
+        return []
     was, now = (model.behaviour.rewrites if model.behaviour else None for model in (old, new))
     if was is None or now is None or was == now:
         return None

@@ -31,6 +31,7 @@ _SPELLINGS: dict[str, list[set[str]]] = {
 _PLAIN = re.compile(
     r"add|r?sub|mul|div|neg|pow|r?sqrt|reciprocal|log|cat|stack|pad|mean|sum|var|amax|batch_norm|pixel_(un)?shuffle"
     r"|linear|matmul|addmm|conv.*|embedding|lstm|gru|rnn_(tanh|relu)|(adaptive_)?avg_pool.d|upsample.*"
+    r"|addc(mul|div)|linalg_vector_norm"
 )
 _NUMBERS = ("other", "exponent", "eps", "negative_slope", "alpha", "min", "max")  # options that a file keeps
 _WITH_DEFAULTS = ("leaky_relu", "elu", "layer_norm")  # a usual value is not recorded

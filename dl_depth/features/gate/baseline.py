@@ -85,6 +85,7 @@ class _BaselineFile(Record, frozen=True):
     precision: Precision | None = None
     constants: dict[str, HeldConstant] | None = None
     rewrites: list[str] | None = None
+    graph_digest: str | None = None
     mistakes: list[PlacedMistake] | None = None
     run: Fingerprint | str | None = None
 
@@ -146,6 +147,7 @@ def baseline_text(model: Architecture) -> str:
     if behaviour := model.behaviour:
         file = file._replace(state=behaviour.state, can_train=behaviour.can_train, rewrites=behaviour.rewrites)
         file = file._replace(precision=behaviour.precision, constants=behaviour.constants)
+        file = file._replace(graph_digest=behaviour.graph_digest)
         if behaviour.guards is not None:
             file = file._replace(guards=_store_guards(behaviour.guards))
         if behaviour.training:
@@ -247,7 +249,7 @@ def read_baseline(path: Path) -> Architecture:
     behaviour = None
     if file.state is not None:
         behaviour = Behaviour(file.state, training, file.can_train, precision=file.precision, constants=file.constants)
-        behaviour = behaviour._replace(rewrites=file.rewrites)
+        behaviour = behaviour._replace(rewrites=file.rewrites, graph_digest=file.graph_digest)
         if file.guards is not None:
             behaviour = behaviour._replace(guards=_restore_guards(file.guards))
     return Architecture(

@@ -51,6 +51,7 @@ class Behaviour(Record, frozen=True):
     precision: Precision | None = None
     constants: dict[str, HeldConstant] | None = None  # by name
     rewrites: list[str] | None = None  # of an ONNX file: the marks of an optimiser or a quantizer
+    graph_digest: str | None = None  # of an ONNX file: its graph without names or the values of weights
     # What a real run must know. A baseline holds none of these.
     trained_buffers: list[str] = []  # saved ones that are drawn at random or that training writes, as weights are
     label_kind: str | None = None  # of the labels that it takes in training

@@ -6,6 +6,7 @@ from dl_depth.engine.capture.loaded import Loaded
 from dl_depth.engine.loaders.onnx.batch_norms import drop_made_up_statistics
 from dl_depth.engine.loaders.onnx.converting import convert
 from dl_depth.engine.loaders.onnx.copies import count_copied_elements
+from dl_depth.engine.loaders.onnx.digests import graph_digest
 from dl_depth.engine.loaders.onnx.folding import fold_recurrent_weights
 from dl_depth.engine.loaders.onnx.inputs import FileInputs
 from dl_depth.engine.loaders.onnx.linear_layers import join_linear_layers
@@ -18,8 +19,13 @@ from dl_depth.support.errors import DlDepthError, listed
 from dl_depth.support.units import counted
 
 
-def from_onnx(reference: str) -> Loaded:
-    """Returns how to build and feed the model in this file."""
+def digest_of(reference: str) -> str:
+    """Returns the digest of this file's graph, which no name of a node changes."""
+    blueprint, _ = _read(reference)
+    return graph_digest(blueprint.file, blueprint.roles)
+
+
+def _read(reference: str) -> tuple[Blueprint, TensorReader]:
     path = Path(reference).expanduser()
     tensors = TensorReader(path)
     try:
@@ -38,7 +44,13 @@ def from_onnx(reference: str) -> Loaded:
     join_linear_layers(file)
     mark_stacked_states(file)
     fold_recurrent_weights(file)
-    blueprint = Blueprint(file)
+    return Blueprint(file), tensors
+
+
+def from_onnx(reference: str) -> Loaded:
+    """Returns how to build and feed the model in this file."""
+    blueprint, tensors = _read(reference)
+    file = blueprint.file
     notes = []
     if tensors.missing_files:
         notes.append(

@@ -53,9 +53,9 @@ class RoleFinder:
         self._readers = file.readers()
         self._producers = {name: step for step in file.graph.all_steps() for name in step.outputs}
         # Some exporters, such as Paddle's, write every weight as a `Constant` node.
-        self._has_initializers = any(
-            tensor.is_initializer and tensor.dtype.is_floating_point for tensor in file.stored.values()
-        )
+        floats = [tensor for tensor in file.stored.values() if tensor.is_initializer and tensor.dtype.is_floating_point]
+        self._has_initializers = bool(floats)
+        self._has_weight_initializers = any(len(tensor.shape) > 1 for tensor in floats)  # and not only scales
 
     def role_of(self, name: str) -> TensorRole:
         tensor = self._file.stored[name]
@@ -131,6 +131,15 @@ class RoleFinder:
         after = {reader.op for reader, _ in self._readers.get(step.outputs[0], ())}
         return before is not None and before.op == "Reshape" and after == {"Reshape"}
 
+    def _is_fixed_kernel(self, tensor: StoredTensor, use: _Use) -> bool:
+        """Whether the file shows that a convolution does not learn this kernel, as a blur does not."""
+        if use.step.op not in ("Conv", "ConvTranspose") or use.operand != "weight":
+            return False
+        if self._has_weight_initializers and not tensor.is_initializer:
+            return True
+        # A learned upsampling may start as one bilinear filter for all channels.
+        return use.step.op == "Conv" and use.step.attributes.get("group", 1) > 1 and tensor.repeats_one_filter()
+
     def _is_single_bias(self, use: _Use) -> bool:
         """Whether this is an addition to the result of a layer that has one output and no bias of its own."""
         if use.step.op not in _ADDING:
@@ -140,14 +149,24 @@ class RoleFinder:
             layer = self._producers.get(source)
             if layer is None or layer.op not in _OUTPUT_AXES:
                 continue
-            weight_position = 3 if layer.op.startswith("QLinear") else 1  # after the data's scale and zero point
-            if len(layer.inputs) <= weight_position:
-                continue
             has_bias = any(given and operand_name(layer, place) == "bias" for place, given in enumerate(layer.inputs))
-            weight = self._file.stored.get(self._source(layer.inputs[weight_position], through=_QUANTIZING))
-            if weight and len(weight.shape) > 1 and not has_bias:
-                return weight.shape[0 if layer.attributes.get("transB") else _OUTPUT_AXES[layer.op]] == 1
+            if not has_bias and self._count_outputs(layer) == 1:
+                return True
         return False
+
+    def _count_outputs(self, layer: Step) -> int | None:
+        """Returns a layer's output features, or None if it has no stored weight. A product's may be on either side."""
+        right = 3 if layer.op.startswith("QLinear") else 1  # after the left one's scale and zero point
+        if len(layer.inputs) <= right:
+            return None
+        axes = {right: 0 if layer.attributes.get("transB") else _OUTPUT_AXES[layer.op]}
+        if "Conv" not in layer.op:
+            axes[0] = -1 if layer.attributes.get("transA") else -2
+        for position, axis in axes.items():
+            weight = self._file.stored.get(self._source(layer.inputs[position], through=_QUANTIZING))
+            if weight and weight.shape:
+                return weight.shape[axis] if len(weight.shape) > 1 else 1  # a vector gives one number
+        return None
 
     def _source(self, name: str, through: tuple[str, ...]) -> str:
         """Returns the value that this one is made from, going back along the first operands of these operators."""
@@ -163,6 +182,8 @@ class RoleFinder:
         if not uses:
             return tensor.is_initializer and tensor.elements > 1 and name not in self._readers
         if all(map(self._makes_angles, uses)) or self._is_filler(name, tensor, uses):
+            return False
+        if all(self._is_fixed_kernel(tensor, use) for use in uses):
             return False
         if any(self._is_weight(use) and not self._is_lookup_of_factors(use) for use in uses):
             return tensor.is_initializer or not self._has_initializers or not _is_made_by_formula(tensor)

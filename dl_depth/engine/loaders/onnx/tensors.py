@@ -81,6 +81,20 @@ class StoredTensor(NamedTuple):
         start = bytearray(self.data[self.offset : self.offset + count * self.dtype.itemsize])
         return torch.frombuffer(start, dtype=self.dtype).tolist()
 
+    def repeats_one_filter(self) -> bool:
+        """Whether it is a depthwise kernel with one filter for all channels, and that is not uniform or a single tap."""
+        if self.data is None or len(self.shape) < 3 or self.shape[0] < 2 or self.shape[1] != 1:
+            return False
+        if not self.elements or not self.dtype.is_floating_point or self.data_type in PACKED_BITS:
+            return False
+        size = self.nbytes // self.shape[0]
+        first = self.data[self.offset : self.offset + size]
+        starts = range(self.offset, self.offset + self.nbytes, size)
+        if any(self.data[start : start + size] != first for start in starts):
+            return False
+        taps = torch.frombuffer(bytearray(first), dtype=self.dtype).tolist()
+        return len(set(taps)) > 1 and sum(map(bool, taps)) > 1
+
     def is_ones_or_zeros(self) -> bool:
         """Whether it holds floats that are all 1 or all 0. A large one is judged by its two ends."""
         if self.data is None or not self.elements or not self.dtype.is_floating_point:

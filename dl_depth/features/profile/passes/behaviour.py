@@ -87,22 +87,22 @@ def with_behaviour(report: Report, model: OpenModel, amp: str | None) -> Report:
         guards=_guards_of(forwards, changing),
         precision=_precision_of(model, forwards[-1], amp),
         constants={name: _held(constant, name in read) for name, constant in sketched.items() if name not in changing},
-        rewrites=_rewrites_of(report.model),
         trained_buffers=[name for name in sketched if name in changing and name in model.history.state],
         label_kind=turn.label_kind if traces else None,
         recomputes=traces is not None and _recomputes(traces[1]),
         reads_values=any(trace.value_reads for trace in forwards),
         has_loading_code=loads_by_itself,
     )
+    if is_onnx(report.model):
+        behaviour = _with_file_facts(behaviour, report.model)
     return report._replace(layers=table.layers, returned=returned, behaviour=behaviour)
 
 
-def _rewrites_of(reference: str) -> list[str] | None:
-    if not is_onnx(reference):
-        return None
+def _with_file_facts(behaviour: Behaviour, reference: str) -> Behaviour:
     from dl_depth.engine.loaders.onnx.exporters import exporter_of
+    from dl_depth.engine.loaders.onnx.loading import digest_of
 
-    return exporter_of(reference).rewrites
+    return behaviour._replace(rewrites=exporter_of(reference).rewrites, graph_digest=digest_of(reference))
 
 
 def _recomputes(step: Trace) -> bool:
