@@ -82,7 +82,7 @@ class StoredTensor(NamedTuple):
         return torch.frombuffer(start, dtype=self.dtype).tolist()
 
     def repeats_one_filter(self) -> bool:
-        """Whether it is a depthwise kernel with one filter for all channels, and that is not uniform or a single tap."""
+        """Whether it is a depthwise kernel with one filter for all channels, neither uniform nor a single tap."""
         if self.data is None or len(self.shape) < 3 or self.shape[0] < 2 or self.shape[1] != 1:
             return False
         if not self.elements or not self.dtype.is_floating_point or self.data_type in PACKED_BITS:
