@@ -9,7 +9,7 @@ from dl_depth.features.confirming.result import Confirmation, NotRun
 from dl_depth.features.confirming.trial import Trial, a_run_can_clear
 from dl_depth.features.diff.alignment import common_prefix
 from dl_depth.features.diff.changes import diff
-from dl_depth.features.diff.constants import unreached_constants
+from dl_depth.features.diff.constants import stale_buffers, unreached_constants
 from dl_depth.features.diff.details import other_outputs
 from dl_depth.features.diff.exports import file_changes
 from dl_depth.features.diff.result import Change
@@ -113,6 +113,8 @@ def _beyond_the_run(changes: list[Change], old: Architecture, new: Architecture,
     if is_identical:
         return [change for change in changes if change.kind == "renamed" or change.changes_weights]
     kept = [change for change in changes if not a_run_can_clear(change)]
+    if stale := stale_buffers(old, new):
+        kept = stale + [change for change in kept if not change.in_saved_buffer]
     if any(change.beyond_run for change in kept):
         return kept
     kept = other_outputs(old, new) + kept

@@ -14,6 +14,10 @@ _BY_GRAPH = {
     "changed": Text("Existing weights load, but the graph differs, so they may compute something else.", "warning"),
 }
 _NOT_REACHED = Text("Existing weights load, but something has changed that this input does not show.", "warning")
+_STALE_BUFFERS = Text(
+    "Existing weights load, but bring back buffers that this code was not run on, so they may compute something else.",
+    "warning",
+)
 _IN_BUFFERS = Text("Existing weights load, with their own buffers. A new model starts from others.", "warning")
 
 
@@ -33,8 +37,11 @@ def weights_blocks(
         return [*verdict_blocks(verdict, keys), evidence]
     evidence = Text(f"On the same weights and inputs, {seen}.", "faint" if run.outcome == "same" else "plain")
     edits = list(filter(is_edit, changes))
+    on_own_buffers = Text(f"On the same weights and inputs, and each model's own buffers, {seen}.")
+    if run.outcome == "same" and any(change.in_saved_buffer for change in edits):
+        return [_STALE_BUFFERS, on_own_buffers]
     if edits and all(change.in_saved_buffer for change in edits):
-        return [_IN_BUFFERS, Text(f"On the same weights and inputs, and each model's own buffers, {seen}.")]
+        return [_IN_BUFFERS, on_own_buffers]
     if verdict == "changed" and run.outcome == "same":
         return [_NOT_REACHED, evidence]
     return [*verdict_blocks(verdict, keys), evidence]

@@ -19,14 +19,14 @@ _FLOAT32_ROUNDING = 1e-7
 def keyed_weights(module: nn.Module, match: KeyMatch) -> dict[str, torch.Tensor]:
     """Returns the parameters and the buffers that a checkpoint holds, by their keys in the earlier model.
 
-    Tied ones come once, under the first of their keys in the alphabet.
+    Tied ones come once, under the first of their keys in the alphabet that the earlier model has too.
     """
     state = module.state_dict(keep_vars=True)
     saved_buffers = [(key, buffer) for key, buffer in module.named_buffers(remove_duplicate=False) if key in state]
     named = [*module.named_parameters(remove_duplicate=False), *saved_buffers]
     by_key = {match.earlier_key(torch_private.public_path(key)): tensor for key, tensor in named}
     first_keys: dict[int, str] = {}
-    for key in sorted(by_key):
+    for key in sorted(by_key, key=lambda key: (key not in match.saved_keys, key)):
         first_keys.setdefault(id(by_key[key]), key)
     return {key: by_key[key] for key in first_keys.values()}
 

@@ -73,14 +73,34 @@ def unreached_constants(old: Architecture, new: Architecture) -> list[Change]:
         was = before.get(name)
         if not was or was.shape != now.shape or not (was.is_read and now.is_read):
             continue
-        if not _are_masks_alike(was, now) and math.dist(was.sketch, now.sketch) > _BEYOND_ROUNDING * was.sketch[0]:
-            source = next((layer.source for layer in new.layers if is_within(layer.module, owner(name))), None)
-            is_saved = name in _saved_by_both(old, new)
-            detail = _describe(name, was, now) + (_UNTIL_LOADED if is_saved else "")
-            changes.append(
-                Change("changed", owner(name), detail, source=source, beyond_run=True, in_saved_buffer=is_saved)
-            )
+        if not _are_masks_alike(was, now) and _are_far_apart(was, now):
+            changes.append(_table_change(name, was, now, new, is_saved=name in _saved_by_both(old, new)))
     return changes
+
+
+def stale_buffers(old: Architecture, new: Architecture) -> list[Change]:
+    """Returns a change for each saved buffer that both models read, and whose values a checkpoint would set back.
+
+    If the two agree in a run, each on its own values, the code has changed along with them, as for an inverted mask.
+    """
+    before, after = _constants_of(old), _constants_of(new)
+    changes = []
+    for name in sorted(_saved_by_both(old, new) & before.keys() & after.keys()):
+        was, now = before[name], after[name]
+        both_add_a_mask = all(min(held.values or held.extent) <= MASKING_NUMBER for held in (was, now))
+        if was.shape == now.shape and was.is_read and now.is_read and not both_add_a_mask and _are_far_apart(was, now):
+            changes.append(_table_change(name, was, now, new, is_saved=True))
+    return changes
+
+
+def _are_far_apart(was: HeldConstant, now: HeldConstant) -> bool:
+    return math.dist(was.sketch, now.sketch) > _BEYOND_ROUNDING * min(was.sketch[0], now.sketch[0])
+
+
+def _table_change(name: str, was: HeldConstant, now: HeldConstant, new: Architecture, *, is_saved: bool) -> Change:
+    source = next((layer.source for layer in new.layers if is_within(layer.module, owner(name))), None)
+    detail = _describe(name, was, now) + (_UNTIL_LOADED if is_saved else "")
+    return Change("changed", owner(name), detail, source=source, beyond_run=True, in_saved_buffer=is_saved)
 
 
 def _are_masks_alike(*constants: HeldConstant) -> bool:

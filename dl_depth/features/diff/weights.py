@@ -20,6 +20,7 @@ class KeyMatch:
     def __init__(self, saved: _Shapes, wanted: _Shapes, moved: Mapping[str, str]) -> None:
         """`saved` are the earlier model's weights, `wanted` the later one's, and `moved` the renamed keys."""
         self.moved = dict(moved)
+        self.saved_keys = saved.keys()
         # Keys that are weights in one model and constants in the other, as a frozen table that becomes a buffer.
         self.once_weights: set[str] = set()
         self.once_constants: set[str] = set()
@@ -135,7 +136,10 @@ def existing_weights(
     saved, wanted = _state_shapes(old, new)
     accepted = _renamed_by_torch(saved, wanted)
     saved = {accepted.get(key, key): shape for key, shape in _with_scalars(saved, wanted).items()}
-    keys = compare_keys(saved, wanted, {key: to for key, to in (moved or {}).items() if key not in accepted} or None)
+    moved = moved or {}
+    # A key that both models have, and that has not moved on, was a second name for the same weight.
+    renamed = {key: to for key, to in moved.items() if key not in accepted and (to not in saved or to in moved)}
+    keys = compare_keys(saved, wanted, renamed or None)
     if keys.count:
         return "incompatible", keys
     if any(map(is_edit, changes)):

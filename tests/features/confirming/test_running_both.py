@@ -887,3 +887,31 @@ class Net(nn.Linear):
         runpy.run_path("net.py")["Net"]()
     outcome = cli("check")
     assert (outcome.code, "leaf Variable" in outcome.text) == (2, True)
+
+
+def test_a_saved_mask_that_is_inverted_along_with_its_code_is_a_change():
+    source = """
+import torch
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(6, 6)
+        self.register_buffer("mask", torch.ones(6, 6).tril() == 1)
+    def forward(self, x): return super().forward(x).masked_fill(self.mask == 1, 0)
+"""
+    found = edited("== 1", "== 0", source, ["6x6"])
+    old, new = (runpy.run_path(file)["Net"]() for file in ("before.py", "after.py"))
+    new.load_state_dict(old.state_dict())
+    assert not torch.equal(old(torch.ones(6, 6)), new(torch.ones(6, 6)))
+    assert found.existing_weights == "changed" and "bring back buffers" in words(found)
+
+
+def test_a_second_name_for_a_layer_changes_only_the_keys(cli):
+    plain, aliased = (
+        SOURCE,
+        SOURCE.replace("        self.noise =", "        self.alias = self.head\n        self.noise ="),
+    )
+    inputs = [word for shape in INPUTS for word in ("-i", shape)]
+    Path("net.py").write_text(plain)
+    assert cli("check", "--init", "net.py:Net", *inputs).code == 0
+    Path("net.py").write_text(aliased)
+    assert [violation.metric for violation in dl_depth.check().models[0].violations] == ["incompatible_weights"]
