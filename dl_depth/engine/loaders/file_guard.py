@@ -124,7 +124,7 @@ class FileGuard:
         return self._substitutes[path]
 
     def path_to_import(self, name: Any) -> Any:
-        """Returns the name of a module's file. Raises if it was to be overwritten, since Python would read the old one."""
+        """Returns the name of a module's file. Raises if a write to it was diverted: Python would read the old one."""
         if self._substitutes and _real_path(name) in self._substitutes:
             raise RunsAsScript(f"would overwrite {name} and import it")
         return name

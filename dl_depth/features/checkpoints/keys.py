@@ -101,7 +101,7 @@ def pair_by_names(saved: Shapes, wanted: Shapes) -> dict[str, str]:
 
 
 def pair_through_wrappers(gone: Iterable[str], new: Iterable[str]) -> dict[str, str]:
-    """Pairs the keys that differ only by the wrappers around their modules, or by which of torch's weight norms they have.
+    """Pairs the keys that differ only by the wrappers around their modules, or by the kind of their weight norm.
 
     >>> pair_through_wrappers(["encoder._orig_mod.weight"], ["encoder.weight"])
     {'encoder._orig_mod.weight': 'encoder.weight'}

@@ -33,7 +33,7 @@ def guard_changes(old: Architecture, new: Architecture) -> list[Change]:
 
 
 def threshold_changes(old: Architecture, new: Architecture) -> list[Change]:
-    """Returns a change if a number that chooses a branch has become another. One that comes or goes may be an assertion."""
+    """Returns a change if a number that chooses a branch is now another. One that comes or goes may only assert."""
     before, after = (guards[THRESHOLD] for guards in _guards_by_kind(old, new))
     was, now = ({guard.value for guard in guards} for guards in (before, after))
     if was <= now or now <= was:

@@ -55,7 +55,7 @@ def describe_unseen_work(recipe: ScriptRecipe | None, unused: Sequence[str]) -> 
 
 
 def describe_outside_loss(recipe: ScriptRecipe | None, step: TrainStep) -> list[str]:
-    """Returns a note that a script's own loss is not in the step, above all if it may use weights that the step does not."""
+    """Returns a note that a script's own loss is not in the step, and may use weights that the step does not."""
     if not recipe:
         return []
     if not step.without_gradient:

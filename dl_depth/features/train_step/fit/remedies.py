@@ -123,7 +123,7 @@ def _precisions(steps: Steps) -> list[_Modification]:
 
 
 def _takes_indices_from_floats(trace: Trace) -> bool:
-    """Returns whether a float input becomes integers before any layer, as a time of day does. Rounded, it gives others."""
+    """Returns whether a float input becomes integers before any layer. Rounded first, it would give others."""
     for node in trace.nodes:
         if node.op in ("_to_copy", "bucketize", "searchsorted") and "int" in trace.values[node.outputs[0]].dtype:
             operands = (trace.values[value] for value in node.operands)
