@@ -20,7 +20,7 @@ from dl_depth.engine.operators import torch_private
 from dl_depth.features.checkpoints.arguments import find_settings, guess_arguments
 from dl_depth.features.checkpoints.choosing import CheckpointFile, Saved
 from dl_depth.features.checkpoints.judging import Outcome, has_loading_code, load_state, on_trial, shapes_of
-from dl_depth.features.checkpoints.keys import Keys, Shapes
+from dl_depth.features.checkpoints.keys import Keys, Shapes, owner
 from dl_depth.features.checkpoints.mending import Trial, try_and_mend
 from dl_depth.features.checkpoints.pretrained import (
     is_transformers_model,
@@ -111,8 +111,9 @@ def _search_arguments(request: ModelRequest, first: _Attempt) -> _Attempt:
         best = better
     if best.trial.mended_outcome.is_sound:
         return best
-    if best.trial.rest.resized or best.trial.rest.ambiguous:  # layers may have moved, and sizes match only by chance
-        return first
+    rest = best.trial.rest
+    if rest.resized or rest.ambiguous or _stack_goes_on(first.trial.keys, rest):
+        return first  # layers may have moved, and sizes match only by chance
     # Short of a whole fix, an argument that only takes weights out of the model may drop renamed ones.
     args = {name: value for name, value in best.args.items() if name in loading_more}
     if args == best.args:
@@ -121,6 +122,12 @@ def _search_arguments(request: ModelRequest, first: _Attempt) -> _Attempt:
         with suppress(DlDepthError):
             return _attempt(request, args, lambda _: first.saved)
     return first
+
+
+def _stack_goes_on(keys: Keys, rest: Keys) -> bool:
+    """Whether the file has further numbered layers beside a resized one, so that its stack was longer."""
+    stacks = {owner(owner(key)) for key in rest.unexpected if owner(key).rpartition(".")[2].isdigit()}
+    return any(owner(owner(entry.key)) in stacks for entry in keys.resized)
 
 
 def _improve(request: ModelRequest, best: _Attempt, tried: list[dict[str, Any]]) -> _Attempt | None:

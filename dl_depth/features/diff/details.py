@@ -100,10 +100,20 @@ def _other_options(old: Layer, new: Layer) -> list[tuple[str, str | None, str | 
 def _option_differences(old: Layer, new: Layer, is_settled: bool) -> list[str]:
     """Returns how the layer's options differ. It `is_settled` if no other edit has changed it or what feeds it."""
     return [
-        _describe_option(name, was, now)
+        _describe_option(name, _as_written(old, name, was), _as_written(new, name, now))
         for name, was, now in _other_options(old, new)
         if is_settled or name not in _OPTIONS_THAT_FOLLOW_SIZES
     ]
+
+
+def _as_written(layer: Layer, name: str, option: str | None) -> str | None:
+    """Returns an option as the code has it. A divisor is recorded as a factor, and a subtrahend as a term."""
+    if name != "other" or option is None or (layer.type, layer.op) not in (("div", "mul"), ("sub", "add")):
+        return option
+    try:
+        return f"{1 / float(option):.4g}" if layer.type == "div" else f"{-float(option):.5g}"
+    except (ValueError, ZeroDivisionError):  # several numbers, in a layer of several steps
+        return option
 
 
 def _has_other_setting(old: Layer, new: Layer, is_alone: bool) -> bool:

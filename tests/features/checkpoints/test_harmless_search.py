@@ -45,3 +45,12 @@ def test_a_template_that_the_model_keeps_on_the_meta_device_loads():
 def test_a_quantity_in_another_form_is_no_renaming():
     assert pair_by_names({"std": [4]}, {"log_std": [4]}) == {}
     assert pair_by_names({"norm.gamma": [4]}, {"norm.weight": [4]}) == {"norm.gamma": "norm.weight"}
+
+
+def test_a_longer_stack_is_not_taken_for_another_number_of_outputs():
+    def build(outputs=3, pairs=2):
+        body = [layer for _ in range(pairs) for layer in (nn.Linear(8, 8), nn.PReLU(8))]
+        return nn.Sequential(*body, nn.Linear(8, outputs))
+
+    torch.save(build(pairs=4).state_dict(), "run.pth")
+    assert "outputs" not in dl_depth.shapecheck(build, weights="run.pth").checkpoint.args

@@ -63,7 +63,7 @@ SAME = [
 ]
 # With words that the diff must hold.
 SILENT = [
-    ("x / 2", "x / 3", "constant 0.5 to 0.33333"),
+    ("x / 2", "x / 3", "constant 2 to 3"),
     ("x / 2", "x[:, [2, 1, 0]] / 2", "index"),
     ("x[:, 0]", "x[:, -1]", "[:, 15]; was"),
     ("x.flatten(2)", "x.transpose(2, 3).flatten(2)", "permuted"),
