@@ -111,9 +111,20 @@ def _as_written(layer: Layer, name: str, option: str | None) -> str | None:
     if name != "other" or option is None or (layer.type, layer.op) not in (("div", "mul"), ("sub", "add")):
         return option
     try:
-        return f"{1 / float(option):.4g}" if layer.type == "div" else f"{-float(option):.5g}"
+        return _reciprocal(option) if layer.type == "div" else f"{-float(option):.5g}"
     except (ValueError, ZeroDivisionError):  # several numbers, in a layer of several steps
         return option
+
+
+def _reciprocal(factor: str) -> str:
+    """Returns the divisor with the fewest digits that gives this rounded factor.
+
+    >>> _reciprocal("0.14286"), _reciprocal("0.70711"), _reciprocal("0.70718")
+    ('7', '1.4142', '1.41407')
+    """
+    divisors = [float(f"{1 / float(factor):.{digits}g}") for digits in range(1, 7)]
+    fitting = (divisor for divisor in divisors if float(f"{1 / divisor:.5g}") == float(factor))
+    return f"{next(fitting, divisors[-1]):g}"
 
 
 def _has_other_setting(old: Layer, new: Layer, is_alone: bool) -> bool:
