@@ -41,7 +41,7 @@ class Guard(Record, frozen=True):
 def find_guards(trace: Trace) -> list[Guard]:
     """Returns the guards that an output depends on, however each is spelled, and the thresholds that steer Python."""
     live = trace.reaching()
-    steering = trace._replace(outputs=tuple(trace.read)).reaching() if trace.read else set()
+    steering = trace.reaching_reads()
     exponents = {node.inputs[0] for node in trace.nodes if node.op == "exp" and node.inputs}
     guards = []
     for written in trace.nodes:

@@ -243,6 +243,10 @@ class Trace(NamedTuple):
         """The operators that have no rule, and so may hold MACs that are missing from the total."""
         return sorted({node.op for node in self.nodes if node.kind is Kind.UNKNOWN})
 
+    def reaching_reads(self) -> set[int]:
+        """Returns the values that Python has read, and those that they depend on."""
+        return self._replace(outputs=tuple(self.read)).reaching() if self.read else set()
+
     def reaching(self, *, as_data: bool = False) -> set[int]:
         """Returns the values that an output depends on. `as_data` leaves out biases, masks and indices."""
         found = set(self.outputs)

@@ -67,15 +67,12 @@ class ChangedConstants:
 
 def unreached_constants(old: Architecture, new: Architecture) -> list[Change]:
     """Returns a change for each table that differs in a way that this input may not show, as at later positions."""
-    before = _constants_of(old)
-    changes = []
-    for name, now in _constants_of(new).items():
-        was = before.get(name)
-        if not was or was.shape != now.shape or not (was.is_read and now.is_read):
-            continue
-        if not _are_masks_alike(was, now) and _are_far_apart(was, now):
-            changes.append(_table_change(name, was, now, new, is_saved=name in _saved_by_both(old, new)))
-    return changes
+    saved = _saved_by_both(old, new)
+    return [
+        _table_change(name, was, now, new, is_saved=name in saved)
+        for name, (was, now) in _tables_far_apart(old, new).items()
+        if not _are_masks_alike(was, now)
+    ]
 
 
 def stale_buffers(old: Architecture, new: Architecture) -> list[Change]:
@@ -83,18 +80,27 @@ def stale_buffers(old: Architecture, new: Architecture) -> list[Change]:
 
     If the two agree in a run, each on its own values, the code has changed along with them, as for an inverted mask.
     """
-    before, after = _constants_of(old), _constants_of(new)
+    tables = _tables_far_apart(old, new)
     changes = []
-    for name in sorted(_saved_by_both(old, new) & before.keys() & after.keys()):
-        was, now = before[name], after[name]
+    for name in sorted(tables.keys() & _saved_by_both(old, new)):
+        was, now = tables[name]
         both_add_a_mask = all(min(held.values or held.extent) <= MASKING_NUMBER for held in (was, now))
-        if was.shape == now.shape and was.is_read and now.is_read and not both_add_a_mask and _are_far_apart(was, now):
+        if not both_add_a_mask:
             changes.append(_table_change(name, was, now, new, is_saved=True))
     return changes
 
 
-def _are_far_apart(was: HeldConstant, now: HeldConstant) -> bool:
-    return math.dist(was.sketch, now.sketch) > _BEYOND_ROUNDING * min(was.sketch[0], now.sketch[0])
+def _tables_far_apart(old: Architecture, new: Architecture) -> dict[str, tuple[HeldConstant, HeldConstant]]:
+    """Returns the constants that both models read in one shape, and whose values differ by more than rounding."""
+    before = _constants_of(old)
+    tables = {}
+    for name, now in _constants_of(new).items():
+        was = before.get(name)
+        if not was or was.shape != now.shape or not (was.is_read and now.is_read):
+            continue
+        if math.dist(was.sketch, now.sketch) > _BEYOND_ROUNDING * min(was.sketch[0], now.sketch[0]):
+            tables[name] = was, now
+    return tables
 
 
 def _table_change(name: str, was: HeldConstant, now: HeldConstant, new: Architecture, *, is_saved: bool) -> Change:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Iterable
 
 from dl_depth.engine.figures.memory import live_bytes, peak_bytes, weight_bytes
 from dl_depth.engine.figures.traffic import itemsize
@@ -76,15 +77,18 @@ def inference_needs(trace: Trace, memory: int, capability: float | None) -> Need
     weights = weight_bytes(trace) + trace.buffer_bytes
     peak = peak_bytes(trace)
     scratch = (workspace_of(trace, node) + _unfused_bytes(trace, node, capability) for node in trace.nodes)
-    with_scratch = max(map(operator.add, live_bytes(trace.allocations, len(trace.nodes)), scratch), default=0)
-    return needs_within(memory, weights + peak, weights, max(with_scratch - peak, 0))
+    return needs_within(memory, weights + peak, weights, max(_peak_with(trace, scratch) - peak, 0))
 
 
 def peak_with_scores(trace: Trace, capability: float | None) -> int:
     """Returns the peak of activations, with the scores of any attention that this card has no fused kernel for."""
     scores = (_unfused_bytes(trace, node, capability) for node in trace.nodes)
-    with_scores = map(operator.add, live_bytes(trace.allocations, len(trace.nodes)), scores)
-    return max(peak_bytes(trace), *with_scores, 0)
+    return max(peak_bytes(trace), _peak_with(trace, scores))
+
+
+def _peak_with(trace: Trace, scratch: Iterable[int]) -> int:
+    """Returns the most bytes in use at any node, if each takes its `scratch` beside the live activations."""
+    return max(map(operator.add, live_bytes(trace.allocations, len(trace.nodes)), scratch), default=0)
 
 
 def workspace_of(trace: Trace, node: Node) -> int:

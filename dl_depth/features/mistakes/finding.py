@@ -116,7 +116,7 @@ def _computed_macs(trace: Trace) -> int:
     """Returns the MACs that a pass cannot skip, since the model's code reads what follows from them."""
     if not trace.read:
         return 0
-    needed = trace._replace(outputs=tuple(trace.read)).reaching()
+    needed = trace.reaching_reads()
     return sum(node.macs for node in trace.nodes if not needed.isdisjoint(node.outputs))
 
 
